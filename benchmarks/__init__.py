@@ -1,0 +1,1 @@
+"""Benchmarks: each module measures us beside a peer or a baseline in one run."""

@@ -1,0 +1,74 @@
+"""Timing and recording, shared by every benchmark."""
+
+import dataclasses
+import json
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import jax
+
+RESULTS = Path(__file__).parent / "results"
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One figure of ours beside its baseline, in the same unit."""
+
+    case: str
+    ours: float
+    baseline_name: str
+    baseline: float
+    unit: str = "ms"
+    target: float | None = None
+    """The largest acceptable `ours / baseline`."""
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.baseline
+
+
+def race(*contenders: Callable[[], object], rounds: int = 9) -> list[float]:
+    """Median milliseconds of each contender, after a warm-up, taking turns to share any drift."""
+    times: list[list[float]] = [[] for _ in contenders]
+    for _ in range(rounds + 1):
+        for contender, own in zip(contenders, times, strict=True):
+            own.append(once(contender))
+    return [statistics.median(own[1:]) for own in times]
+
+
+def once(fn: Callable[[], object]) -> float:
+    """Milliseconds of one call, compilation included."""
+    start = time.perf_counter()
+    jax.block_until_ready(fn())
+    return (time.perf_counter() - start) * 1e3
+
+
+def hardware() -> str:
+    """The device and the JAX version that figures are measured on."""
+    device = jax.devices()[0]
+    name = device.device_kind
+    if device.platform == "cpu":
+        cpuinfo = Path("/proc/cpuinfo")
+        lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+        models = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+        name = f"{models[0] if models else platform.machine()}, {os.cpu_count()} cores"
+    return f"{name}, JAX {jax.__version__}"
+
+
+def record(name: str, title: str, method: str, rows: Iterable[Row]) -> None:
+    """Prints the rows, and keeps them in `results/<name>.json` for the manual's table."""
+    kept = []
+    for row in rows:
+        print(
+            f"{row.case}: {row.ours:.4g} {row.unit}; {row.baseline_name}: "
+            f"{row.baseline:.4g} {row.unit}; ratio {row.ratio:.3g}"
+        )
+        kept.append(dataclasses.asdict(row))
+    result = {"title": title, "method": method, "hardware": hardware(), "rows": kept}
+    RESULTS.mkdir(exist_ok=True)
+    text = json.dumps(result, indent=1, ensure_ascii=False)
+    (RESULTS / f"{name}.json").write_text(text + "\n", encoding="utf-8")

@@ -1,0 +1,3 @@
+"""Row-sparse Adagrad for embedding tables."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Reading and rewriting jaxprs."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Rewrites that make a pruned program smaller or easier to prune."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Masks over a tree of parameters."""
+
+__all__: list[str] = []

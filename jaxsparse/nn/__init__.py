@@ -1,0 +1,3 @@
+"""Flax layers."""
+
+__all__: list[str] = []

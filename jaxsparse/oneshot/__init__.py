@@ -1,0 +1,3 @@
+"""Pruning from calibration data."""
+
+__all__: list[str] = []

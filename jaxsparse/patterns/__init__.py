@@ -1,0 +1,3 @@
+"""Scores of one array in, mask out."""
+
+__all__: list[str] = []

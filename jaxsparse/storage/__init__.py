@@ -1,0 +1,3 @@
+"""Mask stores and compressed checkpoints."""
+
+__all__: list[str] = []

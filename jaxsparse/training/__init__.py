@@ -1,0 +1,3 @@
+"""Optax transformations and sparse-training methods."""
+
+__all__: list[str] = []

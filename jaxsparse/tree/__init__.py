@@ -1,0 +1,3 @@
+"""Paths, selectors and state dicts."""
+
+__all__: list[str] = []

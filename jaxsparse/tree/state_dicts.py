@@ -1,0 +1,3 @@
+"""Trees as flat dicts of named arrays."""
+
+__all__: list[str] = []
