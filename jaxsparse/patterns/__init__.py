@@ -1,3 +1,5 @@
 """Scores of one array in, mask out."""
 
-__all__: list[str] = []
+from jaxsparse.patterns.layout import Layout
+
+__all__ = ["Layout"]

@@ -1,0 +1,145 @@
+"""The leaves of any parameter tree, by path."""
+
+import collections
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+from flax.core import meta
+
+PyTree = Any
+IsLeaf = Callable[[Any], bool] | None
+
+
+def paths(tree: PyTree) -> list[str]:
+    """Lists the path of every leaf: its keys joined by `/`.
+
+    Boxes (`nnx.Variable`, `nn.Partitioned`) add nothing to a path. A variable that an NNX module
+    holds in two places is listed once, as `nnx.state` lists it.
+
+    >>> js.paths({"layers": [{"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)}]})
+    ['layers/0/bias', 'layers/0/kernel']
+    """
+    return list(flatten(tree))
+
+
+def flatten(tree: PyTree, is_leaf: IsLeaf = None) -> dict[str, Any]:
+    """The leaves by path, out of their boxes."""
+    names, leaves, _ = flatten_with_paths(tree, is_leaf)
+    return {names[index]: leaves[index] for index in _first_places(tree, is_leaf, len(names))}
+
+
+def flatten_with_paths(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[str], list[Any], Any]:
+    """`jax.tree.flatten` with a path for each leaf. A shared variable is at each of its places."""
+    leaves, treedef = jax.tree.flatten(tree, is_leaf)
+    names = _leaf_paths(tree, is_leaf, ())
+    if len(set(names)) < len(names):
+        repeated = collections.Counter(names).most_common(1)[0][0]
+        raise ValueError(
+            f"Two leaves have the path {repeated!r}, so a mask could not tell them apart. "
+            "Rename one of the keys that spell it."
+        )
+    return names, leaves, treedef
+
+
+def map_leaves(fn: Callable[[str, Any], Any], tree: PyTree, is_leaf: IsLeaf = None) -> PyTree:
+    """A tree like `tree` that holds `fn(path, leaf)`. Shared NNX variables stay shared."""
+    if _has_modules(tree):
+        return _map_around_modules(fn, tree, is_leaf)
+    names, leaves, treedef = flatten_with_paths(tree, is_leaf)
+    return treedef.unflatten([fn(name, leaf) for name, leaf in zip(names, leaves, strict=True)])
+
+
+def replace_leaves(tree: PyTree, new: Mapping[str, Any]) -> PyTree:
+    """A tree like `tree` with the leaves at the given paths replaced."""
+    known = flatten(tree)
+    for path in new:
+        if path not in known:
+            raise ValueError(f"The tree has no leaf {path!r}. {nearest(path, known)}")
+    return map_leaves(lambda path, leaf: new.get(path, leaf), tree)
+
+
+def nearest(name: str, names: Iterable[str], count: int = 3) -> str:
+    """A sentence for an error message, with the names most like `name`."""
+    width = name.count("/") + 1
+
+    def likeness(candidate: str) -> float:
+        # A selector is often a part of a path, so each run of as many segments competes too.
+        parts = candidate.lower().split("/")
+        runs = ["/".join(parts[start : start + width]) for start in range(len(parts))]
+        runs.append(candidate.lower())
+        return max(difflib.SequenceMatcher(None, name.lower(), run).ratio() for run in runs)
+
+    best = sorted(names, key=likeness, reverse=True)[:count]
+    return f"The nearest are {', '.join(map(repr, best))}." if best else "There are none."
+
+
+def _is_box(node: Any) -> bool:
+    return isinstance(node, nnx.Variable | meta.AxisMetadata)
+
+
+def _is_module(node: Any) -> bool:
+    return isinstance(node, nnx.Pytree)
+
+
+def _has_modules(tree: PyTree) -> bool:
+    return any(map(_is_module, jax.tree.leaves(tree, _is_module)))
+
+
+def _segments(keys: Iterable[Any]) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def _nodes(tree: PyTree, is_leaf: IsLeaf) -> list[tuple[Any, Any]]:
+    """The boxes and the unboxed leaves, with their keys."""
+    return jax.tree.leaves_with_path(
+        tree, lambda node: _is_box(node) or bool(is_leaf and is_leaf(node))
+    )
+
+
+def _leaf_paths(tree: PyTree, is_leaf: IsLeaf, prefix: tuple[str, ...]) -> list[str]:
+    names = []
+    for keys, node in _nodes(tree, is_leaf):
+        path = prefix + _segments(keys)
+        if _is_box(node) and not (is_leaf and is_leaf(node)):
+            content = jax.tree.leaves(node, lambda child, box=node: child is not box)
+            names += _leaf_paths(content[0] if len(content) == 1 else content, is_leaf, path)
+        else:
+            names.append("/".join(path))
+    return names
+
+
+def _first_places(tree: PyTree, is_leaf: IsLeaf, size: int) -> Iterable[int]:
+    """The indices of the leaves, without the later places of a module's shared variables."""
+    if not _has_modules(tree):
+        return range(size)
+    places: list[int] = []
+    start = 0
+    for part in jax.tree.leaves(tree, lambda n: _is_module(n) or bool(is_leaf and is_leaf(n))):
+        seen = set()
+        for _, node in _nodes(part, is_leaf):
+            stop = start + len(jax.tree.leaves(node, is_leaf))
+            if not (isinstance(node, nnx.Variable) and id(node) in seen):
+                places += range(start, stop)
+            seen.add(id(node))
+            start = stop
+    return places
+
+
+def _map_around_modules(fn: Callable[[str, Any], Any], tree: PyTree, is_leaf: IsLeaf) -> PyTree:
+    """Rebuilds each module through its graph: `jax.tree.map` would untie its shared variables."""
+    new = {path: fn(path, leaf) for path, leaf in flatten(tree, is_leaf).items()}
+
+    def rebuild(keys: Any, node: Any) -> Any:
+        graph, state = nnx.split(node) if _is_module(node) else (None, node)
+        names = _leaf_paths(state, is_leaf, _segments(keys))
+        leaves, treedef = jax.tree.flatten(state, is_leaf)
+        state = treedef.unflatten(list(map(new.get, names, leaves)))
+        return state if graph is None else nnx.merge(graph, state)
+
+    def is_part(node: Any) -> bool:
+        return _is_module(node) or _is_box(node) or bool(is_leaf and is_leaf(node))
+
+    return jax.tree.map_with_path(rebuild, tree, is_leaf=is_part)
