@@ -1,0 +1,108 @@
+"""Everything that depends on how a version of JAX spells its jaxprs (0.10 and 0.12)."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+from jax.interpreters import partial_eval
+
+# `closed_call` and `call` are 0.10's names for what 0.12 calls `eval_jaxpr`.
+PLAIN_CALLS = frozenset({"jit", "remat2", "closed_call", "call", "eval_jaxpr"})
+CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+# JAX lists these among an equation's effects, but nothing outside the program can see them.
+_BOOKKEEPING = frozenset({"NamedAxisEffect", "InternalMutableArrayEffect", "ReadEffect"})
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
+    """A jaxpr and its constants' values. Open and closed jaxprs are one class from 0.12."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def inner_jaxprs(eqn: core.JaxprEqn) -> list[Any]:
+    """The jaxprs that an equation holds; for `while`, the condition and then the body."""
+    if eqn.primitive.name == "while":
+        return [eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]]
+    found = []
+    for param in eqn.params.values():
+        first = param[0] if type(param) is tuple and param else param
+        if isinstance(first, (core.Jaxpr, core.ClosedJaxpr)):
+            found += [param] if first is param else param
+    return found
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are loop constants, and how many are carried."""
+    if "num_consts" in params:  # 0.10
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def has_effects(eqn: core.JaxprEqn) -> bool:
+    """Whether the equation does something besides computing: printing, a callback, a write."""
+    return any(type(effect).__name__ not in _BOOKKEEPING for effect in eqn.effects)
+
+
+def is_ref(aval: Any) -> bool:
+    """Whether this is the type of a mutable array."""
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def replaying(eqn: core.JaxprEqn) -> Any:
+    """A context in which new operations carry the equation's name scope and source line."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    return source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+
+
+def bind(eqn: core.JaxprEqn, values: Sequence[Any], changes: Mapping[str, Any]) -> list[Any]:
+    """Applies the equation's primitive to new operands, with some of its parameters changed."""
+    primitive = eqn.primitive
+    params = primitive.get_bind_params({**eqn.params, **changes})
+    with replaying(eqn), eqn.ctx.manager:
+        result = primitive.bind(*values, **params)
+    return list(result) if primitive.multiple_results else [result]
+
+
+def source_line(eqn: core.JaxprEqn) -> str:
+    """The user's line that made the equation, as `file.py:12:4 (function)`."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+def trim(eqn: core.JaxprEqn, used: Sequence[bool]) -> core.JaxprEqn:
+    """The equation without the inner work, operands and results that `used` does not need."""
+    if eqn.primitive.name == "while" and eqn.primitive not in partial_eval.dce_rules:  # 0.10
+        return _trim_while(eqn, used)
+    operands = list(dict.fromkeys(v for v in eqn.invars if isinstance(v, core.Var)))
+    results = list(itertools.compress(eqn.outvars, used))
+    debug_info = inner_jaxprs(eqn)[0].debug_info.with_unknown_names()
+    alone = core.Jaxpr([], operands, results, [eqn], eqn.effects, debug_info)
+    trimmed, _ = partial_eval.dce_jaxpr(alone, [True] * len(results))
+    return trimmed.eqns[0] if trimmed.eqns else eqn
+
+
+def _trim_while(eqn: core.JaxprEqn, used: Sequence[bool]) -> core.JaxprEqn:
+    if eqn.effects:
+        return eqn
+    cond, body = inner_jaxprs(eqn)
+    num_cond, num_body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+    _, tested = partial_eval.dce_jaxpr(cond.jaxpr, [True])
+    carried = [a or b for a, b in zip(used, tested[num_cond:], strict=True)]
+    while True:
+        new_body, read = partial_eval.dce_jaxpr(body.jaxpr, carried, [False] * num_body + carried)
+        if read[num_body:] == carried:
+            break
+        carried = read[num_body:]
+    new_cond, tested = partial_eval.dce_jaxpr(cond.jaxpr, [True], [False] * num_cond + carried)
+    return eqn.replace(
+        invars=list(itertools.compress(eqn.invars, tested[:num_cond] + read)),
+        outvars=list(itertools.compress(eqn.outvars, carried)),
+        params={
+            "cond_jaxpr": cond.replace(jaxpr=new_cond),
+            "body_jaxpr": body.replace(jaxpr=new_body),
+            "cond_nconsts": sum(tested[:num_cond]),
+            "body_nconsts": sum(read[:num_body]),
+        },
+    )

@@ -1,0 +1,54 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxsparse.graph.products import Roles
+from jaxsparse.graph.tracing import trace
+from jaxsparse.graph.uses import follow_parameters
+
+
+def usage(fn, shape, x_shape):
+    w, x = (jax.ShapeDtypeStruct(s, jnp.float32) for s in (shape, x_shape))
+    return follow_parameters(trace(lambda p, x: fn(p["w"], x), {"w": w}, x))["w"]
+
+
+def test_a_use_tells_the_product_the_operand_and_the_way_there():
+    def fn(w, x):
+        def layer(h, w):
+            return (w.astype(jnp.bfloat16).reshape(2, 6) @ x.astype(jnp.bfloat16)).sum() + h, None
+
+        return jax.lax.scan(layer, 0.0, w.transpose(1, 3, 0, 2))[0]
+
+    (use,) = usage(fn, (2, 5, 3, 2), (6, 7)).uses
+    assert (use.path, use.op.name, use.operand) == ("w", "dot_general", 0)
+    assert [op.name for op in use.scopes] == ["scan"]
+    assert [op.name for op in use.steps] == ["transpose", "scan", "convert_element_type", "reshape"]
+    assert (use.weight.shape, use.activation.shape) == ((2, 6), (6, 7))
+    assert use.axes == ((3,), (0, 2))
+    assert use.roles == Roles(stack=(1,), window=(), inputs=(0, 2), outputs=(3,))
+
+
+def test_repeated_mixing_with_itself_leaves_one_use():
+    def fn(w, x):
+        for _ in range(100):
+            w = w * jnp.tanh(w)
+        return x @ w
+
+    assert len(usage(fn, (3, 4), (2, 3)).uses) == 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "kind"),
+    [
+        (lambda w, x: w[x.astype(int)], "lookup"),
+        (lambda w, x: (x + w) @ x, "offset"),
+        (lambda w, x: (x * w[0]) @ x, "offset"),
+        (lambda w, x: x * w.sum(), "summary"),
+        (lambda w, x: (x * w).sum(0), "lost"),
+        (lambda w, x: x @ jnp.sort(w), "changed"),
+    ],
+)
+def test_other_ends_of_a_trail_are_no_uses(fn, kind):
+    found = usage(fn, (3, 3), (3, 3))
+    assert not found.uses
+    assert [stop.kind for stop in found.stops] == [kind]
