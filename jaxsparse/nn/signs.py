@@ -3,11 +3,8 @@
 Unlike a stored mask, these bits may run along any axis, so the quickest one is chosen.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 
@@ -22,9 +19,9 @@ def pack_positive(y: jax.Array) -> jax.Array:
         widths = [(0, -size % 8 if i == axis else 0) for i in range(y.ndim)]
         positive = jnp.pad(positive, widths)
     groups = positive.reshape(*before, -1, 8, *after).astype(jnp.uint8)
-    # Eight slices make one elementwise loop, where `jnp.packbits` makes a reduction.
-    planes = [lax.index_in_dim(groups, bit, axis + 1, keepdims=False) << bit for bit in range(8)]
-    return functools.reduce(jnp.bitwise_or, planes)
+    # XLA stores the result of a reduction. Eight slices joined by `|` would be recomputed in the
+    # backward pass, from a `z` kept alive for the purpose.
+    return lax.reduce_sum(groups << _positions(y, axis), (axis + 1,))
 
 
 def unpack_positive(bits: jax.Array, like: jax.Array) -> jax.Array:
@@ -32,20 +29,23 @@ def unpack_positive(bits: jax.Array, like: jax.Array) -> jax.Array:
     axis = _packing_axis(like)
     if axis is None:
         return bits
-    weights = np.array([1 << bit for bit in range(8)], np.uint8)
-    weights = np.expand_dims(weights, [i for i in range(like.ndim + 1) if i != axis + 1])
-    groups = (jnp.expand_dims(bits, axis + 1) & weights) != 0
-    positive = lax.collapse(groups, axis, axis + 2)
+    groups = (jnp.expand_dims(bits, axis + 1) >> _positions(like, axis)) & 1
+    positive = lax.collapse(groups != 0, axis, axis + 2)
     return lax.slice_in_dim(positive, 0, like.shape[axis], axis=axis)
+
+
+def _positions(like: jax.Array, axis: int) -> jax.Array:
+    """0 to 7, along a new axis after `axis`."""
+    shape = [8 if i == axis + 1 else 1 for i in range(like.ndim + 1)]
+    return lax.broadcasted_iota(jnp.uint8, shape, axis + 1)
 
 
 def _packing_axis(like: jax.Array) -> int | None:
     """The axis that needs the least padding, or None if every axis is split over devices.
 
-    Among equals a spatial axis wins: the channels stay contiguous for vector units. The batch is
-    a last resort, since it is usually split over devices even when its type does not say so.
+    Among equals the spatial axes come first, as they are rarely split, and the channels last, so
+    that they stay contiguous for vector units.
     """
     spec = jax.typeof(like).sharding.spec
-    whole = [axis for axis in range(like.ndim) if spec[axis] is None]
-    candidates = [axis for axis in whole if axis > 0] or whole
-    return min(candidates, key=lambda axis: -like.shape[axis] % 8 / like.shape[axis], default=None)
+    whole = [axis for axis in (*range(1, like.ndim - 1), 0, like.ndim - 1) if spec[axis] is None]
+    return min(whole, key=lambda axis: -like.shape[axis] % 8 / like.shape[axis], default=None)
