@@ -1,0 +1,231 @@
+"""The optax transformations that keep weights sparse."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxsparse.masks.applying import Masks, require_flat, validate_masks
+from jaxsparse.masks.packing import unpack
+from jaxsparse.masks.registry import Registry, registry_or_default
+from jaxsparse.training.fixed import Fixed
+from jaxsparse.training.holders import visible
+from jaxsparse.training.method import Arrays, Method, Snapshot, confine
+from jaxsparse.training.moments import forget_pruned, place_moments
+from jaxsparse.training.stored import store
+from jaxsparse.tree.leaves import flatten, replace_leaves
+
+
+class SparsifyState(NamedTuple):
+    """The state of `sparsify`.
+
+    Attributes:
+        sparse_step: The number of updates so far.
+        masks: By path: a bool array, a `PackedMask`, or `optax.MaskedNode()` for a hidden leaf.
+        memory: The method's own state: STE's dense weights, and None for the other methods here.
+        inner_state: The state of the wrapped optimizer.
+    """
+
+    sparse_step: jax.Array
+    masks: Any
+    memory: Any
+    inner_state: optax.OptState
+
+    def held_masks(self) -> Mapping[str, Any]:
+        return self.masks
+
+    def with_masks(self, masks: Mapping[str, Any]) -> Self:
+        return self._replace(masks=masks)
+
+
+class MaskUpdatesState(NamedTuple):
+    """The state of `mask_updates`: its masks, as in `SparsifyState`."""
+
+    masks: Any
+
+    def held_masks(self) -> Mapping[str, Any]:
+        return self.masks
+
+    def with_masks(self, masks: Mapping[str, Any]) -> Self:
+        return self._replace(masks=masks)
+
+
+def sparsify(
+    inner: optax.GradientTransformation | optax.MultiSteps,
+    masks_or_method: Masks | Method,
+    *,
+    registry: Registry | None = None,
+    packed: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Wraps an optimizer so that it trains a sparse subnetwork.
+
+    The optimizer sees zero weights, zero gradients and initial moments outside the masks, and the
+    result is `where(mask, update, -param)`, so that `optax.apply_updates` leaves exactly +0.0
+    there. Nothing may rescale the result: the whole chain belongs in `inner`.
+
+    Args:
+        inner: Any optax optimizer. Extra arguments of `update` are forwarded to it.
+        masks_or_method: Fixed masks, or a method that changes them: `Gradual`, `RigL`, `SET`,
+            `STE`, `ACDC`, or a `Method` of your own.
+        registry: Says which leaves are weights and how they are laid out. By default the default
+            registry as it is now.
+        packed: Keep one bit a weight in the state, and not one byte.
+
+    Returns:
+        A transformation whose `update` needs `params`.
+
+    Example:
+        >>> params = {"kernel": jnp.array([[1.0], [-2.0], [3.0], [4.0]])}
+        >>> params, masks = js.prune(params, js.NM(2, 4))
+        >>> tx = js.sparsify(optax.sgd(0.5), masks)
+        >>> updates, state = tx.update({"kernel": jnp.ones((4, 1))}, tx.init(params), params)
+        >>> optax.apply_updates(params, updates)["kernel"].ravel().tolist()
+        [0.0, 0.0, 2.5, 3.5]
+    """
+    optimizer = _as_optimizer(inner)
+    method = masks_or_method if isinstance(masks_or_method, Method) else Fixed(masks_or_method)
+    known = registry_or_default(registry)
+
+    def init(params: optax.Params) -> SparsifyState:
+        step = jnp.zeros((), jnp.int32)
+        if _is_placeholder(params):
+            memory = None if method.init_memory({}) is None else _STAND_IN
+            return SparsifyState(step, _mask_stand_ins(method), memory, optimizer.init(params))
+        held = _hold(method.init_masks(params, known), params, packed)
+        weights = _masked_leaves(params, visible(held), "params")
+        memory = _init_memory(method, weights)
+        return SparsifyState(step, held, memory, place_moments(optimizer.init(params), params))
+
+    def update(
+        grads: optax.Updates, state: SparsifyState, params: Any = None, **extra_args: Any
+    ) -> tuple[optax.Updates, SparsifyState]:
+        stored = visible(state.masks)
+        weights = _check_params(params, stored, "sparsify")
+        dense_grads = _masked_leaves(grads, stored, "gradients")
+        now = Snapshot(state.sparse_step, params, weights, dense_grads, state.memory, known, stored)
+        updates, inner_state = None, state.inner_state
+
+        def optimize(weights: Arrays, seen_grads: Arrays, masks: Masks) -> Arrays:
+            nonlocal updates, inner_state
+            seen = replace_leaves(params, weights)
+            inner_state = forget_pruned(optimizer, inner_state, seen, masks)
+            updates, inner_state = optimizer.update(
+                replace_leaves(grads, seen_grads), inner_state, seen, **extra_args
+            )
+            return _masked_leaves(updates, stored, "inner optimizer's updates")
+
+        outcome = method.advance(now, optimize)
+        step = optax.safe_increment(state.sparse_step)
+        held = {**state.masks, **outcome.stored}
+        new_state = SparsifyState(step, held, outcome.memory, inner_state)
+        return replace_leaves(updates, outcome.updates), new_state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def mask_updates(masks: Masks, *, packed: bool = False) -> optax.GradientTransformationExtraArgs:
+    """The last link of an `optax.chain`: replaces updates by `where(mask, update, -param)`.
+
+    The links before it see dense gradients. For an optimizer that treats each weight on its own,
+    that equals `sparsify`; for one that mixes them (LAMB, Muon, Adafactor, clipping by the global
+    norm) pruned weights influence the rest, so prefer `sparsify`.
+
+    Args:
+        masks: The masks to keep.
+        packed: Keep one bit a weight in the state, and not one byte.
+
+    Example:
+        >>> params = {"w": jnp.array([1.0, 2.0])}
+        >>> tx = optax.chain(optax.sgd(0.5), js.mask_updates({"w": jnp.array([False, True])}))
+        >>> updates, state = tx.update({"w": jnp.ones(2)}, tx.init(params), params)
+        >>> optax.apply_updates(params, updates)["w"].tolist()
+        [0.0, 1.5]
+    """
+    if isinstance(masks, Method):
+        raise TypeError(
+            f"mask_updates takes fixed masks, but got the method {type(masks).__name__}, which "
+            "must see the gradients. Use js.sparsify(optimizer, method)."
+        )
+    fixed = Fixed(masks)
+
+    def init(params: optax.Params) -> MaskUpdatesState:
+        if _is_placeholder(params):
+            return MaskUpdatesState(_mask_stand_ins(fixed))
+        return MaskUpdatesState(_hold(fixed.masks, params, packed))
+
+    def update(
+        updates: optax.Updates, state: MaskUpdatesState, params: Any = None, **extra_args: Any
+    ) -> tuple[optax.Updates, MaskUpdatesState]:
+        stored = visible(state.masks)
+        weights = _check_params(params, stored, "mask_updates")
+        current = {path: unpack(mask) for path, mask in stored.items()}
+        confined = confine(_masked_leaves(updates, stored, "updates"), weights, current)
+        return replace_leaves(updates, confined), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _as_optimizer(inner: Any) -> optax.GradientTransformationExtraArgs:
+    if isinstance(inner, optax.MultiSteps):  # It takes extra arguments, but its type hides that.
+        return optax.GradientTransformationExtraArgs(inner.init, inner.update)
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise TypeError(
+            f"The first argument of sparsify is a {type(inner).__name__}, not an optax optimizer. "
+            "Call it as js.sparsify(optax.adamw(1e-3), masks)."
+        )
+    return optax.with_extra_args_support(inner)
+
+
+def _hold(masks: Masks, params: Any, packed: bool) -> dict[str, Any]:
+    """The masks for a new state. Those of leaves that `optax.masked` hides take no room."""
+    require_flat(masks)
+    nodes = flatten(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
+    hidden = tuple(
+        path and f"{path}/" for path, node in nodes.items() if isinstance(node, optax.MaskedNode)
+    )
+    shown = {path: mask for path, mask in masks.items() if not f"{path}/".startswith(hidden)}
+    validate_masks(shown, params)
+    stored = {path: store(mask, nodes[path], packed=packed) for path, mask in shown.items()}
+    return {path: stored.get(path, optax.MaskedNode()) for path in masks}
+
+
+def _init_memory(method: Method, weights: Arrays) -> Any:
+    # A method may simply return the weights: sharing their buffers would break donation.
+    return place_moments(jax.tree.map(jnp.copy, method.init_memory(weights)), weights)
+
+
+def _check_params(params: Any, stored: Mapping[str, Any], name: str) -> Arrays:
+    if params is None:
+        raise ValueError(
+            f"{name} needs the params, since it cancels pruned weights by their own values. "
+            "Call `tx.update(grads, state, params)`."
+        )
+    validate_masks(stored, params)
+    return _masked_leaves(params, stored, "params")
+
+
+def _masked_leaves(tree: Any, masks: Mapping[str, Any], name: str) -> Arrays:
+    leaves = flatten(tree)
+    if missing := [path for path in masks if path not in leaves]:
+        raise ValueError(
+            f"The {name} have no array at {missing[0]!r}, which has a mask. They must have the "
+            "structure of the params given to `init`; drop the masks of untrained leaves."
+        )
+    return {path: jnp.asarray(leaves[path]) for path in masks}
+
+
+_STAND_IN = False
+"""For `optax.tree_map_params`: a leaf, so that what stands in its place counts as no parameter."""
+
+
+def _is_placeholder(params: Any) -> bool:
+    """Whether `optax.tree_map_params` is asking where the state keeps its copies of the params."""
+    builtin = params is None or isinstance(params, Mapping | tuple | list)
+    treedef = jax.tree.structure(params)
+    return not builtin and treedef.num_leaves == 0 and treedef.num_nodes == 1
+
+
+def _mask_stand_ins(method: Method) -> Any:
+    return dict.fromkeys(method.masks, _STAND_IN) if isinstance(method, Fixed) else _STAND_IN
