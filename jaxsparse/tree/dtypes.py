@@ -1,0 +1,65 @@
+"""Dtypes by the names that frameworks give them, and casts that do not ruin values."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+_NAMES = [
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)),
+    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+    *(name for name in dir(jnp) if name.startswith(("float4_", "float6_", "float8_"))),
+]
+_SHORT_NAMES = {
+    "bf16": "bfloat16",
+    "half": "float16",
+    "double": "float64",
+    **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
+    **{f"{prefix}8_e4m3": "float8_e4m3fn" for prefix in ("f", "fp")},
+    **{f"{prefix}8_e5m2": "float8_e5m2" for prefix in ("f", "fp")},
+}
+
+
+def parse_dtype(dtype: DTypeLike) -> np.dtype:
+    """A dtype from itself or its name: `"BFloat16"`, `"FP16"`, `"paddle.float8_e4m3fn"`."""
+    if not isinstance(dtype, str):
+        return np.dtype(dtype)
+    name = dtype.strip().lower().rpartition(".")[2]
+    name = _SHORT_NAMES.get(name, name)
+    if name not in _NAMES:
+        close = [known for known in _NAMES if known.startswith(name.replace("fp", "float"))]
+        raise ValueError(f"{dtype!r} does not name one dtype. Use {', '.join(close or _NAMES)}.")
+    return np.dtype(getattr(jnp, name))
+
+
+def is_floating(dtype: Any) -> bool:
+    """Whether `dtype` is a real floating type, bfloat16 and float8 included."""
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def cast_checked(name: str, array: Any, dtype: np.dtype) -> Any:
+    """Casts a NumPy or JAX array. Floats may be rounded, but no value may overflow or wrap."""
+    if array.dtype == dtype:
+        return array
+    if jnp.issubdtype(array.dtype, jnp.complexfloating) and not jnp.issubdtype(
+        dtype, jnp.complexfloating
+    ):
+        raise ValueError(f"{name!r} is complex, and {dtype} would lose its imaginary part.")
+    if isinstance(array, jax.Array) and jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        array = np.asarray(array)  # JAX would stop at 32 bits.
+    xp = jnp if isinstance(array, jax.Array) else np
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        if jnp.issubdtype(dtype, jnp.inexact):
+            ruined = xp.isfinite(array) & ~xp.isfinite(result)
+        else:
+            ruined = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+    if not isinstance(ruined, jax.core.Tracer) and ruined.any():
+        raise ValueError(
+            f"{name!r} has values that {dtype} cannot hold ({int(ruined.sum())} of {array.size}). "
+            "Rescale them, or choose a wider dtype."
+        )
+    return result
