@@ -1,0 +1,135 @@
+"""Masks to and from the bits of a file: row-major, lowest bit first, padded only at the end."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse.masks.packing import PackedMask
+from jaxsparse.storage import streams
+from jaxsparse.storage.errors import corrupted, parse_shape
+from jaxsparse.storage.manifest import Manifest
+from jaxsparse.storage.streams import BOOL, BYTE, Outgoing, Stored, extent, in_memory, spans
+from jaxsparse.tree.placement import Region
+
+
+def byte_count(bits: int) -> int:
+    """The bytes that hold so many bits."""
+    return -(-bits // 8)
+
+
+def to_bits(mask: Stored) -> Outgoing:
+    """A mask as it is written."""
+    chunks = (np.packbits(slab, bitorder="little") for slab in mask.slabs())
+    return Outgoing((byte_count(mask.size),), BYTE, chunks)
+
+
+def stored_bits(manifest: Manifest, name: str) -> tuple[tuple[int, ...], Stored]:
+    """The shape and the packed bits of a tensor's mask."""
+    shape = parse_shape(manifest.path, name, manifest.tensors[name].get("shape"))
+    bits = manifest.payload(name, "mask")
+    if (bits.shape, bits.dtype) != ((byte_count(math.prod(shape)),), BYTE):
+        raise corrupted(manifest.path, f"the mask of {name!r} does not have the bits for {shape}")
+    return shape, bits
+
+
+def from_bits(shape: tuple[int, ...], bits: Stored) -> Stored:
+    """The mask that packed bits stand for."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        entries = np.unpackbits(bits.read(start // 8, byte_count(stop)), bitorder="little")
+        return entries[start % 8 :][: stop - start].view(BOOL)
+
+    return Stored(shape, BOOL, read)
+
+
+def from_numbers(array: Stored, refuse: Callable[[str], Exception]) -> Stored:
+    """The mask in an array of 0 and 1. For anything else, `refuse(what)` is raised."""
+    if array.dtype != BOOL and not (
+        jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)
+    ):
+        raise refuse(
+            "pickled objects" if array.dtype.hasobject else f"values of type {array.dtype}"
+        )
+
+    def read(start: int, stop: int) -> np.ndarray:
+        values = array.read(start, stop)
+        if values.dtype == BOOL:
+            values = values.view(BYTE)  # A file's bool can be any byte.
+        with np.errstate(invalid="ignore"):
+            ones = values == 1
+            others = ~ones & (values != 0)
+        if others.any():
+            raise refuse(f"the value {values[others][0]}")
+        return ones
+
+    return Stored(array.shape, BOOL, read)
+
+
+def from_memory(name: str, mask: Any) -> Stored:
+    """A caller's mask, packed or not."""
+    if isinstance(mask, PackedMask):
+        return _from_packed(name, mask)
+    return from_numbers(
+        in_memory(name, mask),
+        lambda what: ValueError(f"The mask {name!r} holds {what}. A mask holds only 0 and 1."),
+    )
+
+
+def _from_packed(name: str, mask: PackedMask) -> Stored:
+    """Unpacks only what is read, seeing the mask as planes of `length` lines of `line` entries."""
+    streams.check_on_this_process(name, mask.bits)
+    shape, axis = tuple(mask.shape), mask.axis
+    if (mask.bits.shape, mask.bits.dtype) != (packed_shape(shape, axis), BYTE):
+        raise ValueError(
+            f"The packed mask {name!r} of shape {shape} needs uint8 bits of shape "
+            f"{packed_shape(shape, axis)}, but has {mask.bits.dtype} of {mask.bits.shape}."
+        )
+    length, line = shape[axis], math.prod(shape[axis + 1 :])
+    plane = length * line
+
+    def read(start: int, stop: int) -> np.ndarray:
+        if start == stop:
+            return np.empty(0, BOOL)
+        bits = np.asarray(mask.bits).reshape(-1, byte_count(length), line)
+        first, last = start // plane, -(-stop // plane)
+        if plane <= streams.SLAB:
+            entries = np.unpackbits(bits[first:last], 1, length, bitorder="little")
+            return entries.reshape(-1)[start % plane :][: stop - start].view(BOOL)
+        pieces = []
+        for index in range(first, last):
+            low, high = max(start - index * plane, 0), min(stop - index * plane, plane)
+            lines = bits[index, low // (8 * line) : -(-high // (8 * line))]
+            entries = np.unpackbits(lines, 0, bitorder="little")
+            pieces.append(entries.reshape(-1)[low % (8 * line) :][: high - low])
+        return np.concatenate(pieces).view(BOOL)
+
+    return Stored(shape, BOOL, read)
+
+
+def packed_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    """The shape of a mask's bits, packed along `axis`."""
+    return (*shape[:axis], byte_count(shape[axis]), *shape[axis + 1 :])
+
+
+def read_packed(mask: Stored, axis: int, regions: Sequence[Region]) -> list[np.ndarray]:
+    """Regions of the mask's bits as packed along `axis`, with only a slab unpacked at a time."""
+    parts = [np.empty(extent(region), BYTE) for region in regions]
+    row = math.prod(mask.shape[1:]) * (8 if axis == 0 else 1)
+    step = max(1, streams.SLAB // max(1, row))
+
+    def unpacked(region: Region) -> Region:
+        along = range(8 * region[axis].start, min(8 * region[axis].stop, mask.shape[axis]))
+        return (*region[:axis], along, *region[axis + 1 :])
+
+    # Regions that share their rows are filled together, so that the rows are read once.
+    for rows in dict.fromkeys(region[0] for region in regions):
+        together = [i for i, region in enumerate(regions) if region[0] == rows]
+        for start, stop in spans(rows.start, rows.stop, step):
+            wanted = [unpacked((range(start, stop), *regions[i][1:])) for i in together]
+            for i, entries in zip(together, mask.read_regions(wanted), strict=True):
+                packed = np.packbits(entries, axis, bitorder="little")
+                parts[i][start - rows.start : stop - rows.start] = packed
+    return parts

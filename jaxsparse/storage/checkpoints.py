@@ -1,0 +1,203 @@
+"""Compressed checkpoints: the surviving values and a bit mask, in a safetensors file."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxsparse.masks.applying import require_fit
+from jaxsparse.storage import bits
+from jaxsparse.storage.compression import Expander, compress
+from jaxsparse.storage.containers import Container, open_container
+from jaxsparse.storage.containers.common import RESERVED
+from jaxsparse.storage.containers.safetensors_file import CODES, DTYPES, METADATA
+from jaxsparse.storage.errors import (
+    MAX_BYTES,
+    FileFormatError,
+    PathLike,
+    check_limit,
+    corrupted,
+    parse_shape,
+)
+from jaxsparse.storage.manifest import Manifest, read_manifest, write_with_manifest
+from jaxsparse.storage.mask_stores import Store, mask_key, masks_in_memory
+from jaxsparse.storage.streams import BYTE, Outgoing, Stored, from_bytes, in_memory
+from jaxsparse.tree.leaves import flatten, replace_leaves
+from jaxsparse.tree.placement import assemble, sharding_of
+from jaxsparse.tree.state_dicts import StateDictError, load_state_dict, spellings, state_dict
+
+_AS_BYTES = (
+    *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float6_e2m3fn", "float6_e3m2fn"),
+    *("float4_e2m1fn", "int4", "uint4", "int2", "uint2", "complex128"),
+)
+"""Dtypes that safetensors lacks, or packs tighter than NumPy does."""
+
+_DTYPES = {dtype.name: dtype for dtype in DTYPES.values()} | {
+    name: np.dtype(name) for name in _AS_BYTES
+}
+
+
+def save(path: PathLike, params: Any, masks: Mapping[str, Any]) -> None:
+    """Writes a compressed checkpoint. If the write fails, the old file stays whole.
+
+    Args:
+        path: The file, which will be in the safetensors format.
+        params: Any tree. Every array in it is saved, the masked ones without their pruned entries.
+        masks: Its masks, packed or not.
+
+    Raises:
+        ValueError: If a mask does not fit, or a weight at a pruned position is not zero.
+
+    Example:
+        >>> import tempfile
+        >>> params, masks = {"w": jnp.array([0.0, 2.0])}, {"w": jnp.array([False, True])}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     js.save(f"{folder}/model.safetensors", params, masks)
+        ...     js.load(f"{folder}/model.safetensors")
+        ({'w': Array([0., 2.], dtype=float32)}, {'w': Array([False,  True], dtype=bool)})
+    """
+    tensors = {name: in_memory(name, array) for name, array in state_dict(params).items()}
+    outline = _outline(params)
+    if not _outlines(outline, tensors) or outline == dict.fromkeys(tensors, 0):
+        outline = None
+    write_checkpoint(path, tensors, masks_in_memory(masks), outline=outline)
+
+
+def load(
+    path: PathLike, *, like: Any = None, cast: bool = False, max_bytes: int = MAX_BYTES
+) -> tuple[Any, dict[str, Any]]:
+    """Reads a compressed checkpoint, and returns its params and its masks.
+
+    Args:
+        path: A file that `save` or `jaxsparse prune --compress` wrote.
+        like: A tree of arrays or `jax.ShapeDtypeStruct`s, whose containers and shardings the
+            params get. Without it, dicts and lists come back as such, and any other container as a
+            dict of its paths.
+        cast: Whether to cast to the dtypes of `like`. Otherwise they must be the saved ones.
+        max_bytes: The most that the dense params and the masks may take in memory.
+
+    Raises:
+        FileFormatError: If the file is truncated, corrupted, foreign, too large or too new.
+        StateDictError: If it does not fit `like`.
+    """
+    if cast and like is None:
+        raise ValueError("cast=True takes its dtypes from like=, which was not given.")
+    with open_container(path, "safetensors") as container:
+        manifest = _checkpoint_manifest(container)
+        tensors, store = read_tensors(manifest), Store(container)
+        masks = {name: store.mask(name) for name in store.names}
+        needed = sum(array.nbytes for array in [*tensors.values(), *masks.values()])
+        check_limit(container.path, "its dense tensors and masks", needed, max_bytes)
+        if like is None:
+            params = _unflatten(manifest, {name: _place(t) for name, t in tensors.items()})
+            return params, {name: _place(mask) for name, mask in masks.items()}
+        try:
+            params = load_state_dict(like, tensors, cast=cast)
+        except StateDictError as error:
+            raise dataclasses.replace(error, source=str(path)) from None
+        placed = {}
+        for target, weight in flatten(params).items():
+            name = next((each for each in spellings(target) if each in tensors), None)
+            if name in masks:
+                placed[target] = _place(masks[name], weight)
+        return params, placed
+
+
+def write_checkpoint(
+    path: PathLike,
+    tensors: Mapping[str, Stored],
+    masks: Mapping[str, Stored],
+    *,
+    outline: Any = None,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Writes tensors compressed, a slab at a time."""
+    require_fit(masks, tensors, what="mask")
+    described: dict[str, dict[str, Any]] = {}
+    arrays = {}
+    for number, (name, tensor) in enumerate(tensors.items()):
+        if tensor.dtype.name not in _DTYPES:
+            raise ValueError(f"{name!r} has the dtype {tensor.dtype}, which cannot be saved.")
+        about = {"shape": tensor.shape, "dtype": tensor.dtype.name, "values": _key(number, name)}
+        values = Outgoing(tensor.shape, tensor.dtype, tensor.slabs())
+        if name in masks:
+            values = compress(name, tensor, masks[name])
+            about["mask"] = mask_key(number)
+            arrays[mask_key(number)] = bits.to_bits(masks[name])
+        if tensor.dtype not in CODES:
+            values = Outgoing((values.nbytes,), BYTE, values.chunks)
+        described[name], arrays[_key(number, name)] = about, values
+    content = {"tensors": described} | ({} if outline is None else {"tree": outline})
+    write_with_manifest(path, "safetensors", "checkpoint", content, arrays, metadata)
+
+
+def read_tensors(manifest: Manifest) -> dict[str, Stored]:
+    """The dense tensors of a compressed checkpoint, of which nothing is read yet."""
+    expander = Expander(manifest)
+    return {name: _tensor(manifest, name, expander) for name in manifest.tensors}
+
+
+def _key(number: int, name: str) -> str:
+    """A tensor keeps its name, so a loader that expects dense weights fails on the flat shape."""
+    usable = name.isprintable() and name != METADATA and not name.startswith(RESERVED)
+    return name if usable else f"{RESERVED}values.{number}"
+
+
+def _checkpoint_manifest(container: Container) -> Manifest:
+    manifest = read_manifest(container)
+    if manifest is None:
+        raise FileFormatError(
+            container.path,
+            "this is a plain safetensors file, not a compressed checkpoint. Read it with the "
+            "safetensors package, then use `js.load_state_dict` and `js.masks_from_zeros`.",
+        )
+    if manifest.format != "checkpoint":
+        raise FileFormatError(
+            container.path, "this is a mask store, not a checkpoint. Read it with `js.load_masks`."
+        )
+    return manifest
+
+
+def _tensor(manifest: Manifest, name: str, expander: Expander) -> Stored:
+    about = manifest.tensors[name]
+    shape = parse_shape(manifest.path, name, about.get("shape"))
+    dtype, found = _DTYPES.get(str(about.get("dtype"))), manifest.payload(name, "values")
+    if dtype is None or found.dtype != (dtype if dtype in CODES else BYTE):
+        raise corrupted(manifest.path, f"{name!r} is stored as {found.dtype}, not as described")
+    count, rest = divmod(found.nbytes, dtype.itemsize)
+    if rest or ("mask" not in about and count != math.prod(shape)):
+        raise corrupted(manifest.path, f"{name!r} does not have the values for the shape {shape}")
+    values = found if dtype in CODES else from_bytes((count,), dtype, found.read)
+    return expander.expand(name, values) if "mask" in about else Stored(shape, dtype, values.read)
+
+
+def _place(array: Stored, like: Any = None) -> Any:
+    return assemble(array.shape, sharding_of(like), array.read_regions)
+
+
+def _outline(node: Any) -> Any:
+    """A tree as JSON, with 0 for each saved leaf."""
+    if isinstance(node, Mapping):
+        return {str(key): _outline(child) for key, child in node.items()}
+    if type(node) in (list, tuple):
+        return [_outline(child) for child in node]
+    inside = dict.fromkeys(state_dict(node), 0)
+    return 0 if list(inside) == [""] else inside or None
+
+
+def _outlines(outline: Any, names: Mapping[str, Any]) -> bool:
+    """Whether the paths of an outline are just these names."""
+    try:
+        return flatten(outline).keys() == names.keys()
+    except (ValueError, RecursionError):
+        return False
+
+
+def _unflatten(manifest: Manifest, arrays: dict[str, Any]) -> Any:
+    if "tree" not in manifest.content:
+        return arrays
+    if not _outlines(manifest.content["tree"], arrays):
+        raise corrupted(manifest.path, "its tree does not match its tensors")
+    return replace_leaves(manifest.content["tree"], arrays)

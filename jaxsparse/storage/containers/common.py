@@ -1,0 +1,74 @@
+"""What the three kinds of file share."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxsparse.storage.errors import corrupted, truncated
+from jaxsparse.storage.streams import Stored, aligned_bytes
+
+RESERVED = "jaxsparse."
+"""The start of every key, of an array or of metadata, that jaxsparse adds to a file."""
+
+_SIGNATURES = {
+    b"SQLite format 3\0": "sqlite",
+    b"PK\x03\x04": "npz",
+    b"PK\x05\x06": "npz",
+    b"\x93NUMPY": "a single .npy array; save it under a name with numpy.savez",
+    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    b"<!doctype html": "a web page; download the file again",
+    b"<html": "a web page; download the file again",
+    b"GGUF": "a GGUF file",
+    b"\x89HDF": "an HDF5 file",
+    **{bytes([0x80, protocol]): "a pickle, which is never opened" for protocol in range(2, 6)},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Container:
+    """An open file."""
+
+    path: Path
+    arrays: dict[str, Stored]
+    metadata: dict[str, str]
+
+
+def recognise(start: bytes) -> str | None:
+    """The kind of a file, or a description of a foreign one, from its first bytes."""
+    # A safetensors file opens with its header's length, which can look like any short signature.
+    if start[4:9] == b"\0\0\0\0{":
+        return "safetensors"
+    known = (what for sign, what in _SIGNATURES.items() if start.lower().startswith(sign.lower()))
+    return next(known, None)
+
+
+def size_of(file: BinaryIO) -> int:
+    """The length of an open file."""
+    return os.fstat(file.fileno()).st_size
+
+
+def bytes_at(path: Path, file: BinaryIO, offset: int) -> Callable[[int, int], np.ndarray]:
+    """A reader of byte ranges, counted from `offset`."""
+
+    # Not a memory map: that kills the process if the file shrinks, and is charged to it in full.
+    def read(start: int, stop: int) -> np.ndarray:
+        data = aligned_bytes(stop - start)
+        file.seek(offset + start)
+        if file.readinto(data) != data.size:  # type: ignore[attr-defined]
+            raise truncated(path, size_of(file), offset + stop)
+        return data
+
+    return read
+
+
+def parse_metadata(path: Path, value: Any) -> dict[str, str]:
+    """Metadata from a header, checked."""
+    if not isinstance(value, dict) or not all(
+        isinstance(text, str) for item in value.items() for text in item
+    ):
+        raise corrupted(path, "its metadata is not a table of strings")
+    return value

@@ -1,0 +1,220 @@
+"""Named masks in safetensors, npz and SQLite files, at one bit a weight."""
+
+import functools
+import math
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jaxsparse.masks.applying import require_fit, require_flat
+from jaxsparse.masks.packing import PackedMask
+from jaxsparse.storage import bits
+from jaxsparse.storage.containers import Container, kind_of, open_container
+from jaxsparse.storage.containers.common import RESERVED
+from jaxsparse.storage.errors import MAX_BYTES, FileFormatError, PathLike, check_limit
+from jaxsparse.storage.manifest import read_manifest, write_with_manifest
+from jaxsparse.storage.streams import Stored
+from jaxsparse.tree.leaves import flatten, nearest
+from jaxsparse.tree.placement import assemble, sharding_of
+from jaxsparse.tree.state_dicts import spellings
+
+Names = Mapping[str, str] | Iterable[str] | str
+
+
+def save_masks(path: PathLike, masks: Mapping[str, Any], *, kind: str | None = None) -> None:
+    """Writes masks to a store, replacing it. If the write fails, the old store stays whole.
+
+    Args:
+        path: A `.safetensors`, `.npz` or `.sqlite` file.
+        masks: Bool arrays or `PackedMask`s by name. Any string is a name.
+        kind: `"safetensors"`, `"npz"` or `"sqlite"`, if the extension does not say.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     js.save_masks(f"{folder}/masks.sqlite", {"w": jnp.array([True, False])})
+        ...     js.load_masks(f"{folder}/masks.sqlite")
+        {'w': Array([ True, False], dtype=bool)}
+    """
+    write_masks(path, kind_of(path, kind), masks_in_memory(masks))
+
+
+def load_masks(
+    path: PathLike,
+    *,
+    like: Any = None,
+    names: Names | None = None,
+    kind: str | None = None,
+    suffix: str | None = None,
+    packed: bool = False,
+    axis: int | None = None,
+    max_bytes: int = MAX_BYTES,
+) -> dict[str, Any]:
+    """Reads masks from a store, from a compressed checkpoint, or from arrays of 0 and 1.
+
+    Args:
+        path: A `.safetensors`, `.npz` or `.sqlite` file.
+        like: The params, or their `jax.ShapeDtypeStruct`s. Each mask is checked against its weight
+            and gets its sharding, and a process reads only the part for its own devices.
+        names: The masks to read, and no others: a name, several, or a dict from each path to its
+            name in the store.
+        kind: `"safetensors"`, `"npz"` or `"sqlite"`, if the extension does not say.
+        suffix: Reads the entries whose names end in this, and drops it: `"_mask"` for PyTorch,
+            `".asp_mask"` for Paddle.
+        packed: Whether to return `PackedMask`s, with no mask ever unpacked as a whole.
+        axis: The axis to pack. By default it is the last of those that waste the fewest bits.
+        max_bytes: The most that the masks may take in memory.
+
+    Raises:
+        FileFormatError: If the file is truncated, corrupted, foreign, too large or too new.
+        ValueError: If a name is not in the store, or a mask does not fit `like`.
+    """
+    if axis is not None and not packed:
+        raise ValueError("axis= says how to pack the masks, so it needs packed=True.")
+    weights = None if like is None else flatten(like)
+    with open_container(path, kind_of(path, kind)) as container:
+        store = Store(container)
+        chosen = _choose(store, names, suffix or "", weights or ())
+        masks = {target: store.mask(name) for target, name in chosen.items()}
+        if weights is not None:
+            _check_fit(store, chosen, masks, weights)
+        shardings = {target: sharding_of((weights or {}).get(target)) for target in masks}
+        if not packed:
+            check_limit(store.path, "its masks", sum(m.size for m in masks.values()), max_bytes)
+            return {t: assemble(m.shape, shardings[t], m.read_regions) for t, m in masks.items()}
+        axes = {t: _axis_to_pack(t, m.shape, shardings[t], axis) for t, m in masks.items()}
+        sizes = (math.prod(bits.packed_shape(m.shape, axes[t])) for t, m in masks.items())
+        check_limit(store.path, "its masks", sum(sizes), max_bytes)
+        return {t: _load_packed(m, shardings[t], axes[t]) for t, m in masks.items()}
+
+
+def list_masks(path: PathLike, *, kind: str | None = None) -> dict[str, tuple[int, ...]]:
+    """The names and shapes in a store, from its header alone."""
+    with open_container(path, kind_of(path, kind)) as container:
+        store = Store(container)
+        return {name: store.shape(name) for name in store.names}
+
+
+def masks_in_memory(masks: Mapping[str, Any]) -> dict[str, Stored]:
+    """A caller's masks, ready to be written."""
+    require_flat(masks)
+    return {name: bits.from_memory(name, mask) for name, mask in masks.items()}
+
+
+def mask_key(number: int) -> str:
+    """A mask's key in its container. Names stay in the manifest, where any string is harmless."""
+    return f"{RESERVED}mask.{number}"
+
+
+def write_masks(path: PathLike, kind: str, masks: Mapping[str, Stored]) -> None:
+    """Writes a store, reading each mask once and in order."""
+    keys = {name: mask_key(number) for number, name in enumerate(masks)}
+    tensors = {name: {"shape": mask.shape, "mask": keys[name]} for name, mask in masks.items()}
+    arrays = {keys[name]: bits.to_bits(mask) for name, mask in masks.items()}
+    write_with_manifest(path, kind, "masks", {"tensors": tensors}, arrays)
+
+
+class Store:
+    """The masks in an open file, whoever wrote it."""
+
+    def __init__(self, container: Container) -> None:
+        self.container, self.path = container, container.path
+        self.manifest = read_manifest(container)
+        self.names: Collection[str] = container.arrays
+        if self.manifest is not None:
+            self.names = {
+                name: 0 for name, about in self.manifest.tensors.items() if "mask" in about
+            }
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """An entry's shape, even if it is no mask."""
+        return (self.mask(name) if self.manifest else self.container.arrays[name]).shape
+
+    def mask(self, name: str) -> Stored:
+        """A mask, of which nothing is read yet."""
+        if self.manifest is not None:
+            return bits.from_bits(*bits.stored_bits(self.manifest, name))
+        return bits.from_numbers(
+            self.container.arrays[name],
+            lambda what: FileFormatError(
+                self.path,
+                f"{name!r} is not a mask of 0 and 1: it holds {what}. If the file has more than "
+                "masks, choose them with names= or suffix=.",
+            ),
+        )
+
+
+def _choose(store: Store, names: Names | None, suffix: str, paths: Iterable[str]) -> dict[str, str]:
+    """For each mask to load, its path and its name in the store."""
+    if names is None:
+        found = [name for name in store.names if name.endswith(suffix)]
+        if suffix and not found:
+            raise ValueError(f"No name in {store.path} ends in {suffix!r}.")
+        exact = {path: path for path in paths}
+        path_of = {spellings(path)[-1]: path for path in paths} | exact
+        chosen = {path_of.get(n.removesuffix(suffix), n.removesuffix(suffix)): n for n in found}
+        if len(chosen) < len(found):
+            raise ValueError(f"Two names in {store.path} spell one path. Choose with names=.")
+        return chosen
+    if not isinstance(names, Mapping):
+        names = {name: name for name in ([names] if isinstance(names, str) else names)}
+    chosen = {}
+    for path, name in names.items():
+        present = [each + suffix for each in spellings(name) if each + suffix in store.names]
+        if not present:
+            raise ValueError(
+                f"{store.path} has no mask named {name + suffix!r}, which was asked for {path!r}. "
+                f"{nearest(name + suffix, store.names)}"
+            )
+        chosen[path] = present[0]
+    return chosen
+
+
+def _check_fit(
+    store: Store, names: dict[str, str], masks: dict[str, Stored], weights: dict[str, Any]
+) -> None:
+    for path, mask in masks.items():
+        try:
+            require_fit({path: mask}, weights, what="mask")
+        except ValueError as error:
+            hint = (
+                "" if path in weights else " To read it under another path, see names= and suffix=."
+            )
+            raise ValueError(
+                f"{names[path]!r} in {store.path} does not fit `like`. {error}{hint}"
+            ) from None
+
+
+def _axis_to_pack(
+    path: str, shape: tuple[int, ...], sharding: Sharding | None, axis: int | None
+) -> int:
+    if not shape or (axis is not None and not -len(shape) <= axis < len(shape)):
+        raise ValueError(f"The mask {path!r} of shape {shape} has no axis {axis or 0} to pack.")
+    if axis is not None:
+        return axis % len(shape)
+
+    def cost(axis: int) -> tuple[bool, int, int]:
+        return (
+            _splits_a_byte(shape, sharding, axis),
+            math.prod(bits.packed_shape(shape, axis)),
+            -axis,
+        )
+
+    return min(range(len(shape)), key=cost)
+
+
+def _splits_a_byte(shape: tuple[int, ...], sharding: Sharding | None, axis: int) -> bool:
+    local = (sharding.shard_shape(shape) if sharding else shape)[axis]
+    return local != shape[axis] and local % 8 != 0
+
+
+def _load_packed(mask: Stored, sharding: Sharding | None, axis: int) -> PackedMask:
+    if isinstance(sharding, NamedSharding) and _splits_a_byte(mask.shape, sharding, axis):
+        # No byte can be on two devices, so every device holds all of this axis.
+        spec = (None if each == axis else part for each, part in enumerate(sharding.spec))
+        sharding = sharding.update(spec=PartitionSpec(*spec))
+    read = functools.partial(bits.read_packed, mask, axis)
+    return PackedMask(
+        assemble(bits.packed_shape(mask.shape, axis), sharding, read), mask.shape, axis
+    )

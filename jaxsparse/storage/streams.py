@@ -1,0 +1,193 @@
+"""Arrays on their way out of a file or into one, of which only a part is ever in memory."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsparse.tree.placement import Region
+
+SLAB = 2**21
+"""About how many elements are converted at a time."""
+
+BYTE = np.dtype(np.uint8)
+BOOL = np.dtype(np.bool_)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shaped:
+    """An array's shape and dtype."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Outgoing(Shaped):
+    """An array to be written."""
+
+    chunks: Iterable[np.ndarray]
+    """Its elements in row-major order. A generator does its work only when their turn comes."""
+
+    def as_bytes(self) -> Iterator[np.ndarray]:
+        """The chunks as flat bytes, which must come to just the size that the header promises."""
+        written = 0
+        for chunk in self.chunks:
+            written += chunk.nbytes
+            yield raw_bytes(chunk)
+        if written != self.nbytes:
+            raise RuntimeError(
+                f"An array changed while it was saved: {written} bytes came for {self.nbytes}."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored(Shaped):
+    """An array that is read in parts, as a rule from an open file."""
+
+    read: Callable[[int, int], np.ndarray]
+    """From `start` and `stop`, the elements `array.ravel()[start:stop]`."""
+
+    def load(self) -> np.ndarray:
+        """The whole array."""
+        return self.read(0, self.size).reshape(self.shape)
+
+    def slabs(self) -> Iterator[np.ndarray]:
+        """The flat array, in pieces."""
+        return (self.read(start, stop) for start, stop in spans(0, self.size))
+
+    def read_regions(self, regions: Sequence[Region]) -> list[np.ndarray]:
+        """Rectangular parts of the array, in one pass that skips what none of them needs."""
+        parts = [np.empty(extent(region), self.dtype) for region in regions]
+        for slab in _slabs(self.shape, regions) if self.size else ():
+            overlaps = [_overlap(slab, region) for region in regions]
+            if not any(all(overlap) for overlap in overlaps):
+                continue
+            start = _flat_index([span.start for span in slab], self.shape)
+            data = self.read(start, start + math.prod(extent(slab))).reshape(extent(slab))
+            for part, region, overlap in zip(parts, regions, overlaps, strict=True):
+                if all(overlap):
+                    part[within(overlap, region)] = data[within(overlap, slab)]
+        return parts
+
+
+def from_bytes(
+    shape: tuple[int, ...], dtype: np.dtype, read_bytes: Callable[[int, int], np.ndarray]
+) -> Stored:
+    """The array whose bytes `read_bytes(start, stop)` gives."""
+    width = dtype.itemsize
+    return Stored(shape, dtype, lambda i, j: read_bytes(i * width, j * width).view(dtype))
+
+
+def in_memory(name: str, array: Any) -> Stored:
+    """A NumPy or JAX array, which is fetched from its devices only when it is read."""
+    check_on_this_process(name, array)
+    dtype = np.dtype(array.dtype).newbyteorder("=")
+
+    def read(start: int, stop: int) -> np.ndarray:
+        host = np.asarray(array)
+        flat = host.reshape(-1) if host.flags.c_contiguous else host.flat
+        return flat[start:stop].astype(dtype, copy=False)
+
+    return Stored(tuple(array.shape), dtype, read)
+
+
+def check_on_this_process(name: str, array: Any) -> None:
+    """Refuses what has no values here to be saved."""
+    if isinstance(array, jax.core.Tracer) or not isinstance(
+        array, jax.Array | np.ndarray | np.generic
+    ):
+        raise TypeError(
+            f"{name!r} is a {type(array).__name__}, which has no values to save. "
+            "Pass NumPy or JAX arrays, outside `jax.jit`."
+        )
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        raise ValueError(
+            f"{name!r} is spread over several processes. Gather it with "
+            "`jax.experimental.multihost_utils.process_allgather`, and save from one of them."
+        )
+
+
+def as_unsigned(array: np.ndarray) -> np.ndarray:
+    """The same bits as integers, for which NumPy is quick and keeps every NaN as it is."""
+    return array.view(f"u{array.itemsize}") if array.itemsize <= 8 else array
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    """An array's elements in row-major order, as flat bytes."""
+    flat = np.ascontiguousarray(array).reshape(-1)
+    return flat.view(BYTE) if flat.nbytes else np.empty(0, BYTE)
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Fresh bytes on a 64-byte boundary, where JAX can use them without a copy."""
+    room = np.empty(count + 64, BYTE)
+    return room[-room.ctypes.data % 64 :][:count]
+
+
+def spans(start: int, stop: int, step: int | None = None) -> Iterator[tuple[int, int]]:
+    """Cuts a range into pieces of `step`, by default of a slab."""
+    step = step or SLAB
+    return ((first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def in_blocks(chunks: Iterable[np.ndarray], block: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Cuts bytes at every multiple of `block`, and gives each piece with its block's number."""
+    position = 0
+    for chunk in chunks:
+        while chunk.size:
+            number, used = divmod(position, block)
+            piece, chunk = chunk[: block - used], chunk[block - used :]
+            position += piece.size
+            yield number, piece
+
+
+def extent(region: Region) -> tuple[int, ...]:
+    """The shape of a region."""
+    return tuple(map(len, region))
+
+
+def within(inner: Region, outer: Region) -> tuple[Any, ...]:
+    """The index of `inner` in an array that holds just `outer`."""
+    pairs = zip(inner, outer, strict=True)
+    return tuple(slice(i.start - o.start, i.stop - o.start) for i, o in pairs)
+
+
+def _overlap(first: Region, second: Region) -> Region:
+    pairs = zip(first, second, strict=True)
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+
+
+def _flat_index(index: Sequence[int], shape: Sequence[int]) -> int:
+    return sum(i * math.prod(shape[axis + 1 :]) for axis, i in enumerate(index))
+
+
+def _slabs(shape: tuple[int, ...], regions: Sequence[Region]) -> Iterator[Region]:
+    """Regions of at most a slab, each contiguous in the file, that cover the given ones."""
+    if not shape:
+        yield ()
+        return
+    bounds = [
+        range(min(span.start for span in along), max(span.stop for span in along))
+        for along in zip(*regions, strict=True)
+    ]
+    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= SLAB)
+    step = SLAB // math.prod(shape[axis + 1 :])
+    trailing = tuple(range(length) for length in shape[axis + 1 :])
+    for leading in itertools.product(*bounds[:axis]):
+        for start, stop in spans(bounds[axis].start, bounds[axis].stop, step):
+            yield (*(range(i, i + 1) for i in leading), range(start, stop), *trailing)
