@@ -41,6 +41,11 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def stacked(aval: Any, length: int) -> Any:
+    """The type of `length` values of this type, as a scan stacks them."""
+    return core.unmapped_aval(length, 0, aval)
+
+
 def has_effects(eqn: core.JaxprEqn) -> bool:
     """Whether the equation does something besides computing: printing, a callback, a write."""
     return any(type(effect).__name__ not in _BOOKKEEPING for effect in eqn.effects)

@@ -1,16 +1,18 @@
 """Tracing `fn(params, *args)` into a `Program` whose inputs carry the parameters' paths."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxsparse.graph.dead_code import drop_dead_code
+from jaxsparse.graph.dead_code import drop_dead_code, used_inputs
+from jaxsparse.graph.garbage import collection_paused
 from jaxsparse.graph.loading import PLAIN_CALLS, load
 from jaxsparse.graph.program import Program, Value
-from jaxsparse.tree.leaves import flatten, replace_leaves
+from jaxsparse.tree.leaves import flatten, flatten_with_paths, replace_leaves
 
 
 def is_array(leaf: Any) -> bool:
@@ -91,6 +93,7 @@ class Traced:
         return [*(leaves[path] for path in self.params), *Skeleton.split(args)[0]]
 
 
+@collection_paused()
 def trace(
     fn: Callable[..., Any], params: Any, *args: Any, inline: Collection[str] = PLAIN_CALLS
 ) -> Traced:
@@ -103,7 +106,7 @@ def trace(
         inline: The calls to replace by their bodies, at every depth. By default the program has
             no `jit` or `remat` left. With `loading.ALL_CALLS` it has no custom derivative either.
     """
-    weights = {path: leaf for path, leaf in flatten(params).items() if is_array(leaf)}
+    weights = _traced_leaves(params)
     data, skeleton = Skeleton.split(args)
     results = []
 
@@ -116,3 +119,28 @@ def trace(
     program = drop_dead_code(load(jax.make_jaxpr(flat_fn)(*weights.values(), *data), inline))
     by_path = dict(zip(weights, program.inputs, strict=False))
     return Traced(program, by_path, program.inputs[len(weights) :], results[0])
+
+
+@collection_paused()
+def used_paths(fn: Callable[..., Any], params: Any, *args: Any) -> list[str]:
+    """The paths of the parameters that the result of `fn(params, *args)` depends on.
+
+    It is read from the jaxpr, so it needs shapes only, and a weight counts even where its gradient
+    happens to be zero or is stopped. Prints and callbacks do not make a weight used.
+
+    >>> params = {"body": jnp.ones(2), "head1": jnp.ones(2), "head2": jnp.ones(2)}
+    >>> losses = lambda p, x: [x * p["body"] @ p[head] for head in ("head1", "head2")]
+    >>> js.graph.used_paths(lambda p, x: losses(p, x)[0], params, jnp.ones(2))
+    ['body', 'head1']
+    """
+    traced = trace(fn, params, *args)
+    return list(itertools.compress(traced.params, used_inputs(traced.program)))
+
+
+def _traced_leaves(params: Any) -> dict[str, Any]:
+    leaves = flatten(params)
+    if all(map(is_array, leaves.values())):
+        return leaves
+    paths, _, _ = flatten_with_paths(params)
+    settings = {paths[position] for position, _, _ in Skeleton.split(params)[1].settings}
+    return {path: leaf for path, leaf in leaves.items() if path not in settings}

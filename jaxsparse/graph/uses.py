@@ -260,7 +260,8 @@ def _stop(
     meets_data = not chooses and any(state.is_data for state in mixed)
     if origin is None:
         return Stop("lost" if meets_data else "changed", op)
-    if op.name == "gather" and _long_axes(origin) < 2:
+    indexed = op.name == "gather" or (chooses and any(s.is_data for s in operands[1:]))
+    if indexed and _long_axes(origin) < 2:
         return Stop("lookup", op)
     return Stop(_elementwise_kind(op, trail), op) if meets_data else None
 

@@ -41,6 +41,7 @@ def test_repeated_mixing_with_itself_leaves_one_use():
     ("fn", "kind"),
     [
         (lambda w, x: w[x.astype(int)], "lookup"),
+        (lambda w, x: x @ w[x.argmax()], "lookup"),
         (lambda w, x: (x + w) @ x, "offset"),
         (lambda w, x: (x * w[0]) @ x, "offset"),
         (lambda w, x: x * w.sum(), "summary"),

@@ -1,0 +1,178 @@
+"""Reading the layout of each weight from the program that uses it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxsparse.graph import axes
+from jaxsparse.graph.garbage import collection_paused
+from jaxsparse.graph.tracing import trace
+from jaxsparse.graph.uses import Stop, Usage, Use, follow_parameters
+from jaxsparse.masks.conventions import Role
+from jaxsparse.masks.registry import Registry, registry_or_default
+from jaxsparse.patterns.layout import Layout
+from jaxsparse.tree.selectors import exact, match
+
+_is_state = match(["batch_stats", "cache", "intermediates"])
+
+
+class _Finding(NamedTuple):
+    role: Role
+    layout: Layout | None = None
+    doubt: str | None = None
+
+
+@collection_paused()
+def trace_registry(
+    fn: Callable[..., Any],
+    params: Any,
+    *args: Any,
+    registry: Registry | None = None,
+    strict: bool = False,
+) -> Registry:
+    """A registry with the true layout of each weight, read from the jaxpr of `fn(params, *args)`.
+
+    Each parameter is followed to the matrix products and convolutions that use it. Whatever its
+    name, it is a weight if it is the matrix of one, and an embedding if rows are looked up in it.
+    A weight whose uses disagree, or that cannot be followed, is marked as in doubt: `summary`
+    shows it, and a pattern that needs its axes raises an error with its path and the cause.
+
+    >>> params = {"mix": jnp.ones((3, 4, 2))}
+    >>> mix = lambda params, x: jnp.einsum("oil,lbi->lbo", params["mix"], x)
+    >>> registry = js.trace_registry(mix, params, jnp.ones((2, 5, 4)))
+    >>> registry.describe("mix", params["mix"]).layout
+    Layout(inputs=1, outputs=0, stack=2)
+
+    Args:
+        fn: The model, as any function that JAX can trace. It is not run.
+        params: Its parameters. These and `args` may be `jax.ShapeDtypeStruct`s.
+        *args: Its other arguments.
+        registry: What to build on; by default, the default registry. Its functions, exclusions
+            and explicit layouts are kept.
+        strict: Whether to raise at once, listing every weight that is in doubt.
+
+    Raises:
+        ValueError: With `strict`, if the layout of a weight is not settled.
+    """
+    base = registry_or_default(registry)
+    traced = trace(fn, params, *args)
+    usages = follow_parameters(traced)
+    named = {path: info.role for path, info in Registry().describe_tree(params).items()}
+    shapes = {path: value.shape for path, value in traced.params.items()}
+    companions = _companions(usages, named)
+    findings = {
+        path: _judge(usage, named[path], shapes[path])
+        for path, usage in usages.items()
+        if path not in companions
+    }
+    # Later entries win, so the user's come after what the program says.
+    result = Registry(_extend(Registry(), findings).entries + base.entries)
+    if base.entries:
+        result = _extend(result, _doubts_settled(base, params, findings))
+    if strict:
+        _refuse_doubts(result, params)
+    return result
+
+
+def _extend(registry: Registry, findings: Mapping[str, _Finding]) -> Registry:
+    """Adds one entry for each distinct finding, so that look-ups stay quick in deep models."""
+    groups: dict[_Finding, list[str]] = {}
+    for path, finding in findings.items():
+        groups.setdefault(finding, []).append(path)
+    for (role, layout, doubt), paths in groups.items():
+        registry = registry.add(exact(paths), layout, role=role, doubt=doubt)
+    return registry
+
+
+def _doubts_settled(
+    base: Registry, params: Any, findings: Mapping[str, _Finding]
+) -> dict[str, _Finding]:
+    """The findings for weights that a trace of another function left in doubt."""
+    return {
+        path: findings[path]
+        for path, info in base.describe_tree(params).items()
+        if info.doubt and not info.excluded and path in findings and findings[path].layout
+    }
+
+
+def _refuse_doubts(registry: Registry, params: Any) -> None:
+    doubts = [
+        f"\n  {path}: {info.doubt}"
+        for path, info in registry.describe_tree(params).items()
+        if info.doubt and info.role == "weight" and not info.excluded
+    ]
+    if doubts:
+        raise ValueError(
+            f"The program does not settle the layout of these weights:{''.join(doubts)}\n"
+            "Pass a registry= that gives their layouts with `add`, or that excludes them."
+        )
+
+
+def _companions(usages: Mapping[str, Usage], named: Mapping[str, Role]) -> set[str]:
+    """Leaves that reach a product but are no weights: state, and a weight's masks and scales."""
+    weights = {
+        (use.op, use.operand)
+        for path, usage in usages.items()
+        for use in usage.uses
+        if named[path] == "weight"
+    }
+
+    def accompanies(use: Use) -> bool:
+        combined = any(op.name in axes.ELEMENTWISE and len(op.inputs) > 1 for op in use.steps)
+        return combined and (named[use.path] == "other" or (use.op, use.operand) in weights)
+
+    return {
+        path
+        for path, usage in usages.items()
+        if named[path] in ("other", "unknown")
+        and (_is_state(path, None) or (usage.uses and all(map(accompanies, usage.uses))))
+    }
+
+
+def _judge(usage: Usage, named: Role, shape: Sequence[int]) -> _Finding:
+    """What a parameter is, given all that happens to it and the role that its name suggests."""
+    stops = {stop.kind: stop for stop in reversed(usage.stops)}
+    is_table = named == "embedding" or "lookup" in stops
+    # Products among parameters alone, as in spectral norm or a regulariser, make no layer.
+    uses = [u for u in usage.uses if u.meets_data] or [u for u in usage.uses if not u.rivals]
+    if uses:
+        role: Role = "embedding" if is_table else "weight"
+        doubt = _lost(stops["lost"]) if "lost" in stops else _disagreement(uses, shape)
+        return _Finding(role, doubt=doubt) if doubt else _Finding(role, _layout(uses[0]))
+    if "lookup" in stops and named != "other":
+        return _Finding("embedding")
+    if named == "other":
+        return _Finding("other")
+    if usage.uses:
+        rival = usage.uses[0].rivals[0]
+        return _Finding(named, doubt=f"it is multiplied only by another parameter, {rival}")
+    if unfollowed := stops.get("lost") or stops.get("changed"):
+        return _Finding(named, doubt=_lost(unfollowed))
+    if "offset" in stops:
+        return _Finding("other" if named == "weight" else named)
+    return _Finding(named, doubt="the traced function uses it in no product or convolution")
+
+
+def _lost(stop: Stop) -> str:
+    return f"it cannot be followed through the {stop.op.name} at {stop.op.source}"
+
+
+def _disagreement(uses: Sequence[Use], shape: Sequence[int]) -> str | None:
+    def essence(use: Use) -> list[set[int]]:
+        return [{axis for axis in group if shape[axis] > 1} for group in use.roles or ()]
+
+    first = uses[0]
+    for use in uses:
+        if use.roles is None:
+            return f"a reshape gives one of its axes two roles in the product at {use.op.source}"
+        if essence(use) != essence(first):
+            return (
+                f"its uses disagree: {_layout(first)} at {first.op.source}, "
+                f"but {_layout(use)} at {use.op.source}"
+            )
+    return None
+
+
+def _layout(use: Use) -> Layout:
+    assert use.roles is not None
+    stack, _, inputs, outputs = (group[0] if len(group) == 1 else group for group in use.roles)
+    return Layout(inputs, outputs, stack)

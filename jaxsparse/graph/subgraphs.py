@@ -1,0 +1,196 @@
+"""Functions that run only the part of another between what is fed and what is fetched."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse.graph.cutting import Cut, cut
+from jaxsparse.graph.dead_code import used_inputs
+from jaxsparse.graph.garbage import collection_paused
+from jaxsparse.graph.loading import load
+from jaxsparse.graph.tags import Tag, for_tags
+from jaxsparse.graph.tracing import Skeleton, is_array
+
+CACHE_SIZE = 64
+"""How many traces, and how many pruned programs, are kept for one function."""
+
+
+def subgraph(
+    fn: Callable[..., Any], fetch: str | Iterable[str], *, keep_effects: bool = False
+) -> Callable[..., dict[str, Any]]:
+    """A function that computes the tagged values in `fetch`, and runs only what they need.
+
+    It takes the arguments of `fn`, and optionally `feed={name: value}`, which stands in for tagged
+    values so that nothing above them runs. An argument that is not needed may be a
+    `jax.ShapeDtypeStruct`. A tag inside `scan` is fetched and fed stacked. The result works under
+    `jit`, `grad` and `vmap`, and is pruned once for each combination of shapes, feeds and fetches.
+
+    >>> def model(x):
+    ...     hidden = js.graph.tag(x + 1, "hidden")
+    ...     return js.graph.tag(hidden * 2, "double"), js.graph.tag(jnp.exp(hidden), "exp")
+    >>> double = js.graph.subgraph(model, fetch="double")
+    >>> double(jnp.ones(2))
+    {'double': Array([4., 4.], dtype=float32)}
+    >>> double(jax.ShapeDtypeStruct((2,), jnp.float32), feed={"hidden": jnp.zeros(2)})
+    {'double': Array([0., 0.], dtype=float32)}
+
+    Args:
+        fn: Any function that JAX can trace, with values named by `tag`.
+        fetch: A name, or several.
+        keep_effects: Whether prints and callbacks run although no fetched value needs them, with
+            everything that they read.
+
+    Raises:
+        ValueError: If `fetch` is empty. The returned function raises it for a name that is unknown,
+            ambiguous or cannot be cut, and for a fed value that does not fit.
+    """
+    if not callable(fn):
+        raise TypeError(f"subgraph takes the function to prune first, but got {fn!r}.")
+    names = _names([fetch] if isinstance(fetch, str) else fetch, "fetch")
+    if not names:
+        raise ValueError("fetch is empty, so there is nothing to compute. Name at least one tag.")
+    # The cache lives as long as the function, which takes a weak reference; not all allow one.
+    held = fn if _allows_weakref(fn) else functools.partial(fn)
+
+    def pruned(*args: Any, feed: Mapping[str, Any] | None = None, **kwargs: Any) -> dict[str, Any]:
+        if not isinstance(feed, Mapping | None):
+            raise TypeError(f"feed is a {type(feed).__name__}. Give a dict of tag names to values.")
+        feed = feed or {}
+        arrays, skeleton = Skeleton.split((args, kwargs))
+        cache = _cache_of(held)
+        with collection_paused():
+            jaxpr = cache.jaxpr(arrays, skeleton)
+            part = cache.cut(jaxpr, names, tuple(sorted(_names(feed, "feed"))), keep_effects)
+        fed = [array for found in part.fed for array in _fed_arrays(found, feed[found.name])]
+        outputs = iter(part.program.run(*_inputs(part, arrays, skeleton), *fed))
+        return {
+            found.name: found.fill([jnp.asarray(next(outputs)) for _ in found.by_position])
+            for found in part.fetched
+        }
+
+    pruned.__name__ = pruned.__qualname__ = f"subgraph_of_{getattr(fn, '__name__', 'function')}"
+    return pruned
+
+
+def _names(names: Any, what: str) -> tuple[str, ...]:
+    listed = list(names) if isinstance(names, Iterable) else [names]
+    for name in listed:
+        if not isinstance(name, str):
+            raise TypeError(f"{what} takes the names of tags, as strings, but got {name!r}.")
+    return tuple(dict.fromkeys(listed))
+
+
+def _allows_weakref(fn: Any) -> bool:
+    try:
+        weakref.ref(fn)
+    except TypeError:
+        return False
+    return True
+
+
+class _Cache:
+    """The latest traces and pruned programs of one function, which it does not keep alive."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        reference: Any = weakref.ref(fn)
+
+        def flat_fn(skeleton: Skeleton, _types: Any) -> Callable[..., None]:
+            return for_tags(lambda *args, **kwargs: reference()(*args, **kwargs), skeleton)
+
+        def prune(jaxpr: Any, fetch: Any, feed: Any, keep_effects: bool) -> Cut:
+            return cut(load(jaxpr, inline=()), fetch, feed, keep_effects=keep_effects)
+
+        self._flat_fn = functools.lru_cache(CACHE_SIZE)(flat_fn)
+        self.cut = functools.lru_cache(CACHE_SIZE)(prune)
+
+    def jaxpr(self, arrays: list[Any], skeleton: Skeleton) -> Any:
+        for _, kind, leaf in skeleton.settings:
+            if kind.__hash__ is None:
+                raise TypeError(
+                    f"The argument {leaf!r} is neither an array nor hashable, so traces cannot be "
+                    "told apart by it. Make it a pytree, or bind it with functools.partial."
+                )
+        # JAX returns the same jaxpr for the same function object, and traces again only when its
+        # own settings change (precision, 64-bit types, the mesh), which no key of ours could see.
+        flat_fn = self._flat_fn(skeleton, tuple(map(jax.typeof, arrays)))
+        return jax.make_jaxpr(flat_fn)(*arrays)
+
+
+_caches: dict[int, _Cache] = {}
+
+
+def _cache_of(fn: Callable[..., Any]) -> _Cache:
+    # By identity: a module that holds arrays can be called, but not hashed.
+    if id(fn) not in _caches:
+        _caches[id(fn)] = _Cache(fn)
+        weakref.finalize(fn, _caches.pop, id(fn), None)
+    return _caches[id(fn)]
+
+
+def _inputs(part: Cut, arrays: list[Any], skeleton: Skeleton) -> list[Any]:
+    """The arguments' arrays, with None for those that the pruned program does not read."""
+    inputs = []
+    for index, (array, used) in enumerate(zip(arrays, used_inputs(part.program), strict=False)):
+        if used and isinstance(array, jax.ShapeDtypeStruct):
+            kind, *keys = skeleton.places()[index]
+            place = ("args", "kwargs")[kind.idx] + jax.tree_util.keystr(tuple(keys))
+            names = ", ".join(repr(found.name) for found in part.fetched)
+            raise ValueError(
+                f"{place} is only a ShapeDtypeStruct, but its value is needed for {names}. "
+                "Pass an array, or feed a tag on every route from it to what is fetched."
+            )
+        ready = isinstance(array, jax.Array | jax.Ref)
+        inputs.append(None if not used else array if ready else jnp.asarray(array))
+    return inputs
+
+
+def _fed_arrays(found: Tag, value: Any) -> list[Any]:
+    """An array for each site of the tag, checked against it."""
+    leaves, treedef = jax.tree.flatten(value)
+    settings = {position: leaf for position, _, leaf in found.skeleton.settings}
+    if treedef != found.skeleton.treedef:
+        raise ValueError(
+            f"The value fed for {found.name!r} has the structure {treedef}, but the tagged value "
+            f"has {found.skeleton.treedef}. js.graph.list_tags shows what to feed."
+        )
+    for position, setting in settings.items():
+        if is_array(leaves[position]) or leaves[position] != setting:
+            raise ValueError(
+                f"The value fed for {found.name!r} has {leaves[position]!r} where the tagged value "
+                f"has {setting!r}. That is no array, so it is fixed when the function is traced."
+            )
+    arrays = [leaf for position, leaf in enumerate(leaves) if position not in settings]
+    # A tree without arrays has one site all the same, which nothing reads.
+    pairs = enumerate(zip(arrays or [0], found.sites, strict=True))
+    return [_fit(array, site.aval, found, index) for index, (array, site) in pairs]
+
+
+def _fit(array: Any, aval: Any, found: Tag, index: int) -> Any:
+    def refuse(problem: str) -> ValueError:
+        place = jax.tree_util.keystr(found.skeleton.places()[index])
+        return ValueError(f"The value fed for {found.name!r}{place} {problem}")
+
+    is_number = isinstance(array, int | float | complex)
+    if isinstance(array, jax.ShapeDtypeStruct) or not (is_number or is_array(array)):
+        raise refuse(f"is a {type(array).__name__}. Feed an array.")
+    array = jnp.asarray(array)
+    if array.shape != aval.shape:
+        in_scan = aval.shape != found.sites[index].op.outputs[0].shape
+        raise refuse(
+            f"has the shape {array.shape}, but the tagged value has {aval.shape}"
+            + (", stacked over the steps of its scan" if in_scan else "")
+            + ". Shapes follow from the arguments, so give arguments that match."
+        )
+    if array.weak_type and jnp.result_type(array, aval.dtype) == aval.dtype:
+        array = array.astype(aval.dtype)
+    if array.dtype != aval.dtype:
+        raise refuse(
+            f"has the dtype {array.dtype}, but the tagged value has {aval.dtype}. Cast it."
+        )
+    if aval.sharding.mesh.explicit_axes and jax.typeof(array).sharding != aval.sharding:
+        return jax.sharding.reshard(array, aval.sharding)
+    return array
