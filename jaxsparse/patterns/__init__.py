@@ -1,5 +1,10 @@
 """Scores of one array in, mask out."""
 
+from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.layout import Layout
+from jaxsparse.patterns.n_m import NM
+from jaxsparse.patterns.ranked import Unstructured
+from jaxsparse.patterns.structured import Block, Channel
+from jaxsparse.patterns.transposable import TransposableNM
 
-__all__ = ["Layout"]
+__all__ = ["NM", "Block", "Channel", "Layout", "Pattern", "TransposableNM", "Unstructured"]

@@ -33,10 +33,18 @@ def place_like(array: Any, like: Any) -> Any:
     sharding = jax.typeof(like).sharding
     if sharding.mesh.explicit_axes and jax.typeof(array).sharding != sharding:
         array = jax.sharding.reshard(array, sharding)
-    if sharding_is_hidden(like):
-        # Shardings spread along elementwise operations; the compiler then drops this one.
+    if on_mesh(like):
+        # Auto shardings spread along elementwise operations; the compiler then drops this one.
         return jnp.where(like != like, array, array)
     return array
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    """A small traced array, whole on every device of its Auto mesh, so any process can read it."""
+    if not sharding_is_hidden(array):
+        return array
+    whole = NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec())
+    return jax.lax.with_sharding_constraint(array, whole)
 
 
 def freely_sharded(fn: Callable[..., Any], *args: Any, like: Any = None) -> Any:
@@ -46,7 +54,7 @@ def freely_sharded(fn: Callable[..., Any], *args: Any, like: Any = None) -> Any:
     With `like`, the result is an array of the same rank, and is split as `like` is along each axis
     that divides evenly. Without, it is any tree, and is replicated over Explicit axes.
     """
-    mesh = next((mesh for mesh in _meshes(args) if mesh.explicit_axes), None)
+    mesh = next((mesh for mesh in _meshes((args, like)) if mesh.explicit_axes), None)
     if mesh is None:
         result = fn(*args)
     else:

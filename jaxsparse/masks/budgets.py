@@ -1,0 +1,86 @@
+"""How many units each ranking loses. These are integers, worked out on the host."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple, cast
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse.masks.plan import Target
+from jaxsparse.patterns.counting import Count
+from jaxsparse.patterns.layout import extent
+from jaxsparse.patterns.ranked import RankedPattern
+
+
+class Ramp(NamedTuple):
+    """A point on the way to a target: `shares[index]` of what it removes. `index` may be traced."""
+
+    shares: Sequence[float]
+    index: Any
+
+
+def kept_count(units: int, pruned: Any, ramp: Ramp | None = None) -> Count:
+    """`units - pruned`, or on a ramp `units - round(share * pruned)`."""
+    if ramp is None:
+        return Count.of(units - np.asarray(pruned))
+    table = Count.of(units - np.rint(np.multiply.outer(ramp.shares, pruned)))
+    return Count(*(jnp.asarray(part)[ramp.index] for part in table))
+
+
+def total_units(targets: Sequence[Target]) -> tuple[int, int]:
+    """The units of some targets together, and how many of them their rule prunes."""
+    total = sum(math.prod(stack) * units for stack, units in map(units_of, targets))
+    return total, round(_pattern(targets[0]).sparsity * total)
+
+
+def pruned_counts(targets: Sequence[Target]) -> list[Any]:
+    """For each target of a uniform or an ERK rule, what its rankings lose: one count, or one each."""
+    if targets[0].rule.spread == "uniform":
+        return [round(_pattern(each).sparsity * units_of(each)[1]) for each in targets]
+    counts = []
+    for target, kept in zip(targets, _erk_kept(targets), strict=True):
+        stack, units = units_of(target)
+        even, extra = divmod(kept, max(math.prod(stack), 1))
+        counts.append(units - even - (np.arange(math.prod(stack)) < extra).reshape(stack))
+    return counts
+
+
+def units_of(target: Target) -> tuple[tuple[int, ...], int]:
+    """The shape of a target's stack of rankings, and the units in each."""
+    return _pattern(target).units(target.shape, target.layout)
+
+
+def _pattern(target: Target) -> RankedPattern:
+    return cast(RankedPattern, target.pattern)
+
+
+def _erk_kept(targets: Sequence[Target]) -> list[int]:
+    """The units that each target keeps, which add up to the rule's exact total."""
+    sizes = [total_units([target])[0] for target in targets]
+    densities = [_erk_density(target) for target in targets]
+    total, pruned = total_units(targets)
+    budget = total - pruned
+    quotas = [Fraction(0)] * len(targets)
+    # A layer whose density would pass 1 stays dense, and the others share what is left.
+    weight = sum(density * size for density, size in zip(densities, sizes, strict=True))
+    left = Fraction(budget)
+    for index in sorted(range(len(targets)), key=densities.__getitem__, reverse=True):
+        if sizes[index]:
+            quotas[index] = min(left * densities[index] / weight, Fraction(1)) * sizes[index]
+            left -= quotas[index]
+            weight -= densities[index] * sizes[index]
+    kept = [math.floor(quota) for quota in quotas]
+    by_remainder = sorted(range(len(kept)), key=lambda index: kept[index] - quotas[index])
+    for index in by_remainder[: budget - sum(kept)]:
+        kept[index] += 1
+    return kept
+
+
+def _erk_density(target: Target) -> Fraction:
+    """The sum of a layer's sides over their product. Attention's heads × size is one side."""
+    shape, axes = target.shape, target.layout.resolve(len(target.shape))
+    sides = [extent(shape, axes.inputs), extent(shape, axes.outputs)]
+    sides += [shape[axis] for axis in axes.window]
+    return Fraction(sum(sides), max(math.prod(sides), 1))

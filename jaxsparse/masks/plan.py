@@ -1,0 +1,163 @@
+"""Which rule has which leaf, worked out from paths and shapes alone."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from jaxsparse.masks.conventions import LeafInfo, can_be_pruned
+from jaxsparse.masks.registry import PruneFn, Registry, registry_or_default
+from jaxsparse.masks.rules import Rule, Spec, as_rules
+from jaxsparse.patterns.base import Pattern, applies
+from jaxsparse.patterns.layout import Layout, Shape, extent
+from jaxsparse.patterns.ranked import needs_axes
+from jaxsparse.tree.leaves import PyTree, flatten
+from jaxsparse.tree.selectors import match, require_matches
+
+_SHOWN = 5
+
+
+class PruningWarning(UserWarning):
+    """Less was pruned than a spec asked for. The message says what, and why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A leaf that gets a mask."""
+
+    path: str
+    shape: Shape
+    rule: Rule
+    layout: Layout
+    prune_fn: PruneFn | None = None
+
+    @property
+    def pattern(self) -> Pattern:
+        return self.rule.pattern
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A spec worked out for one tree.
+
+    Attributes:
+        targets: The leaves that get a mask, in the tree's order.
+        left_dense: Why each other leaf does not.
+        shortfalls: What the spec asked for in vain, as sentences.
+    """
+
+    targets: dict[str, Target]
+    left_dense: dict[str, str]
+    shortfalls: tuple[str, ...] = ()
+
+    def by_rule(self) -> list[list[Target]]:
+        """The targets without a pruning function, in the groups that share a budget."""
+        groups: dict[int, list[Target]] = {}
+        for target in self.targets.values():
+            if target.prune_fn is None:
+                groups.setdefault(id(target.rule), []).append(target)
+        return list(groups.values())
+
+
+def make_plan(
+    params: PyTree, spec: Spec, registry: Registry | None = None, *, warn: bool = True
+) -> Plan:
+    """Gives each leaf to the first rule that takes it, refusing rules that match nothing."""
+    rules, leaves = as_rules(spec), flatten(params)
+    infos = registry_or_default(registry).describe_tree(params)
+    left_dense = {path: why_not_a_weight(leaves[path], infos[path]) for path in leaves}
+    owners: dict[str, Rule] = {}
+    shortfalls = []
+    for rule in rules:
+        wanted, passed_over = _wanted(rule, leaves, infos)
+        left_dense |= dict.fromkeys(passed_over, "excluded by the rule")
+        if rule.where is not None and wanted and owners.keys() >= set(wanted):
+            shortfalls.append(f"{rule} has no effect: earlier rules took its leaves. Put it first.")
+        owners = dict.fromkeys(wanted, rule) | owners
+    if not owners:
+        raise ValueError(
+            f"The spec takes none of the leaves, so nothing would be pruned: {_reasons(left_dense)}. "
+            "Name the weights with js.Rule(pattern, where=...), or add them to the registry."
+        )
+    targets, unfit = {}, {}
+    for path in filter(owners.__contains__, leaves):
+        target = _target(path, tuple(leaves[path].shape), owners[path], infos[path])
+        if target.prune_fn or applies(target.pattern, target.shape, target.layout):
+            targets[path] = target
+        else:
+            unfit[path] = _why_unfit(target)
+    if unfit:
+        shortfalls.append(f"Left dense: {_reasons(unfit)}. Exclude them to accept that.")
+    for message in shortfalls if warn else ():
+        warnings.warn(message, PruningWarning, stacklevel=3)
+    dense = {path: why for path, why in (left_dense | unfit).items() if path not in targets}
+    return Plan(targets, dense, tuple(shortfalls))
+
+
+def why_not_a_weight(leaf: Any, info: LeafInfo) -> str:
+    """Why a leaf has no mask, as far as the registry can tell."""
+    if not can_be_pruned(leaf) or info.role == "other":
+        return "not a weight"
+    if info.excluded:
+        return "excluded in the registry"
+    reasons = {
+        "embedding": "embedding: only on request",
+        "unknown": "unknown name: only on request",
+    }
+    return reasons.get(info.role, "not selected")
+
+
+def _wanted(
+    rule: Rule, leaves: Mapping[str, Any], infos: Mapping[str, LeafInfo]
+) -> tuple[list[str], list[str]]:
+    """The leaves that a rule takes if they are free, and those that it excludes."""
+    prunable = [path for path, info in infos.items() if info.role != "other" and not info.excluded]
+    if rule.where is None:
+        chosen = [path for path in prunable if infos[path].role == "weight"]
+    else:
+        where = match(rule.where)
+        require_matches(where, leaves, "where")
+        chosen = [path for path in prunable if where(path, leaves[path])]
+        if not chosen:
+            matched = [path for path, leaf in leaves.items() if where(path, leaf)]
+            reasons = {path: why_not_a_weight(leaves[path], infos[path]) for path in matched}
+            raise ValueError(
+                f"where={where!r} matches nothing that may be pruned: {_reasons(reasons)}. "
+                "Select other leaves, or add these to the registry."
+            )
+    if rule.exclude is None:
+        return chosen, []
+    exclude = match(rule.exclude)
+    require_matches(exclude, leaves, "exclude")
+    excluded = {path for path in chosen if exclude(path, leaves[path])}
+    return [path for path in chosen if path not in excluded], list(excluded)
+
+
+def _target(path: str, shape: Shape, rule: Rule, info: LeafInfo) -> Target:
+    layout = rule.layout or info.layout
+    if info.doubt and needs_axes(rule.pattern) and not (rule.layout or info.prune_fn):
+        raise ValueError(
+            f"{rule.pattern} needs to know the input and output axes of {path!r} {shape}, but "
+            f"{info.doubt}. Read them from the model with registry=js.trace_registry(fn, params, "
+            "*args), or give layout=js.Layout(inputs, outputs, stack) in a rule or the registry."
+        )
+    try:
+        layout.resolve(len(shape))
+    except ValueError as error:
+        raise ValueError(f"The layout of {path!r} {shape} does not fit it: {error}") from None
+    return Target(path, shape, rule, layout, info.prune_fn)
+
+
+def _why_unfit(target: Target) -> str:
+    inputs = extent(target.shape, target.layout.resolve(len(target.shape)).inputs)
+    group = getattr(target.pattern, "m", 0)
+    if inputs < group:
+        return f"only {inputs} input{'s' * (inputs != 1)}, fewer than m={group}"
+    return f"{target.pattern} does not apply"
+
+
+def _reasons(reasons: Mapping[str, str]) -> str:
+    """A few paths with their reasons, those that could be weights first."""
+    ordered = sorted(reasons.items(), key=lambda item: item[1] == "not a weight")
+    shown = ", ".join(f"{path!r} ({why})" for path, why in ordered[:_SHOWN]) or "there are none"
+    return shown + (f" and {len(ordered) - _SHOWN} more" if len(ordered) > _SHOWN else "")

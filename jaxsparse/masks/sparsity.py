@@ -1,0 +1,53 @@
+"""Counting non-zeros."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse.masks.packing import PackedMask, unpack
+from jaxsparse.patterns.counting import column_axes, count_true, total_true
+from jaxsparse.patterns.keys import is_nonzero
+from jaxsparse.patterns.placement import freely_sharded, is_traced
+from jaxsparse.tree.leaves import PyTree, flatten
+
+
+def density(array_or_tree: PyTree) -> Any:
+    """Non-zeros over size, of an array, or of all the arrays in a tree of params or masks.
+
+    The result is a Python float, or under jit a float32 scalar.
+
+    >>> js.density(jnp.array([0.0, 1.0, 2.0, 3.0]))
+    0.75
+    """
+    leaves = flatten(array_or_tree, lambda node: isinstance(node, PackedMask)).values()
+    arrays = [leaf for leaf in leaves if is_numeric(leaf)]
+    size = sum(math.prod(np.shape(array)) for array in arrays)
+    if size == 0:
+        raise ValueError("There are no numbers here to count. Pass an array or a tree of arrays.")
+    if is_traced(arrays):
+        return sum(freely_sharded(_rough_nonzeros, unpack(each)) for each in arrays) / float(size)
+    return sum(map(nonzeros, arrays)) / size
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether a leaf is an array of numbers or a mask, and not a random key or a setting."""
+    dtype = getattr(leaf, "dtype", None)
+    kinds = (jnp.number, jnp.bool)
+    numeric = dtype is not None and any(jnp.issubdtype(dtype, kind) for kind in kinds)
+    return numeric or isinstance(leaf, PackedMask)
+
+
+def nonzeros(array: Any) -> int:
+    """The exact number of non-zeros in a concrete array or mask."""
+    array = unpack(array)
+    if isinstance(array, np.ndarray | np.generic):
+        return int(np.count_nonzero(array))
+    return total_true(array, is_nonzero)
+
+
+def _rough_nonzeros(array: jax.Array) -> jax.Array:
+    array = jnp.atleast_1d(array)
+    return count_true(is_nonzero(array), column_axes(array.shape)).sum(dtype=jnp.float32)

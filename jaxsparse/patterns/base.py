@@ -1,0 +1,85 @@
+"""What a pattern is, and the checks on arguments that the built-in ones share."""
+
+import numbers
+import operator
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import numpy as np
+
+from jaxsparse.patterns.layout import Layout, Shape
+from jaxsparse.patterns.placement import is_traced, place_like
+
+
+@runtime_checkable
+class Pattern(Protocol):
+    """Turns the scores of one array into its mask. A pattern of your own needs only these methods.
+
+    It may add `applies(shape, layout) -> bool`, to leave weights that it cannot prune dense.
+    """
+
+    def mask(self, scores: Any, layout: Layout = Layout(), *, prior: Any = None) -> jax.Array:
+        """True where a weight is kept. What is False in `prior` stays False."""
+        ...
+
+    def check(self, array: Any, layout: Layout = Layout()) -> Any:
+        """Whether the zeros of an array satisfy the pattern."""
+        ...
+
+
+def applies(pattern: Pattern, shape: Shape, layout: Layout) -> bool:
+    """Whether a pattern can prune a weight of this shape."""
+    return not hasattr(pattern, "applies") or bool(pattern.applies(shape, layout))
+
+
+def checked_scores(scores: Any, prior: Any) -> tuple[Any, Any]:
+    """The arguments of `mask` as arrays, with the prior placed like the scores."""
+    scores = as_array(scores)
+    if prior is None:
+        return scores, None
+    prior = as_array(prior)
+    if prior.shape != scores.shape or prior.dtype != bool:
+        raise ValueError(
+            f"The prior is {prior.dtype}{list(prior.shape)}, but it must be a mask of the scores' "
+            f"shape: bool{list(scores.shape)}, True where a weight is still kept."
+        )
+    return scores, place_like(prior, scores)
+
+
+def as_array(value: Any) -> Any:
+    """Nested lists as an array; arrays as they are."""
+    return value if hasattr(value, "dtype") else np.asarray(value)
+
+
+def verdict(holds: jax.Array) -> Any:
+    """A Python bool, except under jit."""
+    return holds if is_traced(holds) else bool(holds)
+
+
+def checked_sparsity(pattern: str, sparsity: Any) -> float:
+    """A sparsity as a float in [0, 1]."""
+    if is_traced(sparsity):
+        raise TypeError(
+            f"{pattern} got a traced sparsity, but counts are worked out exactly on the host. "
+            "Give a Python number; for a sparsity that rises during training, use js.Gradual."
+        )
+    if isinstance(sparsity, np.ndarray | jax.Array) and sparsity.ndim == 0:
+        sparsity = sparsity.item()
+    if isinstance(sparsity, bool) or not isinstance(sparsity, numbers.Real):
+        raise TypeError(f"{pattern} got sparsity={sparsity!r}. Give a number from 0 to 1.")
+    share = float(sparsity)
+    if not 0 <= share <= 1:
+        remedy = f"For {share:g}%, give {share / 100:g}." if 1 < share <= 100 else "Give one."
+        raise ValueError(
+            f"{pattern} got sparsity={sparsity}, which is not a fraction from 0 to 1. {remedy}"
+        )
+    return share
+
+
+def checked_size(pattern: str, name: str, value: Any) -> int:
+    """A positive integer."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{pattern} got {name}={value!r}. Give a positive integer.")
+    if operator.index(value) < 1:
+        raise ValueError(f"{pattern} got {name}={value}, which is less than 1. Give 1 or more.")
+    return operator.index(value)

@@ -1,0 +1,147 @@
+"""N:M sparsity: n weights kept in every m consecutive inputs."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsparse.patterns.base import as_array, checked_scores, checked_size, verdict
+from jaxsparse.patterns.counting import count_true
+from jaxsparse.patterns.keys import is_nonzero, key_space, order_keys
+from jaxsparse.patterns.layout import Layout, Shape, extent, other_axes
+from jaxsparse.patterns.placement import freely_sharded
+from jaxsparse.patterns.selection import keep_highest
+
+_LONGEST_UNROLLED = 8
+_LONGEST_COMPARED = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class NOfM:
+    """The common part of `NM` and `TransposableNM`."""
+
+    n: int
+    m: int
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        for field in ("n", "m"):
+            object.__setattr__(self, field, checked_size(name, field, getattr(self, field)))
+        if self.n > self.m:
+            raise ValueError(
+                f"{name} got n={self.n} and m={self.m}, but n is the number kept in each group of "
+                f"m, so it cannot be larger. Did you mean {name}({self.m}, {self.n})?"
+            )
+
+    def applies(self, shape: Shape, layout: Layout = Layout()) -> bool:
+        """Whether a weight has at least m inputs. A rule leaves the others dense, and says so."""
+        return extent(shape, layout.resolve(len(shape)).inputs) >= self.m
+
+
+@dataclasses.dataclass(frozen=True)
+class NM(NOfM):
+    """Keeps the n highest of each m consecutive inputs. A last group of r < m keeps min(r, n).
+
+    Attributes:
+        n: The number **kept** in a group.
+        m: The size of a group.
+
+    >>> js.NM(1, 4).mask(jnp.array([[1.0], [2.0], [4.0], [3.0]])).ravel().astype(int).tolist()
+    [0, 0, 1, 0]
+    """
+
+    def mask(self, scores: Any, layout: Layout = Layout(), *, prior: Any = None) -> jax.Array:
+        """True at the n highest scores of each group, among those that the prior keeps."""
+        return _mask(*checked_scores(scores, prior), self, layout)
+
+    def check(self, array: Any, layout: Layout = Layout()) -> Any:
+        """Whether no group has more than n non-zeros."""
+        return verdict(_check(as_array(array), self, layout))
+
+    def pruned_count(self, shape: Shape, layout: Layout) -> int:
+        """The number of weights that it prunes in each slice of the stack."""
+        axes = layout.resolve(len(shape))
+        groups, rest = divmod(extent(shape, axes.inputs), self.m)
+        per_output = groups * (self.m - self.n) + max(rest - self.n, 0)
+        return per_output * extent(shape, axes.window + axes.outputs)
+
+
+def rank_in_groups(keys: jax.Array, axis: int) -> jax.Array:
+    """How many members of its group, along a short axis, come before each entry.
+
+    Comparing the members with each other is some fifty times faster than `top_k`.
+    """
+    axis %= keys.ndim
+    place = lax.broadcasted_iota(keys.dtype, keys.shape, axis)
+
+    def add_rival(index: Any, rank: jax.Array) -> jax.Array:
+        rival = lax.dynamic_index_in_dim(keys, index, axis)
+        return rank + jnp.where(index < place, rival >= keys, rival > keys).astype(rank.dtype)
+
+    rank = jnp.zeros(keys.shape, jnp.int32)
+    if keys.shape[axis] > _LONGEST_UNROLLED:
+        return lax.fori_loop(0, keys.shape[axis], add_rival, rank)
+    for index in range(keys.shape[axis]):
+        rank = add_rival(index, rank)
+    return rank
+
+
+class _Groups:
+    """Splits the inputs of a weight into groups, moving as few axes as it can."""
+
+    def __init__(self, shape: Shape, layout: Layout, m: int) -> None:
+        inputs = layout.resolve(len(shape)).inputs
+        # Groups that end with an axis leave the earlier ones, and their sharding, alone.
+        while len(inputs) > 1 and extent(shape, inputs[1:]) % m == 0:
+            inputs = inputs[1:]
+        self._start = start = min(inputs, default=0)
+        self._inputs, self._together = inputs, tuple(range(start, start + len(inputs)))
+        others = [shape[axis] for axis in other_axes(len(shape), inputs)]
+        self._before, self._after = others[:start], others[start:]
+        self._sizes, self._m = [shape[axis] for axis in inputs], m
+        self.axis = start + 1
+        """The axis of `split`'s result along which a group's members lie."""
+
+    def split(self, array: jax.Array, fill: Any) -> jax.Array:
+        length = math.prod(self._sizes)
+        moved = jnp.moveaxis(array, self._inputs, self._together)
+        flat = moved.reshape(*self._before, length, *self._after)
+        tail = [(0, -length % self._m if axis == self._start else 0) for axis in range(flat.ndim)]
+        padded = jnp.pad(flat, tail, constant_values=fill)
+        return padded.reshape(*self._before, -(-length // self._m), self._m, *self._after)
+
+    def join(self, groups: jax.Array) -> jax.Array:
+        padded = lax.collapse(groups, self._start, self._start + 2)
+        flat = lax.slice_in_dim(padded, 0, math.prod(self._sizes), axis=self._start)
+        moved = flat.reshape(*self._before, *self._sizes, *self._after)
+        return jnp.moveaxis(moved, self._together, self._inputs)
+
+
+@jax.jit(static_argnums=(2, 3))
+def _mask(scores: jax.Array, prior: jax.Array | None, pattern: NM, layout: Layout) -> jax.Array:
+    groups = _Groups(scores.shape, layout, pattern.m)
+
+    def kept(scores: jax.Array, prior: jax.Array | None) -> jax.Array:
+        keys = groups.split(order_keys(scores, prior), key_space(scores.dtype).pruned)
+        if pattern.m <= _LONGEST_COMPARED:
+            top = rank_in_groups(keys, groups.axis) < pattern.n
+        else:
+            top = keep_highest(keys, pattern.n, stack=other_axes(keys.ndim, [groups.axis]))
+        return groups.join(top) if prior is None else groups.join(top) & prior
+
+    return freely_sharded(kept, scores, prior, like=scores)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _check(array: jax.Array, pattern: NM, layout: Layout) -> jax.Array:
+    groups = _Groups(array.shape, layout, pattern.m)
+
+    def holds(array: jax.Array) -> jax.Array:
+        return jnp.all(
+            count_true(groups.split(is_nonzero(array), False), [groups.axis]) <= pattern.n
+        )
+
+    return freely_sharded(holds, array)

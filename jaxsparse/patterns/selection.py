@@ -1,0 +1,168 @@
+"""Keeping exactly the highest scores, without sorting, copying or gathering them."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsparse.patterns import cut, threshold
+from jaxsparse.patterns.counting import Count
+from jaxsparse.patterns.keys import key_space, order_keys
+from jaxsparse.patterns.placement import freely_sharded, is_traced, sharding_is_hidden
+
+_SMALL = 2**16
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ranking:
+    """Scores, and how many of them to keep.
+
+    Attributes:
+        scores: An array, or a `jax.tree_util.Partial` that computes one elementwise from arrays.
+            That runs anew in each pass, so the scores never take memory.
+        keep: How many to keep in each slice: one integer, or an array over the stack axes.
+        stack: The axes, in rising order and counted from 0, whose slices are ranked on their own.
+        prior: Entries that are False here are never kept.
+    """
+
+    scores: Any
+    keep: Any = 0
+    stack: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+    prior: Any = None
+
+    def values(self) -> jax.Array:
+        """The scores as an array."""
+        return self.scores() if callable(self.scores) else self.scores
+
+    def order_keys(self) -> jax.Array:
+        """The integers that are ranked."""
+        return order_keys(self.values(), self.prior)
+
+
+def keep_highest(
+    scores: Any, keep: Any, *, stack: Sequence[int] = (), prior: Any = None
+) -> jax.Array:
+    """True at the `keep` highest scores of each slice along `stack`.
+
+    Among equal scores the lower flat index is kept, and NaN ranks lowest. Entries outside `prior`
+    are never kept, so fewer than `keep` may be.
+    """
+    stack = tuple(sorted(axis % np.ndim(scores) for axis in stack))
+    return keep_highest_each([Ranking(scores, keep, stack, prior)])[0]
+
+
+def keep_highest_each(rankings: Sequence[Ranking]) -> list[jax.Array]:
+    """`keep_highest` for many arrays. Those of one shape share the compiled search."""
+    rankings = [dataclasses.replace(each, keep=Count.of(each.keep)) for each in rankings]
+    alike = collections.defaultdict(list)
+    for index, ranking in enumerate(rankings):
+        # Eager calls share through jit's cache. Taking turns in one loop would force one sharding
+        # on all the arrays, so it is only for those whose shardings can be compared.
+        shares = is_traced(ranking) and not sharding_is_hidden(ranking)
+        leaves, structure = jax.tree.flatten(ranking)
+        alike[(structure, *map(jax.typeof, leaves)) if shares else index].append(index)
+    masks: dict[int, jax.Array] = {}
+    for indices in alike.values():
+        masks.update(zip(indices, _keep_alike([rankings[i] for i in indices]), strict=True))
+    return [masks[index] for index in range(len(rankings))]
+
+
+def share_globally(rankings: Sequence[Ranking], keep: Any) -> list[Count]:
+    """How many of the `keep` highest scores of all the rankings together lie in each.
+
+    Among equal scores, those of an earlier ranking are kept. The rankings' own `keep` and `stack`
+    are not read.
+    """
+    return _share_globally(list(rankings), Count.of(keep))
+
+
+@jax.jit
+def _keep_alike(rankings: list[Ranking]) -> list[jax.Array]:
+    if len(rankings) == 1:
+        cuts = [freely_sharded(_find_cuts, rankings[0])]
+    else:
+        cuts = freely_sharded(_find_cuts_in_turn, rankings)
+    return list(map(_apply_cuts, rankings, cuts))
+
+
+def _find_cuts_in_turn(rankings: list[Ranking]) -> list[cut.Cut]:
+    choices = [functools.partial(lambda ranking: ranking, each) for each in rankings]
+    cuts = lax.map(lambda index: _find_cuts(lax.switch(index, choices)), jnp.arange(len(choices)))
+    return [cut.Cut(*fields) for fields in zip(*map(jnp.unstack, cuts), strict=True)]
+
+
+def _find_cuts(ranking: Ranking) -> cut.Cut:
+    """The cut of each slice, as arrays over the stack axes."""
+    scores = jax.eval_shape(Ranking.values, ranking)
+    space = key_space(scores.dtype)
+
+    def of_slice(ranking: Ranking) -> cut.Cut:
+        if scores.size == 0:
+            return cut.Cut(*jnp.zeros(4, jnp.int32))
+        if scores.size <= _SMALL:
+            return cut.find_cut_by_bisection(ranking.order_keys(), ranking.keep, space)
+        return cut.find_cut(ranking.order_keys, ranking.keep, space)
+
+    slices = [scores.shape[axis] for axis in ranking.stack]
+    keep = Count(*(jnp.broadcast_to(part, slices) for part in ranking.keep))
+    find: Callable[[Ranking], cut.Cut] = of_slice
+    for depth, axis in reversed(list(enumerate(ranking.stack))):
+        find = jax.vmap(find, (Ranking(axis - depth, 0, ranking.stack, axis - depth),))
+    return find(dataclasses.replace(ranking, keep=keep))
+
+
+@jax.jit
+def _apply_cuts(ranking: Ranking, cuts: cut.Cut) -> jax.Array:
+    def kept(ranking: Ranking, cuts: cut.Cut) -> jax.Array:
+        apply = cut.apply_cut
+        for depth, axis in reversed(list(enumerate(ranking.stack))):
+            apply = jax.vmap(apply, (axis - depth, 0), axis - depth)
+        mask = apply(ranking.order_keys(), cuts)
+        return mask if ranking.prior is None else mask & ranking.prior
+
+    return freely_sharded(kept, ranking, cuts, like=jax.tree.leaves(ranking.scores)[0])
+
+
+@jax.jit
+def _share_globally(rankings: list[Ranking], keep: Count) -> list[Count]:
+    return freely_sharded(_shares, rankings, keep)
+
+
+def _shares(rankings: list[Ranking], keep: Count) -> list[Count]:
+    shapes = [jax.eval_shape(Ranking.values, ranking) for ranking in rankings]
+    dtypes = {each.dtype for each in shapes}
+    dtype = dtypes.pop() if len(dtypes) == 1 else _wide_enough(dtypes)
+
+    @jax.jit
+    def tally_leaf(ranking: Ranking, *bracket: jax.Array) -> threshold.Tally:
+        keys = order_keys(ranking.values().astype(dtype), ranking.prior)
+        tally = threshold.tally_rows(keys, *bracket)
+        return tally._replace(parts=jax.vmap(Count.sum)(tally.parts))
+
+    def probe(*bracket: jax.Array) -> threshold.Tally:
+        tallies = [tally_leaf(ranking, *bracket) for ranking in rankings]
+        tally = jax.tree.map(lambda *by_leaf: jnp.stack(by_leaf, axis=-1), *tallies)
+        return threshold.Tally(tally.parts, tally.lowest.min(), tally.highest.max())
+
+    sizes = Count.of([math.prod(each.shape) for each in shapes])
+    low, high = threshold.find_bracket(probe, sizes, keep, key_space(dtype))
+
+    def take(room: Count, inside: Count) -> tuple[Count, Count]:
+        fits = room.minus(inside).approximate() >= 0
+        taken = Count(*(jnp.where(fits, *options) for options in zip(inside, room, strict=True)))
+        return room.minus(taken), taken
+
+    _, ties = lax.scan(take, keep.minus(high.parts.sum()), low.parts.minus(high.parts))
+    return [Count(*each) for each in zip(*map(jnp.unstack, high.parts.plus(ties)), strict=True)]
+
+
+def _wide_enough(dtypes: set[Any]) -> Any:
+    return jnp.float64 if any(dtype.itemsize == 8 for dtype in dtypes) else jnp.float32

@@ -1,0 +1,168 @@
+"""Patterns whose units are whole tiles or channels."""
+
+import abc
+import dataclasses
+import math
+import numbers
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse.patterns.base import checked_size
+from jaxsparse.patterns.layout import Layout, Shape, extent, other_axes
+from jaxsparse.patterns.placement import freely_sharded
+from jaxsparse.patterns.ranked import RankedPattern
+from jaxsparse.patterns.selection import Ranking
+from jaxsparse.patterns.tiles import Tiling
+
+
+class _Structured(RankedPattern):
+    """Pools the scores of each unit into an array whose leading axes are the stack."""
+
+    @abc.abstractmethod
+    def _pool(self, scores: jax.Array, layout: Layout) -> jax.Array:
+        """The score of each unit."""
+
+    @abc.abstractmethod
+    def _any(self, flags: jax.Array, layout: Layout) -> jax.Array:
+        """Whether each unit has a True entry."""
+
+    @abc.abstractmethod
+    def _spread(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
+        """Each unit's flag at all of its entries."""
+
+    def ranking(self, scores: Any, layout: Layout, prior: Any) -> Ranking:
+        return _ranking(Ranking(scores, prior=prior), self, layout)
+
+    def expand(self, kept: jax.Array, like: Any, layout: Layout) -> jax.Array:
+        return _expand(kept, like, self, layout)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _ranking(entries: Ranking, pattern: _Structured, layout: Layout) -> Ranking:
+    def pooled(entries: Ranking) -> Ranking:
+        scores, prior = entries.values(), entries.prior
+        scores = scores.astype(jnp.float64 if scores.dtype == jnp.float64 else jnp.float32)
+        stack = tuple(range(len(layout.resolve(scores.ndim).stack)))
+        if prior is None:
+            return Ranking(pattern._pool(scores, layout), stack=stack)
+        units = pattern._pool(jnp.where(prior, scores, 0), layout)
+        return Ranking(units, stack=stack, prior=pattern._any(prior, layout))
+
+    return freely_sharded(pooled, entries)
+
+
+@jax.jit(static_argnums=(2, 3))
+def _expand(kept: jax.Array, like: jax.Array, pattern: _Structured, layout: Layout) -> jax.Array:
+    return freely_sharded(lambda kept: pattern._spread(kept, like.shape, layout), kept, like=like)
+
+
+@dataclasses.dataclass(frozen=True)
+class Block(_Structured):
+    """Prunes whole tiles over inputs × outputs, those of the lowest mean score first.
+
+    Each position of a convolution's window has its own tiles. Where the shape does not divide the
+    weight, the tiles at the edge are smaller.
+
+    Attributes:
+        sparsity: The fraction of the tiles to prune.
+        shape: The inputs and outputs of a tile.
+
+    >>> js.Block(0.5, shape=(2, 2)).mask(jnp.arange(8.0).reshape(2, 4)).astype(int).tolist()
+    [[0, 0, 1, 1], [0, 0, 1, 1]]
+    """
+
+    shape: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.shape, tuple | list) or len(self.shape) != 2:
+            raise TypeError(
+                f"Block got shape={self.shape!r}. Give (inputs, outputs), as in (4, 4)."
+            )
+        sides = tuple(checked_size("Block", "a side", side) for side in self.shape)
+        object.__setattr__(self, "shape", sides)
+
+    def units(self, shape: Shape, layout: Layout) -> tuple[Shape, int]:
+        depth = len(layout.resolve(len(shape)).stack)
+        grid = Tiling(shape, layout, self.shape).grid
+        return grid[:depth], math.prod(grid[depth:])
+
+    def _pool(self, scores: jax.Array, layout: Layout) -> jax.Array:
+        tiling = Tiling(scores.shape, layout, self.shape)
+        # Scaling up only the edge's sums leaves those of whole tiles unrounded.
+        scale = (math.prod(self.shape) / tiling.sizes).astype(scores.dtype)
+        return tiling.to_flat_order(tiling.split(scores, 0).sum((-2, -1)) * scale)
+
+    def _any(self, flags: jax.Array, layout: Layout) -> jax.Array:
+        tiling = Tiling(flags.shape, layout, self.shape)
+        return tiling.to_flat_order(tiling.split(flags, False).any((-2, -1)))
+
+    def _spread(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
+        tiling = Tiling(shape, layout, self.shape)
+        grid = tiling.from_flat_order(kept)
+        return tiling.join(jnp.broadcast_to(grid[..., None, None], grid.shape + self.shape))
+
+
+@dataclasses.dataclass(frozen=True)
+class Channel(_Structured):
+    """Prunes whole output or input channels, those whose scores have the lowest norm first.
+
+    It looks at one weight at a time. `channel_masks` keeps coupled layers in step.
+
+    Attributes:
+        sparsity: The fraction of the channels to prune.
+        side: `"output"` or `"input"`.
+        norm: The order of the norm: a positive number, or `math.inf`.
+
+    >>> js.Channel(0.5).mask(jnp.array([[3.0, 5.0], [3.0, 0.0]])).astype(int).tolist()
+    [[0, 1], [0, 1]]
+    """
+
+    side: Literal["output", "input"] = "output"
+    norm: float = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.side not in ("output", "input"):
+            raise ValueError(f"Channel got side={self.side!r}. Give 'output' or 'input'.")
+        if not isinstance(self.norm, numbers.Real) or not self.norm > 0:
+            raise ValueError(
+                f"Channel got norm={self.norm!r}. Give a positive number, or math.inf."
+            )
+
+    def units(self, shape: Shape, layout: Layout) -> tuple[Shape, int]:
+        stack, channels, _ = self._axes(len(shape), layout)
+        return tuple(shape[axis] for axis in stack), extent(shape, channels)
+
+    def _axes(self, ndim: int, layout: Layout) -> tuple[tuple[int, ...], ...]:
+        """The axes of the stack, of the channels, and inside a channel."""
+        axes = layout.resolve(ndim)
+        channels = tuple(sorted(axes.outputs if self.side == "output" else axes.inputs))
+        return axes.stack, channels, other_axes(ndim, axes.stack + channels)
+
+    def _by_channel(self, array: jax.Array, layout: Layout) -> tuple[jax.Array, tuple[int, ...]]:
+        """The array with the axes inside a channel last, and where those now are."""
+        stack, channels, inside = self._axes(array.ndim, layout)
+        return array.transpose(stack + channels + inside), tuple(range(-len(inside), 0))
+
+    def _pool(self, scores: jax.Array, layout: Layout) -> jax.Array:
+        sizes, inside = self._by_channel(jnp.abs(scores), layout)
+        largest = sizes.max(inside, keepdims=True, initial=0)
+        if self.norm == math.inf:
+            return largest.squeeze(inside)
+        # Dividing by a power of two rounds nothing, and keeps the powers from overflowing.
+        exponent = jnp.clip(jnp.frexp(largest)[1], -120, 120)
+        unit = jnp.ldexp(jnp.ones_like(largest), exponent)
+        total = ((sizes / unit) ** self.norm).sum(inside)
+        return total ** (1 / self.norm) * unit.squeeze(inside)
+
+    def _any(self, flags: jax.Array, layout: Layout) -> jax.Array:
+        return jnp.any(*self._by_channel(flags, layout))
+
+    def _spread(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
+        stack, channels, inside = self._axes(len(shape), layout)
+        in_order = kept.transpose(np.argsort(stack + channels).tolist())
+        return jnp.broadcast_to(jnp.expand_dims(in_order, inside), shape)
