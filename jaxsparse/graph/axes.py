@@ -98,7 +98,7 @@ def _reshape(op: Op, origin: Origin, shape: Sequence[int]) -> Origin | None:
         return None
     order = op.params["dimensions"] or range(len(origin))
     pending = [factor for axis in order for factor in origin[axis]][::-1]
-    result = []
+    result: list[tuple[Factor, ...]] = []
     for size in shape:
         if size == 1:
             result.append((pending.pop(),) if pending and pending[-1].size == 1 else ())

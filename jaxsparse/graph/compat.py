@@ -25,7 +25,7 @@ def inner_jaxprs(eqn: core.JaxprEqn) -> list[Any]:
     """The jaxprs that an equation holds; for `while`, the condition and then the body."""
     if eqn.primitive.name == "while":
         return [eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]]
-    found = []
+    found: list[Any] = []
     for param in eqn.params.values():
         first = param[0] if type(param) is tuple and param else param
         if isinstance(first, (core.Jaxpr, core.ClosedJaxpr)):

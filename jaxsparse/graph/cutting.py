@@ -34,6 +34,13 @@ def cut(program: Program, fetch: Sequence[str], feed: Sequence[str], *, keep_eff
         by_name.setdefault(found.name, []).append(found)
     fetched = [_choose(by_name, name, "fetch") for name in fetch]
     fed = [_choose(by_name, name, "feed") for name in feed]
+    for found in fed:
+        if found.name not in fetch and _is_bypassed(program, found):
+            raise ValueError(
+                f"Cannot feed {found.name!r}: the code after {found.sites[0].op.source} reads the "
+                "value from before the tag, so a feed would change nothing. Use what the tag "
+                f"returns: value = js.graph.tag(value, {found.name!r})."
+            )
     out_sites = [site for found in fetched for site in found.sites]
     in_sites = [site for found in fed for site in found.sites]
     opened = _Opener(out_sites, in_sites).program(program, [*out_sites, *in_sites], 0)
@@ -74,6 +81,17 @@ def _choose(by_name: dict[str, list[Tag]], name: str, verb: str) -> Tag:
                 f"cut: {obstacle}. Tag what goes into the {spoken(scope)} or what comes out."
             )
     return found
+
+
+def _is_bypassed(program: Program, found: Tag) -> bool:
+    """Whether the program goes on with the untagged value, and never with the tagged one."""
+
+    def readers(site: Site, value: Value) -> int:
+        home = site.scopes[-1].bodies[0] if site.scopes else program
+        return len(home.consumers.get(value, ())) + (value in home.outputs)
+
+    unread = not any(readers(site, site.op.outputs[0]) for site in found.sites)
+    return unread and any(readers(site, site.op.inputs[0]) > 1 for site in found.sites)
 
 
 def _obstacle(scope: Op, verb: str) -> str | None:

@@ -10,7 +10,7 @@ def collection_paused() -> Iterator[None]:
     """Postpones the search for reference cycles until the block or decorated function ends.
 
     Tracing makes several objects for each operation, and all of them stay alive. The collector
-    would scan them again and again and free nothing: a quarter of the time at 40,000 operations.
+    would scan them again and again and free nothing: a quarter of the time at 37,000 operations.
     """
     was_enabled = gc.isenabled()
     gc.disable()

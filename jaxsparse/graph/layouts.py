@@ -33,8 +33,8 @@ def trace_registry(
 
     Each parameter is followed to the matrix products and convolutions that use it. Whatever its
     name, it is a weight if it is the matrix of one, and an embedding if rows are looked up in it.
-    A weight whose uses disagree, or that cannot be followed, is marked as in doubt: `summary`
-    shows it, and a pattern that needs its axes raises an error with its path and the cause.
+    A weight whose uses disagree, or that cannot be followed, is marked as in doubt: a pattern
+    that needs its axes raises an error with its path and the cause.
 
     >>> params = {"mix": jnp.ones((3, 4, 2))}
     >>> mix = lambda params, x: jnp.einsum("oil,lbi->lbo", params["mix"], x)

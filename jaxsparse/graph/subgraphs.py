@@ -1,5 +1,6 @@
 """Functions that run only the part of another between what is fed and what is fetched."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ from jaxsparse.graph.garbage import collection_paused
 from jaxsparse.graph.loading import load
 from jaxsparse.graph.tags import Tag, for_tags
 from jaxsparse.graph.tracing import Skeleton, is_array
+from jaxsparse.patterns.placement import is_traced
 
 CACHE_SIZE = 64
 """How many traces, and how many pruned programs, are kept for one function."""
@@ -66,7 +68,9 @@ def subgraph(
             jaxpr = cache.jaxpr(arrays, skeleton)
             part = cache.cut(jaxpr, names, tuple(sorted(_names(feed, "feed"))), keep_effects)
         fed = [array for found in part.fed for array in _fed_arrays(found, feed[found.name])]
-        outputs = iter(part.program.run(*_inputs(part, arrays, skeleton), *fed))
+        inputs = [*_inputs(part, arrays, skeleton), *fed]
+        with collection_paused() if is_traced(inputs) else contextlib.nullcontext():
+            outputs = iter(part.program.run(*inputs))
         return {
             found.name: found.fill([jnp.asarray(next(outputs)) for _ in found.by_position])
             for found in part.fetched
@@ -185,7 +189,7 @@ def _fit(array: Any, aval: Any, found: Tag, index: int) -> Any:
             + (", stacked over the steps of its scan" if in_scan else "")
             + ". Shapes follow from the arguments, so give arguments that match."
         )
-    if array.weak_type and jnp.result_type(array, aval.dtype) == aval.dtype:
+    if jax.typeof(array).weak_type and jnp.result_type(array, aval.dtype) == aval.dtype:
         array = array.astype(aval.dtype)
     if array.dtype != aval.dtype:
         raise refuse(

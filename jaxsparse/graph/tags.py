@@ -51,7 +51,9 @@ def tag(value: T, name: str) -> T:
     for position, array in enumerate(arrays or [0]):
         label = _LeafName(name)
         label.skeleton, label.position = skeleton, position
-        tagged.append(checkpoint_name(array, label))
+        named = checkpoint_name(array, label)
+        # Outside a trace JAX would hand back NumPy arrays and floats in wrappers of its own.
+        tagged.append(named if isinstance(named, jax.core.Tracer) else array)
     return skeleton.fill(tagged) if arrays else value
 
 

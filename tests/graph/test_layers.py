@@ -246,6 +246,13 @@ def test_layouts_agree_with_gradients(name):
             assert writing
 
 
+def test_a_depthwise_convolution_has_one_input_for_each_output():
+    case = CASES["Conv, depthwise"]()
+    infos = js.trace_registry(case.fn, case.params, normal(*case.shape)).describe_tree(case.params)
+    assert case.params["params"]["kernel"].shape == (3, 1, 6)
+    assert infos["params/kernel"].layout == js.Layout(inputs=1, outputs=2)
+
+
 def test_traced_layouts_put_groups_along_the_true_inputs():
     case = scanned(1)
     params = map_leaves(lambda _, leaf: normal(*leaf.shape), case.params)

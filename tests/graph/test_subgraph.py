@@ -67,6 +67,34 @@ def test_a_route_round_the_fed_value_still_runs():
     assert_close(g(X, feed={"branch": FED})["sum"], FED + np.cos(X))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_feeding_a_tag_whose_result_was_thrown_away_is_refused(wrap):
+    def fn(x):
+        tag(x, "x")
+        return tag(2 * x, "y")
+
+    assert_close(subgraph(wrap(fn), "x")(X, feed={"x": FED})["x"], FED)
+    with pytest.raises(ValueError, match="a feed would change nothing"):
+        subgraph(wrap(fn), "y")(X, feed={"x": FED})
+
+
+@pytest.mark.parametrize("value", [X, 1.5, 3, None, jnp.ones(2)])
+def test_outside_a_trace_a_tag_returns_its_value(value):
+    assert tag(value, "name") is value
+
+
+def test_random_keys_are_fetched_and_fed():
+    g = subgraph(lambda key: tag(jax.random.bits(tag(key, "key")), "bits"), ["key", "bits"])
+    key = jax.random.key(1)
+    assert g(jax.random.key(0), feed={"key": key}) == {"key": key, "bits": jax.random.bits(key)}
+
+
+def test_collectives_see_the_axes_round_the_subgraph():
+    g = subgraph(lambda x: tag(jax.lax.pmean(x, "rows"), "mean"), "mean")
+    for rows in (X, X[:2]):
+        assert_close(jax.vmap(g, axis_name="rows")(rows)["mean"][0], rows.mean(0))
+
+
 def test_pytrees_are_fetched_and_fed_whole():
     def fn(x):
         state = tag({"sin": jnp.sin(x), "rest": (jnp.cos(x), "text", None)}, "state")

@@ -111,6 +111,16 @@ def test_a_weight_that_is_not_settled_is_reported_by_path(name):
         js.make_masks(params, js.NM(2, 4), registry=registry)
 
 
+def test_a_stack_of_vectors_is_pruned_along_each():
+    params = {"attend": normal(3, 4)}
+    registry = js.trace_registry(
+        lambda p, x: jnp.einsum("hd,hd->h", x, p["attend"]), params, normal(3, 4)
+    )
+    (mask,) = js.make_masks(params, js.NM(2, 4), registry=registry).values()
+    magnitude = np.abs(params["attend"])
+    np.testing.assert_array_equal(mask, magnitude > np.median(magnitude, axis=1, keepdims=True))
+
+
 def test_the_factors_of_a_low_rank_update_are_not_guessed():
     def fn(p, x):
         return x @ (p["kernel"] + p["down"] @ p["up"])

@@ -1,6 +1,9 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from jaxsparse.graph.products import Roles
 from jaxsparse.graph.tracing import trace
@@ -53,3 +56,35 @@ def test_other_ends_of_a_trail_are_no_uses(fn, kind):
     found = usage(fn, (3, 3), (3, 3))
     assert not found.uses
     assert [stop.kind for stop in found.stops] == [kind]
+
+
+@st.composite
+def shapes_of_72(draw):
+    shape = [1] * draw(st.integers(2, 4))
+    for prime in (2, 2, 2, 3, 3):
+        shape[draw(st.integers(0, len(shape) - 1))] *= prime
+    return tuple(shape)
+
+
+@st.composite
+def rearrangements(draw):
+    shape = draw(shapes_of_72())
+    return shape, tuple(draw(st.permutations(range(len(shape)))))
+
+
+@settings(max_examples=150)
+@given(shapes_of_72(), st.lists(rearrangements(), min_size=1, max_size=3))
+def test_roles_through_any_reshapes_are_true_or_withheld(shape, steps):
+    def rearrange(w):
+        for new_shape, order in steps:
+            w = w.reshape(new_shape).transpose(order)
+        return w.reshape(w.shape[0], -1)
+
+    # For each axis of the weight, its index at each place of the matrix.
+    indices = [rearrange(index) for index in np.indices(shape)]
+    rows = indices[0].shape[0]
+    for use in usage(lambda w, x: x @ rearrange(w), shape, (5, rows)).uses:
+        if use.roles is not None:
+            assert all(shape[axis] == 1 for axis in use.roles.stack + use.roles.window)
+            assert all(np.all(indices[axis] == indices[axis][:, :1]) for axis in use.roles.inputs)
+            assert all(np.all(indices[axis] == indices[axis][:1]) for axis in use.roles.outputs)
