@@ -1,0 +1,143 @@
+"""Finding where a traced function reads rows of a table, and which rows."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse.graph.program import Op, Program, Value, read
+
+_SAME_VALUES = {
+    "convert_element_type",
+    "copy",
+    "mesh_cast",
+    "name",
+    "pvary",
+    "reshard",
+    "sharding_constraint",
+}
+_SAME_ELEMENTS = _SAME_VALUES | {"broadcast_in_dim", "concatenate", "reshape", "squeeze", "stack"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookup:
+    """An operation whose result is whole rows of the table at `path`, in the order of its ids."""
+
+    path: str
+    op: Op
+
+    def operands(self, program: Program) -> tuple[Value, ...]:
+        """What `rows` reads: the table from before it was cast, and the indices."""
+        return _casts(self.op.inputs[0], program)[0], *self.op.inputs[1:]
+
+    def rows(self, program: Program, known: Mapping[Value, Any]) -> jax.Array:
+        """The operation's result. Only the rows are cast, where Flax casts the whole table."""
+        (rows,) = self.op.bind(*read(known, self.operands(program)))
+        for cast in _casts(self.op.inputs[0], program)[1:]:
+            rows = rows.astype(cast.dtype)
+        return rows
+
+    def ids(self, program: Program, known: Mapping[Value, Any]) -> jax.Array:
+        """The ids as the caller wrote them, given the arrays that lead up to the operation."""
+        table, params = self.op.inputs[0], self.op.params
+        if self.op.name == "slice":
+            stride = params["strides"][0] if params["strides"] else 1
+            return jnp.arange(params["start_indices"][0], params["limit_indices"][0], stride)
+        if self.op.name == "dynamic_slice" and (count := params["slice_sizes"][0]) != 1:
+            (start,) = read(known, self.op.inputs[1:2])
+            return jnp.clip(start, 0, table.shape[0] - count) + jnp.arange(count)
+        return _before_wrapping(self.op.inputs[1], table.shape[0], program, known)
+
+    @property
+    def id_column(self) -> int | None:
+        """For a gather, where along the last axis of its indices the row is."""
+        if self.op.name != "gather":
+            return None
+        return self.op.params["dimension_numbers"].start_index_map.index(0)
+
+
+def find_lookups(program: Program, tables: Mapping[str, Value]) -> list[Lookup]:
+    """Every lookup of the tables. Any other use would make the gradient dense, and is refused."""
+    views = {value: path for path, value in tables.items()}
+    lookups = []
+    for op in program.ops:
+        path = next((views[value] for value in op.inputs if value in views), None)
+        if path is None or op.name == "stop_gradient":
+            continue
+        if op.name in _SAME_VALUES:
+            views[op.outputs[0]] = path
+        elif op.inputs[0] in views and _reads_whole_rows(op):
+            lookups.append(Lookup(path, op))
+        else:
+            raise ValueError(_refusal(path, op))
+    return lookups
+
+
+def _casts(value: Value, program: Program) -> list[Value]:
+    """`value` as it was before any casts, and after each of them."""
+    op = program.producers.get(value)
+    if op is None or op.name != "convert_element_type":
+        return [value]
+    return [*_casts(op.inputs[0], program), value]
+
+
+def _reads_whole_rows(op: Op) -> bool:
+    row = op.inputs[0].shape[1:]
+    if op.name in ("slice", "dynamic_slice"):
+        return op.outputs[0].shape[1:] == row
+    if op.name != "gather":
+        return False
+    axes, rank = op.params["dimension_numbers"], op.outputs[0].ndim
+    return (
+        tuple(op.params["slice_sizes"]) == (1, *row)
+        and 0 in axes.start_index_map
+        and not axes.operand_batching_dims
+        and tuple(axes.offset_dims) == tuple(range(rank - len(axes.offset_dims), rank))
+    )
+
+
+def _refusal(path: str, op: Op) -> str:
+    if op.bodies:
+        return (
+            f"The table {path!r} is passed into a `{op.name}` at {op.source}, where its lookups "
+            "cannot be followed. Look the rows up first, and pass those in."
+        )
+    return (
+        f"The table {path!r} is used by `{op.name}` at {op.source}, which is not a lookup of whole "
+        "rows, so its gradient would be dense. Look the rows up first and work on those; wrap the "
+        "table in jax.lax.stop_gradient there; or leave it out of `tables` to train it densely."
+    )
+
+
+def _before_wrapping(ids: Value, rows: int, program: Program, known: Mapping[Value, Any]) -> Any:
+    """Undoes NumPy indexing's `where(ids < 0, ids + rows, ids)`: padding must not train a row."""
+    op = program.producers.get(ids)
+    if op is not None and op.name in _SAME_ELEMENTS:
+        return op.bind(*(_before_wrapping(each, rows, program, known) for each in op.inputs))[0]
+    if op is not None and op.name == "select_n" and len(op.inputs) == 3:
+        negative, given, wrapped = op.inputs
+        if _is(negative, "lt", given, 0, program) and _is(wrapped, "add", given, rows, program):
+            ids = given
+    return read(known, [ids])[0]
+
+
+def _is(value: Value, name: str, operand: Value, number: int, program: Program) -> bool:
+    """Whether `value` is `name(operand, number)`."""
+    op = program.producers.get(value)
+    if op is None or op.name != name:
+        return False
+    left, right = (_origin(each, program) for each in op.inputs)
+    constant = right.constant
+    is_number = right.is_constant and not isinstance(constant, jax.core.Tracer) and right.ndim == 0
+    return left is _origin(operand, program) and is_number and np.asarray(constant) == number
+
+
+def _origin(value: Value, program: Program) -> Value:
+    while (op := program.producers.get(value)) and op.name in _SAME_ELEMENTS:
+        if len(op.inputs) > 1:
+            break
+        value = op.inputs[0]
+    return value

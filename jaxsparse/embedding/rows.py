@@ -1,0 +1,141 @@
+"""Gradients on some rows of a table, and what each kind of id means."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsparse.embedding.tables import per_row, read_rows, replicate
+
+
+class RowGrad(NamedTuple):
+    """A table's gradient on some rows. It takes the place of the dense gradient in the tree.
+
+    Ids may repeat. A negative id is padding, and an id past the last row is out of range: the
+    values of both are dropped, and neither wraps round or is clamped to another row.
+
+    Attributes:
+        ids: Integers of any shape.
+        values: The gradient of each looked-up row, of shape `ids.shape + table.shape[1:]`.
+    """
+
+    ids: jax.Array
+    values: jax.Array
+
+
+def lookup(table: jax.Array, ids: jax.Array, *, padding_id: int | None = None) -> jax.Array:
+    """`table[ids]`, with zeros for padding and for ids out of range.
+
+    A table that is sharded by row is not gathered, on Auto or Explicit axes.
+
+    Args:
+        table: An array with one row for each id.
+        ids: Integers of any shape. Negative ones are padding.
+        padding_id: One more id that is padding. Its row gets no gradient.
+
+    Example:
+        >>> js.embedding.lookup(jnp.array([[1.0], [2.0]]), jnp.array([1, -1, 2])).tolist()
+        [[2.0], [0.0], [0.0]]
+    """
+    return _lookup(table, as_ids(ids, "The ids"), padding_id)
+
+
+@jax.jit
+def _lookup(table: jax.Array, ids: jax.Array, padding_id: Any) -> jax.Array:
+    rows = read_rows(table, mark_padding(ids, padding_id))
+    split = jax.typeof(ids).sharding
+    if any(split.spec):  # Explicit axes: the rows belong where their ids are.
+        return jax.sharding.reshard(rows, split)
+    return rows
+
+
+def as_ids(ids: Any, what: str) -> jax.Array:
+    """Signed ids of 32 bits or more. One too large for that stays out of range, and never wraps."""
+    ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(
+            f"{what} have the dtype {ids.dtype}, but ids are integers. Cast them, and keep "
+            "ordinary optax transformations away from them: those take ids for gradients."
+        )
+    dtype = jax.dtypes.canonicalize_dtype(np.int64 if ids.dtype.itemsize == 8 else np.int32)
+    have, fit = np.iinfo(ids.dtype), np.iinfo(dtype)
+    if have.max > fit.max:
+        ids = ids.clip(*np.array([max(have.min, fit.min), fit.max], ids.dtype))
+    return jnp.asarray(ids.astype(dtype))
+
+
+def mark_padding(ids: jax.Array, padding_id: Any) -> jax.Array:
+    """Turns the caller's padding id into -1."""
+    return ids if padding_id is None else jnp.where(ids == padding_id, -1, ids)
+
+
+def checked(grad: RowGrad, shape: tuple[int, ...], path: str) -> RowGrad:
+    """`grad` as arrays, if it fits a table of this shape."""
+    ids, values = as_ids(grad.ids, f"The ids for {path!r}"), jnp.asarray(grad.values)
+    if not shape:
+        raise ValueError(f"{path!r} is a scalar and has no rows. Give it a dense gradient.")
+    if values.shape != ids.shape + shape[1:]:
+        raise ValueError(
+            f"The RowGrad for {path!r} has ids of shape {ids.shape} and values of shape "
+            f"{values.shape}. The table has shape {shape}, so the values need the shape "
+            f"{ids.shape + shape[1:]}: one row for each id."
+        )
+    return RowGrad(ids, values)
+
+
+class Runs(NamedTuple):
+    """A `RowGrad` sorted by id, so that the repeats of each id form a run, in their given order.
+
+    Attributes:
+        ids: Flat and rising. Every id outside the table has become the number of rows.
+        values: The row of each id.
+        first: Whether each entry starts its run.
+        last: Whether each entry ends its run.
+    """
+
+    ids: jax.Array
+    values: jax.Array
+    first: jax.Array
+    last: jax.Array
+
+    @property
+    def unique_ids(self) -> jax.Array:
+        """Each id at the end of its run, and -1 elsewhere."""
+        return jnp.where(self.last, self.ids, -1)
+
+    def total(self, values: jax.Array) -> jax.Array:
+        """The sum of each run's values at its end, and zero elsewhere."""
+        size = len(self.ids)
+        ends = lax.cummin(jnp.where(self.last, jnp.arange(size), size), reverse=True)
+        return jax.ops.segment_sum(values, ends, size, indices_are_sorted=True)
+
+    def running_total(self, values: jax.Array) -> jax.Array:
+        """A cumulative sum within each run. A difference of global sums would cancel."""
+
+        def join(left: tuple, right: tuple) -> tuple:
+            restarts = per_row(right[0], values.ndim)
+            return left[0] | right[0], jnp.where(restarts, right[1], left[1] + right[1])
+
+        return lax.associative_scan(join, (self.first, values))[1]
+
+
+def sort_into_runs(grad: RowGrad, table: jax.Array) -> Runs:
+    """Sorts a gradient for `table` or its accumulator, and widens its values to float32 or more."""
+    rows, row = table.shape[0], grad.values.shape[grad.ids.ndim :]
+    ids = replicate(grad.ids, table).ravel()
+    values = replicate(grad.values, table).reshape(len(ids), *row)
+    values = values.astype(wide_dtype(table))
+    if not len(ids):
+        ids, values = jnp.full(1, -1), jnp.zeros((1, *row), values.dtype)
+    ids = jnp.where((ids >= 0) & (ids < rows), ids, rows)
+    ids, order = lax.sort_key_val(ids, jnp.arange(len(ids)), is_stable=True)
+    changes, edge = ids[1:] != ids[:-1], jnp.ones(1, bool)
+    first, last = jnp.concatenate([edge, changes]), jnp.concatenate([changes, edge])
+    return Runs(ids, values[order], first, last)
+
+
+def wide_dtype(array: Any) -> np.dtype:
+    """At least float32: a sum of squares in half precision soon stops growing."""
+    return np.dtype(array.dtype if array.dtype.itemsize >= 4 else np.float32)

@@ -1,0 +1,161 @@
+"""The mathematics of one Adagrad step on one array, dense or by rows."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+
+from jaxsparse.embedding.rows import RowGrad, Runs, mark_padding, sort_into_runs
+from jaxsparse.embedding.table_masks import kept_in_rows, sweep, zero_outside
+from jaxsparse.embedding.tables import per_row, read_rows, write_rows
+from jaxsparse.embedding.updates import RowUpdate
+from jaxsparse.masks.packing import PackedMask, unpack
+from jaxsparse.patterns.placement import freely_sharded
+
+
+@struct.dataclass
+class Settings:
+    """The numbers of a step. None stands for an option that is off."""
+
+    rate: Any
+    eps: Any
+    decay: Any
+    weight_decay: Any
+    lars: Any
+    padding_id: Any
+    dedup: str | None = struct.field(pytree_node=False)
+
+
+def step_size(rate: Any, accumulator: jax.Array, eps: Any) -> jax.Array:
+    """The effective learning rate. It is zero where `eps = 0` and no gradient has come yet."""
+    denominator = jnp.sqrt(accumulator) + eps
+    return jnp.where(denominator == 0, 0, rate / denominator).astype(accumulator.dtype)
+
+
+@jax.jit
+def dense_step(
+    settings: Settings,
+    grad: jax.Array,
+    weight: jax.Array | None,
+    accumulator: jax.Array,
+    mask: PackedMask | None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the update, the new accumulator, and the learning rate after LARS."""
+    wide = accumulator.dtype
+    keep = None
+    if mask is not None:
+        keep = freely_sharded(lambda m: jnp.broadcast_to(unpack(m), grad.shape), mask, like=grad)
+    g = _drop_pruned_nan(grad.astype(wide), keep)
+    w = None if weight is None else weight.astype(wide)
+    if settings.lars is not None and w is not None:
+        settings = dataclasses.replace(settings, rate=settings.rate * _trust(g, w, settings.lars))
+    if settings.decay is not None:
+        accumulator = (settings.decay * accumulator).astype(wide)
+    update, accumulator = _advance(settings, g, w, accumulator, keep)
+    if weight is None:
+        return update.astype(grad.dtype), accumulator, settings.rate
+    update = update.astype(jnp.promote_types(grad.dtype, weight.dtype))
+    if keep is not None:
+        update = jnp.where(keep, update, -weight.astype(update.dtype))
+    return update, accumulator, settings.rate
+
+
+@jax.jit
+def row_step(
+    settings: Settings,
+    grad: RowGrad,
+    table: jax.Array | None,
+    accumulator: jax.Array,
+    mask: PackedMask | None,
+    mask_changed: jax.Array,
+) -> tuple[RowUpdate, jax.Array, jax.Array]:
+    """Returns the update, the new accumulator, and the number of ids that were out of range."""
+    grad = grad._replace(ids=mark_padding(grad.ids, settings.padding_id))
+    runs = sort_into_runs(grad, accumulator)
+    keep = None if mask is None else kept_in_rows(mask, runs.ids)
+    runs = runs._replace(values=_drop_pruned_nan(runs.values, keep))
+    h, w = read_rows(accumulator, runs.ids), None
+    if settings.weight_decay is not None and table is not None:
+        w = zero_outside(read_rows(table, runs.ids).astype(h.dtype), keep)
+
+    if settings.dedup is not None:
+        update, h = _advance(settings, _merged(runs, settings.dedup), w, h, keep)
+    elif w is None:
+        update, h = _in_turn_at_once(settings, runs, h, keep)
+    else:
+        update, h = _in_turn(settings, runs, w, h, keep)
+    ids = runs.unique_ids
+    accumulator = write_rows(accumulator, ids, h)
+    if mask is not None and h.shape == update.shape:  # A row's own accumulator is never reset.
+        accumulator = sweep(accumulator, mask, mask_changed)
+    row_update = RowUpdate(ids, update, mask, None if mask is None else mask_changed)
+    out_of_range = jnp.sum(grad.ids >= accumulator.shape[0], dtype=jnp.int32)
+    return row_update, accumulator, out_of_range
+
+
+def _advance(
+    settings: Settings, g: jax.Array, w: jax.Array | None, h: jax.Array, keep: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """The update and the new accumulator, for the rows of a batch or for a whole array."""
+    if settings.weight_decay is not None and w is not None:
+        g = g + (settings.weight_decay * w).astype(g.dtype)
+    h = h + _squares(g, h)
+    if h.shape == g.shape:
+        h = zero_outside(h, keep)
+    return zero_outside(-step_size(settings.rate, h, settings.eps) * g, keep), h
+
+
+def _squares(g: jax.Array, h: jax.Array) -> jax.Array:
+    """What a gradient adds to its accumulator: row-wise, the mean over the whole row."""
+    squares = g * g
+    return squares if h.shape == g.shape else squares.mean(tuple(range(1, g.ndim)), keepdims=True)
+
+
+def _drop_pruned_nan(g: jax.Array, keep: jax.Array | None) -> jax.Array:
+    """Row means and LARS see pruned entries, and would spread a NaN from there to kept ones."""
+    return g if keep is None else zero_outside(g, keep | jnp.isfinite(g))
+
+
+def _trust(g: jax.Array, w: jax.Array, offset: Any) -> jax.Array:
+    """The LARS factor 1 / (‖g‖ / ‖w‖ + offset), or 1 where that has no value."""
+    g_norm, w_norm = jnp.sqrt((g * g).sum()), jnp.sqrt((w * w).sum())
+    inverse = g_norm / w_norm + offset
+    return jnp.where((w_norm == 0) | (inverse == 0), 1, 1 / inverse)
+
+
+def _merged(runs: Runs, dedup: str) -> jax.Array:
+    total = runs.total(runs.values)
+    if dedup == "sum":
+        return total
+    counts = runs.total(jnp.ones(len(runs.ids), total.dtype))
+    return total / per_row(jnp.maximum(counts, 1), total.ndim)
+
+
+def _in_turn_at_once(
+    settings: Settings, runs: Runs, h: jax.Array, keep: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Steps once for each repeat. A prefix sum gives the accumulator that each of them meets."""
+    previous = jnp.roll(_squares(runs.values, h), 1, axis=0)
+    met = runs.running_total(jnp.where(per_row(runs.first, h.ndim), h, previous))
+    updates, h = _advance(settings, runs.values, None, met, keep)
+    return runs.total(updates), h
+
+
+def _in_turn(
+    settings: Settings, runs: Runs, w: jax.Array, h: jax.Array, keep: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """The same with weight decay, under which each gradient depends on the step before it."""
+
+    def one_id(carried: tuple, entry: tuple) -> tuple[tuple, tuple]:
+        first, g, w, h, keep = entry
+        moved, h = jnp.where(first, 0, carried[0]), jnp.where(first, h, carried[1])
+        update, h = _advance(settings, g, w + moved, h, keep)
+        return (moved + update, h), (moved + update, h)
+
+    # Each entry is a batch of one row.
+    entries = jax.tree.map(lambda a: a[:, None], (runs.values, w, h, keep))
+    _, (moved, h) = lax.scan(one_id, (w[:1], h[:1]), (runs.first, *entries))
+    return moved[:, 0], h[:, 0]

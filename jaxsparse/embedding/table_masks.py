@@ -1,0 +1,124 @@
+"""Masks of tables, for each element or each row, from arrays or a store, at one bit each."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxsparse.embedding.tables import per_row, place_traced, read_rows, row_shape, sharding_beside
+from jaxsparse.masks.applying import require_flat, validate_masks
+from jaxsparse.masks.packing import PackedMask, pack, unpack
+from jaxsparse.patterns.layout import Shape
+from jaxsparse.patterns.placement import freely_sharded, is_traced
+from jaxsparse.storage import load_masks
+from jaxsparse.storage.errors import MAX_BYTES
+from jaxsparse.tree.leaves import PyTree, flatten, map_leaves
+
+MaskSource = Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def check_source(masks: MaskSource, names: Any, kind: str | None) -> None:
+    """Refuses a source that is neither masks nor a store, and store options without a store."""
+    if isinstance(masks, str | os.PathLike):
+        return
+    if masks is not None:
+        require_flat(masks)
+    if names is not None or kind is not None:
+        raise ValueError(
+            "names= and kind= say how to read a mask store, but masks= is not the path of one. "
+            "Pass masks='masks.sqlite', or key the arrays by their paths and drop these options."
+        )
+
+
+def hold_masks(source: MaskSource, names: Any, kind: str | None, params: PyTree) -> dict[str, Any]:
+    """Packed copies beside their tables, and a `MaskedNode` for each leaf that optax hides."""
+    if isinstance(source, str | os.PathLike):
+        masks, what = _load(source, names, kind, params), f"mask from {os.fspath(source)} for"
+    else:
+        masks, what = dict(source or {}), "mask"
+    nodes = flatten(params, lambda node: isinstance(node, optax.MaskedNode))
+    hidden = tuple(
+        path and f"{path}/" for path, node in nodes.items() if isinstance(node, optax.MaskedNode)
+    )
+    shown = {path: mask for path, mask in masks.items() if not f"{path}/".startswith(hidden)}
+    _validate(shown, params, what)
+    return {
+        path: _hold(mask, nodes[path]) if path in shown else optax.MaskedNode()
+        for path, mask in masks.items()
+    }
+
+
+def kept_in_rows(mask: PackedMask, ids: jax.Array) -> jax.Array:
+    """`unpack(mask)[ids]` for flat ids, reading only the bytes of those rows."""
+    if mask.axis:
+        bits = read_rows(mask.bits, ids)
+        return unpack(PackedMask(bits, (len(ids), *mask.shape[1:]), mask.axis))
+    positions = per_row((ids & 7).astype(jnp.uint8), len(mask.shape))
+    return (read_rows(mask.bits, ids >> 3) >> positions) & 1 != 0
+
+
+def zero_outside(array: jax.Array, keep: jax.Array | None) -> jax.Array:
+    """`array` with +0.0 where it is pruned."""
+    return array if keep is None else jnp.where(keep, array, jnp.zeros((), array.dtype))
+
+
+def sweep(table: jax.Array, mask: PackedMask, due: jax.Array) -> jax.Array:
+    """Applies the mask to the whole table if `due`, and otherwise does not touch the table.
+
+    Call it after a step's rows are written. Before, nothing would order it with the lookups, and
+    XLA would give it a copy of the table.
+    """
+
+    def run(table: jax.Array, mask: PackedMask, due: jax.Array) -> jax.Array:
+        return lax.cond(due, lambda table: zero_outside(table, unpack(mask)), lambda t: t, table)
+
+    return freely_sharded(run, table, mask, due, like=table)
+
+
+def _load(
+    store: str | os.PathLike[str], names: Any, kind: str | None, params: PyTree
+) -> dict[str, PackedMask]:
+    # The usual limit would refuse the mask of a really large table.
+    limit = max(MAX_BYTES, sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(params)))
+    masks = load_masks(store, names=names, kind=kind, packed=True, max_bytes=limit)
+    if not masks:
+        raise ValueError(f"No mask was read from {os.fspath(store)}. Check the store and names=.")
+    return masks
+
+
+def _validate(masks: Mapping[str, Any], params: PyTree, what: str) -> None:
+    """`validate_masks`, with a second shape that a mask may have."""
+
+    def as_masked(path: str, leaf: Any) -> Any:
+        if path not in masks:
+            return leaf
+        shape = tuple(masks[path].shape)
+        if not jnp.ndim(leaf):
+            raise ValueError(f"The {what} {path!r} belongs to a scalar, which has no rows to mask.")
+        if shape not in (leaf.shape, row_shape(leaf)):
+            raise ValueError(
+                f"The {what} {path!r} has shape {shape}, but the table has shape {leaf.shape}. "
+                f"A mask has that shape, or {row_shape(leaf)} to keep or prune whole rows."
+            )
+        return jax.ShapeDtypeStruct(shape, leaf.dtype)
+
+    validate_masks(masks, map_leaves(as_masked, params), what=what)
+
+
+def _hold(mask: Any, table: Any) -> PackedMask:
+    axis = _packing_axis(tuple(mask.shape))
+    if is_traced(table):
+        return pack(place_traced(jnp.asarray(unpack(mask)), table), axis)
+    packed = pack(mask, axis)
+    bits = jax.device_put(packed.bits, sharding_beside(table, packed.bits.shape))
+    # A copy, so that donating the state spares the caller's mask.
+    return PackedMask(jnp.copy(bits), packed.shape, axis)
+
+
+def _packing_axis(shape: Shape) -> int:
+    """The last of the axes that waste the fewest bits. The mesh has no say: checkpoints move."""
+    return min(reversed(range(len(shape))), key=lambda axis: -shape[axis] % 8 / max(shape[axis], 1))

@@ -1,0 +1,95 @@
+"""Updates to some rows of a table, and applying them."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import optax
+
+from jaxsparse.embedding.rows import RowGrad, as_ids, checked, sort_into_runs
+from jaxsparse.embedding.table_masks import kept_in_rows, sweep, zero_outside
+from jaxsparse.embedding.tables import read_rows, write_rows
+from jaxsparse.masks.packing import PackedMask
+from jaxsparse.tree.leaves import PyTree, flatten, map_leaves, nearest
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RowUpdate:
+    """What `adagrad` returns for a `RowGrad`. `table + update` applies it.
+
+    Attributes:
+        ids: Flat. No row is named twice, and ids outside the table fill the spare places.
+        values: What to add to each row.
+        mask: The table's mask, if it has one.
+        mask_changed: Whether the mask has yet to be applied to the whole table.
+    """
+
+    ids: jax.Array
+    values: jax.Array
+    mask: PackedMask | None = None
+    mask_changed: jax.Array | None = None
+
+    __array_ufunc__ = None  # So that a NumPy table defers to `__radd__` too.
+
+    def __radd__(self, table: jax.Array) -> jax.Array:
+        # This is all that `optax.apply_updates`, and so every train state, needs.
+        return _add_rows(table, self)
+
+
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """`optax.apply_updates` for a tree of dense updates and row updates.
+
+    Call it in the same jitted function as `update`, with the params and the state donated. The
+    rows are then written in place.
+
+    Args:
+        params: The parameters.
+        updates: For each parameter an array, a `RowUpdate`, None for no change, or a `RowGrad`,
+            whose values are added as they are.
+
+    Example:
+        >>> update = js.embedding.RowGrad(jnp.array([2, 2]), jnp.array([[1.0], [3.0]]))
+        >>> js.embedding.apply_updates({"t": jnp.zeros((3, 1))}, {"t": update})["t"].tolist()
+        [[0.0], [0.0], [4.0]]
+    """
+    changes, leaves = flatten(updates, lambda node: node is None or is_rows(node)), flatten(params)
+    for path, change in changes.items():
+        if change is not None and path not in leaves:
+            raise ValueError(f"The params have no leaf {path!r} to update. {nearest(path, leaves)}")
+
+    def apply(path: str, leaf: Any) -> Any:
+        if path not in changes:
+            raise ValueError(f"There is no update for {path!r}. Give None to leave it as it is.")
+        change = changes[path]
+        if isinstance(change, RowGrad):
+            change = _merge(leaf, checked(change, leaf.shape, path))
+        return leaf if change is None else optax.apply_updates(leaf, change)
+
+    return map_leaves(apply, params)
+
+
+def is_rows(node: Any) -> bool:
+    """Whether a node of a tree is a gradient or an update for some rows of a table."""
+    return isinstance(node, RowGrad | RowUpdate)
+
+
+@jax.jit
+def _merge(table: jax.Array, update: RowGrad) -> RowUpdate:
+    runs = sort_into_runs(update, table)
+    return RowUpdate(runs.unique_ids, runs.total(runs.values))
+
+
+@jax.jit
+def _add_rows(table: jax.Array, update: RowUpdate) -> jax.Array:
+    ids = as_ids(update.ids, "The ids of a RowUpdate")
+    if update.values.shape[1:] != table.shape[1:]:
+        raise ValueError(
+            f"An update with rows of shape {update.values.shape[1:]} does not fit a table of shape "
+            f"{table.shape}. Apply the updates to the params that the optimizer was made for."
+        )
+    rows = read_rows(table, ids).astype(update.values.dtype) + update.values
+    if update.mask is None or update.mask_changed is None:
+        return write_rows(table, ids, rows)
+    table = write_rows(table, ids, zero_outside(rows, kept_in_rows(update.mask, ids)))
+    return sweep(table, update.mask, update.mask_changed)
