@@ -8,6 +8,7 @@ import optax
 import pytest
 from flax import linen as nn
 from flax import nnx
+from flax.training.dynamic_scale import DynamicScale
 
 import jaxsparse as js
 
@@ -150,3 +151,33 @@ def test_a_momentum_above_one_is_refused():
         js.nn.nnx.BatchNormAddAct(3, momentum=99, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="momentum is 99"):
         js.nn.linen.BatchNormAddAct(False, momentum=99).init({}, X)
+
+
+def test_trains_in_float16_with_dynamic_loss_scaling_under_sparsify(variables):
+    model, params = ResNet(fused=True, dtype=jnp.float16), variables["params"]
+    kernels = {path: w for path, w in js.state_dict(params).items() if path.startswith("Conv")}
+    masks = {path: np.abs(kernel) > 0.3 for path, kernel in kernels.items()}
+    tx = js.sparsify(optax.adam(0.05), masks)
+
+    def step(carry, _):
+        (params, statistics, state), scale = carry
+        grad_fn = scale.value_and_grad(
+            lambda params: loss_and_statistics(model, params, statistics), has_aux=True
+        )
+        scale, finite, (loss, statistics), grads = grad_fn(params)
+        updates, state = tx.update(grads, state, params)
+        new = optax.apply_updates(params, updates), statistics, state
+        return (optax.tree.where(finite, new, carry[0]), scale), (loss, finite)
+
+    @jax.jit
+    def run(params, statistics):
+        scale = DynamicScale(scale=2.0**22)  # So large that the first steps overflow.
+        return jax.lax.scan(step, ((params, statistics, tx.init(params)), scale), length=40)
+
+    ((params, statistics, _), _), (losses, finite) = run(params, variables["batch_stats"])
+    assert not finite[0]
+    assert finite.sum() > 25
+    assert losses[-1] < losses[0] / 2
+    chex.assert_tree_all_finite((params, statistics))
+    for path, mask in masks.items():
+        np.testing.assert_array_equal(js.state_dict(params)[path] != 0, mask)
