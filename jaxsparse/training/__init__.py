@@ -1,14 +1,24 @@
 """Optax transformations that keep weights sparse, and the methods that change their masks."""
 
+from jaxsparse.training.acdc import ACDC
+from jaxsparse.training.gradual import Gradual
 from jaxsparse.training.holders import MaskHolder, get_masks, set_masks
 from jaxsparse.training.method import Method, Snapshot
 from jaxsparse.training.metrics import mask_metrics
+from jaxsparse.training.regrowth import SET, RigL
+from jaxsparse.training.shardings import state_shardings
+from jaxsparse.training.ste import STE
 from jaxsparse.training.transforms import MaskUpdatesState, SparsifyState, mask_updates, sparsify
 
 __all__ = [
+    "ACDC",
+    "SET",
+    "STE",
+    "Gradual",
     "MaskHolder",
     "MaskUpdatesState",
     "Method",
+    "RigL",
     "Snapshot",
     "SparsifyState",
     "get_masks",
@@ -16,4 +26,5 @@ __all__ = [
     "mask_updates",
     "set_masks",
     "sparsify",
+    "state_shardings",
 ]

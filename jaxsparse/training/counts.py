@@ -13,7 +13,7 @@ import numpy as np
 
 _BITS = 16
 _BASE = 1 << _BITS
-_DIGITS = 6  # 96 bits hold every float64 share large enough to matter to an int32 count.
+_DIGITS = 6  # 96 bits hold every float64 share large enough to matter to a 32-bit count.
 
 
 def to_digits(shares: Sequence[float]) -> np.ndarray:
@@ -29,8 +29,8 @@ def to_digits(shares: Sequence[float]) -> np.ndarray:
 
 
 def share_of(digits: jax.Array, counts: jax.Array) -> jax.Array:
-    """`round(share * count)` for each int32 count, given the share's row of digits."""
-    high, low = jnp.divmod(counts.astype(jnp.uint32), _BASE)
+    """`round(share * count)` for each uint32 count, given the share's row of digits."""
+    high, low = jnp.divmod(counts, _BASE)
     whole, fraction = jnp.zeros_like(low), []
     for digit in digits:
         partial = digit * low + whole % _BASE
@@ -45,4 +45,4 @@ def share_of(digits: jax.Array, counts: jax.Array) -> jax.Array:
     exponent = 31 - jax.lax.clz(whole).astype(jnp.int32)
     tie = jnp.abs(above_half) <= jnp.ldexp(jnp.float32(1), exponent - 53 + _BITS * _DIGITS)
     round_up = jnp.where(tie, whole % 2 == 1, above_half > 0)
-    return whole.astype(jnp.int32) + round_up.astype(jnp.int32)
+    return whole + round_up.astype(jnp.uint32)

@@ -81,13 +81,22 @@ def set_masks(opt_state: Any, masks: Masks) -> Any:
     return jax.tree.structure(opt_state).unflatten(leaves)  # Back into their boxes.
 
 
+def holders_in(tree: Any) -> Iterator[MaskHolder]:
+    """The holders in `tree`, those inside other holders included."""
+    if _is_holder(tree):
+        yield tree
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: node is not tree and _is_holder(node)):
+        if node is not tree and _is_holder(node):
+            yield from holders_in(node)
+
+
 def visible(held: Mapping[str, Any]) -> dict[str, Stored]:
     """The masks whose leaves `optax.masked` or `optax.partition` does not hide."""
     return {path: mask for path, mask in held.items() if not isinstance(mask, optax.MaskedNode)}
 
 
 def _find_holders(opt_state: Any) -> list[MaskHolder]:
-    holders = list(_holders(_unbox(opt_state)))
+    holders = list(holders_in(_unbox(opt_state)))
     if not holders:
         raise ValueError(
             f"This {type(opt_state).__name__} holds no masks. Pass the state of an optimizer built "
@@ -95,15 +104,6 @@ def _find_holders(opt_state: Any) -> list[MaskHolder]:
             "state restored as plain dicts needs its types back: restore it with a target."
         )
     return holders
-
-
-def _holders(tree: Any) -> Iterator[MaskHolder]:
-    """The holders in `tree`, those inside other holders included."""
-    if _is_holder(tree):
-        yield tree
-    for node in jax.tree.leaves(tree, is_leaf=lambda node: node is not tree and _is_holder(node)):
-        if node is not tree and _is_holder(node):
-            yield from _holders(node)
 
 
 def _replace(tree: Any, masks: Masks) -> Any:

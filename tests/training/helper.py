@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import jaxsparse as js
+
 KERNEL = "Dense_0/kernel"
 
 
@@ -18,6 +20,18 @@ def make_masks(shape=(8, 6), seed=1):
     """Keeps a random half."""
     size = np.prod(shape)
     return {KERNEL: np.random.default_rng(seed).permutation(size).reshape(shape) < size // 2}
+
+
+def make_methods(masks=None, spec=js.NM(2, 4)):  # noqa: B008
+    """Each method, set to keep half the weights after six steps and to change masks on the way."""
+    masks = make_masks() if masks is None else masks
+    return {
+        "Gradual": js.Gradual(spec, begin=1, end=4, every=2),
+        "RigL": js.RigL(masks, end=8, every=2, drop=0.5),
+        "SET": js.SET(masks, end=8, every=2, drop=0.5, key=jax.random.key(0)),
+        "STE": js.STE(spec, decay=0.01),
+        "ACDC": js.ACDC(spec, begin=1, end=5, period=2),
+    }
 
 
 def kernel(params):

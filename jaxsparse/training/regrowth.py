@@ -1,0 +1,166 @@
+"""Methods that start sparse, and swap weak weights for new ones: RigL and SET."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxsparse.masks import scores
+from jaxsparse.masks.applying import Masks
+from jaxsparse.masks.scoring import leaf_key
+from jaxsparse.patterns.counting import count_true
+from jaxsparse.patterns.layout import extent, other_axes
+from jaxsparse.patterns.placement import freely_sharded
+from jaxsparse.patterns.selection import Ranking, keep_highest_each
+from jaxsparse.training.counts import share_of, to_digits
+from jaxsparse.training.fixed import Fixed
+from jaxsparse.training.method import Snapshot
+from jaxsparse.training.options import check_fraction, check_key, check_steps
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Regrowth(Fixed):
+    """The swap itself. A subclass says which pruned weights are the most promising."""
+
+    _: dataclasses.KW_ONLY
+    end: int
+    every: int = 100
+    drop: float = 0.3
+
+    regrown_wait: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_steps("end", self.end)
+        check_steps("every", self.every, least=1)
+        check_fraction("drop", self.drop)
+        if not self.masks:
+            raise ValueError(
+                f"{type(self).__name__} got no masks, so it would train a dense model. Make the "
+                "first ones with js.prune(params, spec)."
+            )
+
+    def due(self, step: jax.Array) -> jax.Array:
+        return (step > 0) & (step < self.end) & (step % self.every == 0)
+
+    def refresh(self, now: Snapshot) -> Masks:
+        masks, infos = now.masks, now.registry.describe_tree(now.params)
+        stacks = {path: infos[path].layout.stack_axes(mask.ndim) for path, mask in masks.items()}
+        digits = jnp.asarray(to_digits(self._shares()))[now.step // self.every]
+        rankings = []
+        for path, (stay, come) in _swap_counts(masks, stacks, digits).items():
+            mask, stack = masks[path], stacks[path]
+            rankings.append(Ranking(Partial(jnp.abs, now.weights[path]), stay, stack, mask))
+            rankings.append(Ranking(Partial(jnp.abs, self._promise(now, path)), come, stack, ~mask))
+        chosen = iter(keep_highest_each(rankings))
+        return {path: next(chosen) | next(chosen) for path in masks}
+
+    def _shares(self) -> list[float]:
+        end = max(self.end, 1)
+        steps = range(0, end, self.every)
+        return [float(self.drop) * (1 + math.cos(math.pi * step / end)) / 2 for step in steps]
+
+    def _promise(self, now: Snapshot, path: str) -> jax.Array:
+        """An array like the weight, largest in magnitude where weights should come in."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RigL(_Regrowth):
+    """Swaps each layer's smallest weights for the pruned ones with the largest gradient.
+
+    At each multiple t of `every` with 0 < t < `end`, the swapped share of a layer's kept weights is
+
+        drop · (1 + cos(π t / end)) / 2
+
+    (Evci et al., 2020, "Rigging the Lottery: Making All Tickets Winners"), or as many as the layer
+    has pruned, if those are fewer. Newcomers start at zero with fresh moments. Each layer's count
+    never changes. The swap is unstructured: it does not preserve N:M or blocks.
+
+    Attributes:
+        masks: The masks to start from, which settle each layer's count.
+        end: The step from which the masks stay as they are.
+        every: The steps between swaps.
+        drop: The share that is swapped at first.
+
+    Example:
+        >>> params, grads = {"w": jnp.array([2.0, 1, 0, 0])}, {"w": jnp.array([9.0, 0, 2, 1])}
+        >>> tx = js.sparsify(optax.sgd(0.01), js.RigL({"w": params["w"] != 0}, end=99, every=1))
+        >>> state, update = tx.init(params), jax.jit(tx.update)
+        >>> for _ in range(2):
+        ...     _, state = update(grads, state, params)
+        >>> js.get_masks(state)["w"].tolist()
+        [True, False, True, False]
+    """
+
+    def _promise(self, now: Snapshot, path: str) -> jax.Array:
+        grad, weight = now.grads[path], now.weights[path]
+        if grad.shape != weight.shape:
+            raise ValueError(
+                f"RigL ranks the gradient of {path!r}, but it has shape {grad.shape} and the weight "
+                f"{weight.shape}. Aggregate per-example gradients before sparsify, or use js.SET."
+            )
+        return grad
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SET(_Regrowth):
+    """Swaps each layer's smallest weights for pruned ones drawn at random.
+
+    Mocanu et al., 2018, "Scalable training of artificial neural networks with adaptive sparse
+    connectivity inspired by network science". The schedule and the other options are `RigL`'s.
+
+    Attributes:
+        key: Each swap of each leaf draws from its own key, folded from this one.
+
+    Example:
+        >>> masks = {"w": jnp.array([True, False, False])}
+        >>> js.SET(masks, end=1000, key=jax.random.key(0)).every
+        100
+    """
+
+    key: Any = dataclasses.field(kw_only=True, default=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_key(self.key, "SET grows weights at random, so it")
+
+    def _promise(self, now: Snapshot, path: str) -> jax.Array:
+        key = leaf_key(jax.random.fold_in(self.key, now.step), path)
+        return scores.random(now.weights[path], key=key)
+
+
+def _swap_counts(
+    masks: Masks, stacks: dict[str, tuple[int, ...]], digits: jax.Array
+) -> dict[str, tuple[jax.Array, jax.Array]]:
+    """How many weights stay and how many come in, in each layer of each leaf's stack."""
+    counts, sizes = [], []
+    for path, mask in masks.items():
+        size = extent(mask.shape, other_axes(mask.ndim, stacks[path]))
+        if size >= 2**32:
+            raise ValueError(
+                f"{path!r} is one layer of {size} weights, and a swap counts only up to 2³². "
+                "Register one of its axes as a stack, with js.Layout(stack=...)."
+            )
+        counts.append(_count_kept(mask, stacks[path]))
+        sizes.append(np.full(counts[-1].size, size, np.uint32))
+    # All layers in one vector, so that the arithmetic is compiled once.
+    kept = jnp.concatenate([count.ravel() for count in counts]).astype(jnp.uint32)
+    swapped = jnp.minimum(share_of(digits, kept), np.concatenate(sizes) - kept)
+    cuts = np.cumsum([count.size for count in counts])[:-1]
+    parts = zip(
+        masks, counts, jnp.split(kept - swapped, cuts), jnp.split(swapped, cuts), strict=True
+    )
+    return {
+        path: (stay.reshape(count.shape), come.reshape(count.shape))
+        for path, count, stay, come in parts
+    }
+
+
+@jax.jit(static_argnames="stack")
+def _count_kept(mask: jax.Array, stack: tuple[int, ...]) -> jax.Array:
+    return freely_sharded(lambda mask: count_true(mask, other_axes(mask.ndim, stack)), mask)
