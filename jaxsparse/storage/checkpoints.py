@@ -86,8 +86,7 @@ def load(
         raise ValueError("cast=True takes its dtypes from like=, which was not given.")
     with open_container(path, "safetensors") as container:
         manifest = _checkpoint_manifest(container)
-        tensors, store = read_tensors(manifest), Store(container)
-        masks = {name: store.mask(name) for name in store.names}
+        tensors, masks = read_tensors(manifest), Store(container).masks()
         needed = sum(array.nbytes for array in [*tensors.values(), *masks.values()])
         check_limit(container.path, "its dense tensors and masks", needed, max_bytes)
         if like is None:

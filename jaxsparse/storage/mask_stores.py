@@ -131,6 +131,10 @@ class Store:
         """An entry's shape, even if it is no mask."""
         return (self.mask(name) if self.manifest else self.container.arrays[name]).shape
 
+    def masks(self) -> dict[str, Stored]:
+        """Every mask."""
+        return {name: self.mask(name) for name in self.names}
+
     def mask(self, name: str) -> Stored:
         """A mask, of which nothing is read yet."""
         if self.manifest is not None:

@@ -1,0 +1,59 @@
+"""Magnitude pruning of tensors in files, with one of them in memory at a time."""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxsparse.cli.selection import Selection, on_device
+from jaxsparse.masks.making import make_masks
+from jaxsparse.masks.registry import Registry
+from jaxsparse.storage.streams import BOOL, Stored, as_unsigned, in_memory
+
+
+def masked(tensor: Stored, mask: Stored) -> Stored:
+    """A tensor with +0.0 outside its mask."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        return (as_unsigned(tensor.read(start, stop)) * mask.read(start, stop)).view(tensor.dtype)
+
+    return Stored(tensor.shape, tensor.dtype, read)
+
+
+class Pruner:
+    """Prunes a tensor when it is first read, and forgets it once its end has been."""
+
+    def __init__(self, tensors: Mapping[str, Stored], selection: Selection) -> None:
+        self._tensors = {name: tensors[name] for name in selection.layouts}
+        self._selection = selection
+        self._held: dict[str, tuple[Stored, Stored]] = {}
+
+    def masks(self) -> dict[str, Stored]:
+        """The masks of the selected tensors."""
+
+        def read(name: str, start: int, stop: int) -> np.ndarray:
+            return self._weight_and_mask(name, stop)[1].read(start, stop)
+
+        return {
+            name: Stored(tensor.shape, BOOL, functools.partial(read, name))
+            for name, tensor in self._tensors.items()
+        }
+
+    def tensors(self) -> dict[str, Stored]:
+        """The selected tensors, pruned."""
+
+        def read(name: str, start: int, stop: int) -> np.ndarray:
+            return masked(*self._weight_and_mask(name, stop)).read(start, stop)
+
+        return {
+            name: Stored(tensor.shape, tensor.dtype, functools.partial(read, name))
+            for name, tensor in self._tensors.items()
+        }
+
+    def _weight_and_mask(self, name: str, stop: int) -> tuple[Stored, Stored]:
+        if name not in self._held:
+            with on_device(self._tensors[name]) as weight:
+                rule = self._selection.rule(name)
+                mask = make_masks({name: weight}, rule, registry=Registry())[name]
+                self._held[name] = in_memory(name, weight), in_memory(name, mask)
+        return self._held.pop(name) if stop == self._tensors[name].size else self._held[name]
