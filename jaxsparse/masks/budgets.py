@@ -36,7 +36,7 @@ def total_units(targets: Sequence[Target]) -> tuple[int, int]:
 
 
 def pruned_counts(targets: Sequence[Target]) -> list[Any]:
-    """For each target of a uniform or an ERK rule, what its rankings lose: one count, or one each."""
+    """What the rankings of each target of a uniform or ERK rule lose: one count, or one each."""
     if targets[0].rule.spread == "uniform":
         return [round(_pattern(each).sparsity * units_of(each)[1]) for each in targets]
     counts = []

@@ -76,7 +76,7 @@ def make_plan(
         owners = dict.fromkeys(wanted, rule) | owners
     if not owners:
         raise ValueError(
-            f"The spec takes none of the leaves, so nothing would be pruned: {_reasons(left_dense)}. "
+            f"The spec takes none of the leaves and prunes nothing: {_reasons(left_dense)}. "
             "Name the weights with js.Rule(pattern, where=...), or add them to the registry."
         )
     targets, unfit = {}, {}

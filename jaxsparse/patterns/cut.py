@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jaxsparse.patterns.placement import on_mesh
 
 _WORTH_SAMPLING = 2**17
 
+ToKeys = Callable[[Any], jax.Array]
+
 
 class Cut(NamedTuple):
     """Keeps keys from `low` up before the place (`row`, `column`), and from `high` up after it."""
@@ -27,14 +29,21 @@ class Cut(NamedTuple):
     column: jax.Array
 
 
-def find_cut(keys: Callable[[], jax.Array], keep: Count, space: KeySpace) -> Cut:
-    """The cut that keeps the `keep` highest keys, in a few passes. `keys` runs once for each."""
-    first = keys()
-    if not on_mesh(first):
-        shape = _squarer(first.shape)
-        cut = _find_cut(lambda: keys().reshape(shape), keep, space)
-        return _in_shape(cut, shape, first.shape)
-    return _find_cut(keys, keep, space)
+def find_cut(to_keys: ToKeys, source: Any, keep: Count, space: KeySpace) -> Cut:
+    """The cut that keeps the `keep` highest of `to_keys(source)`, in a few passes over `source`."""
+    shape = jax.eval_shape(to_keys, source).shape
+    squarer = shape if on_mesh(source) else _squarer(shape)
+    cut = _find_cut(lambda source: to_keys(source).reshape(squarer), source, keep, space)
+    return _in_shape(cut, squarer, shape)
+
+
+def afresh(source: Any, arguments: Any) -> tuple[Any, Any]:
+    """Ties arrays to the arguments of one pass over them.
+
+    Otherwise the compiler computes their keys once and stores them, which takes as much memory as
+    the arrays themselves, and more time than all the passes that it saves.
+    """
+    return lax.optimization_barrier((source, arguments))
 
 
 def find_cut_by_bisection(keys: jax.Array, keep: Count, space: KeySpace) -> Cut:
@@ -59,15 +68,19 @@ def apply_cut(keys: jax.Array, cut: Cut) -> jax.Array:
     return keys >= jnp.where(_flat_index(keys.shape, columns) < end, cut.low, cut.high)
 
 
-def _find_cut(make_keys: Callable[[], jax.Array], keep: Count, space: KeySpace) -> Cut:
-    keys = make_keys()
+def _find_cut(to_keys: ToKeys, source: Any, keep: Count, space: KeySpace) -> Cut:
+    def probe(*bracket: jax.Array) -> threshold.Tally:
+        arrays, bracket = afresh(source, bracket)
+        return threshold.tally_rows(to_keys(arrays), *bracket)
+
+    keys = to_keys(source)
     columns = column_axes(keys.shape)
     rows = other_axes(keys.ndim, columns)
     sizes = jnp.full(keys.shape[: len(rows)], extent(keys.shape, columns), jnp.int32)
     # A strided sample would cross the devices of a mesh.
     sampled = keys.size >= _WORTH_SAMPLING and not on_mesh(keys)
     low, high = threshold.find_bracket(
-        lambda *bracket: threshold.tally_rows(make_keys(), *bracket),
+        probe,
         Count.of(sizes),
         keep,
         space,
@@ -75,6 +88,8 @@ def _find_cut(make_keys: Callable[[], jax.Array], keep: Count, space: KeySpace) 
     )
     # The entries left inside the bracket fill the remaining places, row by row.
     row, left = _fill(low.parts.minus(high.parts).wrapped, keep.minus(high.parts.sum()))
+    arrays, row = afresh(source, row)
+    keys = to_keys(arrays)
     if on_mesh(keys):
         in_row = _flat_index(keys.shape, rows) == row
         inside = count_true(in_row & (keys >= low.key) & (keys < high.key), rows)

@@ -47,7 +47,11 @@ def key_space(dtype: Any) -> KeySpace:
 
 
 def order_keys(scores: jax.Array, prior: jax.Array | None = None) -> jax.Array:
-    """The key of each score. It reads bits, since comparing floats may flush subnormals to zero."""
+    """The key of each score. It reads bits, since comparing floats may flush subnormals to zero.
+
+    Integer scores within three of their dtype's limit tie with each other, to leave keys for NaN
+    and for pruned entries.
+    """
     space = key_space(scores.dtype)
     scores = scores.astype(_ranked_dtype(scores.dtype))
     bits = lax.bitcast_convert_type(scores, jnp.dtype(f"int{8 * scores.dtype.itemsize}"))
@@ -55,9 +59,10 @@ def order_keys(scores: jax.Array, prior: jax.Array | None = None) -> jax.Array:
         size = bits.astype(space.dtype) & space.dtype(jnp.iinfo(bits.dtype).max)
         signed = lax.select(bits < 0, -size, size)
         keys = jnp.where(size > space.limit, space.dtype(-space.limit - 1), signed)
+    elif jnp.issubdtype(scores.dtype, jnp.unsignedinteger):
+        capped = jnp.minimum(scores, scores.dtype.type(2 * space.limit))
+        keys = lax.bitcast_convert_type(capped, space.dtype) - space.limit
     else:
-        if jnp.issubdtype(scores.dtype, jnp.unsignedinteger):
-            bits ^= space.dtype(np.iinfo(space.dtype).min)
         keys = jnp.clip(bits, -space.limit, space.limit)
     return keys if prior is None else jnp.where(prior, keys, space.pruned)
 

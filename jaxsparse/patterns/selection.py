@@ -109,7 +109,7 @@ def _find_cuts(ranking: Ranking) -> cut.Cut:
             return cut.Cut(*jnp.zeros(4, jnp.int32))
         if scores.size <= _SMALL:
             return cut.find_cut_by_bisection(ranking.order_keys(), ranking.keep, space)
-        return cut.find_cut(ranking.order_keys, ranking.keep, space)
+        return cut.find_cut(Ranking.order_keys, ranking, ranking.keep, space)
 
     slices = [scores.shape[axis] for axis in ranking.stack]
     keep = Count(*(jnp.broadcast_to(part, slices) for part in ranking.keep))
@@ -122,6 +122,7 @@ def _find_cuts(ranking: Ranking) -> cut.Cut:
 @jax.jit
 def _apply_cuts(ranking: Ranking, cuts: cut.Cut) -> jax.Array:
     def kept(ranking: Ranking, cuts: cut.Cut) -> jax.Array:
+        ranking, cuts = cut.afresh(ranking, cuts)
         apply = cut.apply_cut
         for depth, axis in reversed(list(enumerate(ranking.stack))):
             apply = jax.vmap(apply, (axis - depth, 0), axis - depth)
@@ -143,6 +144,7 @@ def _shares(rankings: list[Ranking], keep: Count) -> list[Count]:
 
     @jax.jit
     def tally_leaf(ranking: Ranking, *bracket: jax.Array) -> threshold.Tally:
+        ranking, bracket = cut.afresh(ranking, bracket)
         keys = order_keys(ranking.values().astype(dtype), ranking.prior)
         tally = threshold.tally_rows(keys, *bracket)
         return tally._replace(parts=jax.vmap(Count.sum)(tally.parts))

@@ -123,7 +123,7 @@ def _full_masks(n: int, m: int) -> np.ndarray:
 
 
 def _tiers(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Scores as a tier (±1 for infinities, far less for NaN) and a finite value that sums safely."""
+    """Scores as a tier (±1 for infinities, far less for NaN) and a value that sums safely."""
     scores = scores.astype(jnp.float64 if scores.dtype == jnp.float64 else jnp.float32)
     infinite = jnp.where(jnp.isinf(scores), jnp.sign(scores), 0)
     values = jnp.where(jnp.isfinite(scores), scores, 0) * 2.0 ** -(scores.size.bit_length() + 1)
