@@ -16,7 +16,7 @@ def check(args: argparse.Namespace) -> int:
         tensors = {name: checkpoint.tensors[name] for name in selection.layouts}
         with progress("Checking", sum(t.nbytes for t in tensors.values()), args.quiet) as advance:
             for name, tensor in tensors.items():
-                with on_device(tensor) as weight:
+                with on_device(tensor.load()) as weight:
                     if not selection.pattern.check(weight, selection.layouts[name]):
                         offenders[name] = 1 - density(weight)
                 advance(tensor.nbytes)

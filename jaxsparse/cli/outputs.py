@@ -49,9 +49,7 @@ def check_free(targets: Sequence[Path], inputs: Iterable[Path], force: bool) -> 
 
 def check_folder(folder: Path, targets: Sequence[Path], force: bool) -> None:
     """Refuses to mix a checkpoint with what a folder already holds."""
-    if not folder.is_dir():
-        return
-    if not force and any(folder.iterdir()):
+    if folder.is_dir() and not force and any(folder.iterdir()):
         raise ValueError(f"{folder} is not empty. To write into it all the same, add --force.")
     weights = [*folder.glob("model*.safetensors"), *folder.glob("*.safetensors.index.json")]
     if stale := sorted(path.name for path in set(weights) - set(targets)):
@@ -89,8 +87,8 @@ class Drafts:
 
     def copy(self, source: Path, target: Path) -> None:
         """Copies a file's content. Its permissions stay behind: a cache's files are read-only."""
-        with replacing(self.path(target)) as draft, draft.open("wb") as new, source.open("rb") as old:
-            shutil.copyfileobj(old, new)
+        with replacing(self.path(target)) as draft:
+            shutil.copyfile(source, draft)
 
     def real_name(self, filename: str) -> str:
         """The place that a draft stands for."""

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jaxsparse.cli.host_masks import magnitude_mask
 from jaxsparse.cli.selection import Selection, on_device
 from jaxsparse.masks.making import make_masks
 from jaxsparse.masks.registry import Registry
+from jaxsparse.masks.rules import Rule
 from jaxsparse.storage.streams import BOOL, Stored, as_unsigned, in_memory
+from jaxsparse.tree.selectors import exact
 
 
 def masked(tensor: Stored, mask: Stored) -> Stored:
@@ -52,8 +55,14 @@ class Pruner:
 
     def _weight_and_mask(self, name: str, stop: int) -> tuple[Stored, Stored]:
         if name not in self._held:
-            with on_device(self._tensors[name]) as weight:
-                rule = self._selection.rule(name)
-                mask = make_masks({name: weight}, rule, registry=Registry())[name]
-                self._held[name] = in_memory(name, weight), in_memory(name, mask)
+            weight = self._tensors[name].load()
+            self._held[name] = in_memory(name, weight), in_memory(name, self._mask(name, weight))
         return self._held.pop(name) if stop == self._tensors[name].size else self._held[name]
+
+    def _mask(self, name: str, weight: np.ndarray) -> np.ndarray:
+        pattern, layout = self._selection.pattern, self._selection.layouts[name]
+        if (mask := magnitude_mask(weight, pattern, layout)) is not None:
+            return mask
+        with on_device(weight) as array:
+            rule = Rule(pattern, where=exact(name), layout=layout)
+            return np.asarray(make_masks({name: array}, rule, registry=Registry())[name])

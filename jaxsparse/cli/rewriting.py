@@ -92,6 +92,8 @@ def _destination(
         return _Destination({source: output}, {})
     if output.suffix.lower() in (".safetensors", ".npz") and not output.is_dir():
         raise ValueError(f"{output} names a file, but the input is a folder. Name a folder.")
+    if masks and masks.resolve() == (output / "model.safetensors").resolve():
+        raise ValueError(f"--masks {masks} would be loaded in the place of the weights.")
     places = {path: output / path.relative_to(source) for path in outputs.files_in(source)}
     targets = [*places.values(), *filter(None, [masks])]
     outputs.check_free(targets, places, args.force)

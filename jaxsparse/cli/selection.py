@@ -18,7 +18,6 @@ from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Rule
 from jaxsparse.patterns import NM, Layout, Pattern
 from jaxsparse.patterns.ranked import needs_axes
-from jaxsparse.storage.streams import Stored
 from jaxsparse.tree.leaves import nearest
 from jaxsparse.tree.selectors import exact, match, segments
 
@@ -53,10 +52,6 @@ class Selection:
     layouts: dict[str, Layout]
     left_dense: dict[str, list[str]]
     remarks: list[str]
-
-    def rule(self, name: str) -> Rule:
-        """The rule for one tensor on its own."""
-        return Rule(self.pattern, where=exact(name), layout=self.layouts[name])
 
     def notes(self) -> list[str]:
         """Lines that say what was passed over or assumed."""
@@ -125,10 +120,10 @@ def pattern_name(pattern: Any) -> str:
 
 
 @contextlib.contextmanager
-def on_device(tensor: Stored) -> Iterator[jax.Array]:
-    """Loads a tensor. Inside the block, JAX does not narrow it."""
-    with jax.enable_x64(tensor.dtype == np.float64):
-        yield jax.device_put(tensor.load())
+def on_device(weight: np.ndarray) -> Iterator[jax.Array]:
+    """A weight as a JAX array. Inside the block, JAX does not narrow it."""
+    with jax.enable_x64(weight.dtype == np.float64):
+        yield jax.device_put(weight)
 
 
 def _reasons(

@@ -65,11 +65,12 @@ def plot_sparsity(
     """
     registry = registry_or_default(registry)
     leaves = flatten(tree, lambda node: isinstance(node, PackedMask))
-    masks = {path: _as_weight(leaf) for path, leaf in leaves.items() if _is_mask(leaf)}
+    only_masks = all(map(_is_mask, leaves.values()))
+    weights = {path: _as_weight(mask) for path, mask in leaves.items()} if only_masks else tree
     sketches = [
         sketch(path, np.asarray(unpack(leaves[path])) != 0, info)
-        for path, info in registry.describe_tree(masks or tree).items()
-        if masks or info.role != "other"
+        for path, info in registry.describe_tree(weights).items()
+        if only_masks or info.role != "other"
     ]
     return draw(sketches, file, pictures)
 

@@ -1,8 +1,12 @@
 """What the three kinds of file share."""
 
+import collections
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +17,8 @@ from jaxsparse.storage.streams import Stored, aligned_bytes
 
 RESERVED = "jaxsparse."
 """The start of every key, of an array or of metadata, that jaxsparse adds to a file."""
+
+_BATCH, _QUEUE = 2**24, 6
 
 _SIGNATURES = {
     b"SQLite format 3\0": "sqlite",
@@ -63,6 +69,29 @@ def bytes_at(path: Path, file: BinaryIO, offset: int) -> Callable[[int, int], np
         return data
 
     return read
+
+
+def write_behind(file: BinaryIO, chunks: Iterable[np.ndarray]) -> None:
+    """Writes chunks on a thread, so that the disk works while the next ones are made."""
+    sent = file.tell()
+
+    def write(chunk: np.ndarray) -> None:
+        nonlocal sent
+        file.write(chunk.data)
+        if sys.platform == "linux" and file.tell() - sent >= _BATCH:
+            # This starts the transfer, all of which would otherwise wait for the final sync.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(file.fileno(), sent, file.tell() - sent, os.POSIX_FADV_DONTNEED)
+            sent = file.tell()
+
+    pending: collections.deque[Future[None]] = collections.deque()
+    with ThreadPoolExecutor(1) as thread:
+        for chunk in chunks:
+            pending.append(thread.submit(write, chunk))
+            if len(pending) > _QUEUE:
+                pending.popleft().result()
+        for future in pending:
+            future.result()
 
 
 def parse_metadata(path: Path, value: Any) -> dict[str, str]:

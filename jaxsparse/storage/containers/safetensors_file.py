@@ -13,7 +13,13 @@ from typing import Any, BinaryIO
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.storage.containers.common import Container, bytes_at, parse_metadata, size_of
+from jaxsparse.storage.containers.common import (
+    Container,
+    bytes_at,
+    parse_metadata,
+    size_of,
+    write_behind,
+)
 from jaxsparse.storage.errors import (
     MAX_HEADER_BYTES,
     FileFormatError,
@@ -111,9 +117,7 @@ def write(
     origin = len(_header(entries, metadata()))
     with path.open("wb") as file:
         file.seek(origin)
-        for array in arrays.values():
-            for chunk in array.as_bytes():
-                file.write(chunk.data)
+        write_behind(file, (chunk for array in arrays.values() for chunk in array.as_bytes()))
         header = _header(entries, metadata())
         assert len(header) == origin
         file.seek(0)

@@ -1,0 +1,244 @@
+import json
+import tracemalloc
+from pathlib import Path
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+
+import jaxsparse as js
+from jaxsparse.cli import host_masks, terminal
+from jaxsparse.storage import streams
+from tests.cli.helpers import (
+    GPT2,
+    LLAMA,
+    LLAMA_WEIGHTS,
+    at_2_4,
+    keep_largest,
+    read_tensors,
+    snapshot,
+    tensors_of,
+    write_folder,
+)
+from tests.storage.helpers import KINDS, assert_same
+
+OUT = Path("out")
+GPT2_WEIGHTS = ["h.0.attn.c_attn.weight", "h.0.attn.c_proj.weight"]
+
+
+def test_a_sharded_folder(run, llama, monkeypatch):
+    monkeypatch.setattr(streams, "SLAB", 16)
+    Path("llama/tokenizer").mkdir()
+    Path("llama/tokenizer/vocab.txt").write_text("a b c")
+    Path("llama/pytorch_model.bin").write_text("dense")
+    Path("llama/.git").mkdir()
+    Path("llama/.git/HEAD").write_text("ref")
+    before = snapshot(Path("llama"))
+    result = run("prune llama --pattern 2:4 -o out")
+    assert_same(read_tensors(OUT), at_2_4(llama, LLAMA_WEIGHTS))
+    assert snapshot(Path("llama")) == before
+    copies = snapshot(OUT)
+    assert set(copies) == set(before) - {".git", ".git/HEAD"}
+    for name in copies:
+        if name.endswith(".safetensors"):
+            with safetensors.safe_open(OUT / name, "numpy") as file:
+                assert file.metadata() == {"format": "pt"}
+        else:
+            assert copies[name] == before[name]
+    for part in ("Pruned 3 tensors to 2:4", "embed_tokens", "lm_head", "pytorch_model.bin"):
+        assert part in result.out
+
+
+def test_a_folder_of_links_is_copied_as_files(run, llama):
+    Path("snapshot").mkdir()
+    for file in Path("llama").iterdir():
+        Path("snapshot", file.name).symlink_to(file.resolve())
+    run("prune snapshot --pattern 2:4 -o deep/er/out")
+    assert not any(file.is_symlink() for file in Path("deep/er/out").iterdir())
+    assert_same(read_tensors(Path("llama")), llama)
+
+
+@pytest.mark.parametrize("source", ["in.npz", "in.safetensors"])
+@pytest.mark.parametrize("target", ["out.npz", "out.safetensors"])
+@pytest.mark.parametrize("pattern", ["0.9", "90%"])
+def test_single_files(run, source, target, pattern):
+    tensors = tensors_of({"Dense_0/kernel": (10, 7), "Dense_0/bias": (7,)})
+    tensors |= {"step": np.array(3), "empty": np.zeros((0, 2), "f2")}
+    np.savez("in.npz", **tensors)
+    safetensors.numpy.save_file(tensors, "in.safetensors")
+    run(f"prune {source} --pattern {pattern} -o {target}")
+    kernel = keep_largest(tensors["Dense_0/kernel"].ravel(), 7, 70, 0).reshape(10, 7)
+    assert_same(read_tensors(Path(target)), tensors | {"Dense_0/kernel": kernel})
+
+
+def test_what_else_an_npz_holds_is_kept(run):
+    tensors = tensors_of({"a/kernel": (8, 3)}, "bfloat16") | {"names": np.array(["a", "bc"])}
+    np.savez("in.npz", **tensors)
+    run("prune in.npz --pattern 2:4 -o out.npz")
+    found = read_tensors(Path("out.npz"))
+    found["a/kernel"] = found["a/kernel"].view("bfloat16")
+    assert_same(found, at_2_4(tensors, ["a/kernel"], axis=0))
+
+
+def test_convolutions_odd_shapes_and_dtypes(run):
+    shapes = {"stem.weight": (4, 3, 3, 3), "conv.weight": (4, 8, 3, 3), "odd.weight": (3, 7)}
+    tensors = tensors_of(shapes | {"fc.weight": (4, 8)})
+    tensors["wide.weight"] = 1 + np.arange(6.0)[None] * 1e-12
+    tensors["int.weight"] = np.ones((4, 8), np.int8)
+    write_folder(Path("in"), tensors)
+    result = run("prune in --pattern 2:4 -o out")
+    assert_same(read_tensors(OUT), at_2_4(tensors, ["conv.weight", "odd.weight", "wide.weight"]))
+    for line in ("fewer than m=4): stem.weight", "--head): fc.weight", "floating): int.weight"):
+        assert line in result.out
+
+
+def test_float8(run):
+    weight = tensors_of({"w": (4, 8)}, "float8_e4m3fn")["w"]
+    js.save("in.safetensors", {"a.weight": weight}, {})
+    run("prune in.safetensors --pattern 2:4 --compress -o out.safetensors")
+    assert_same(js.load("out.safetensors")[0], {"a.weight": keep_largest(weight, 2, 4, 1)})
+
+
+@pytest.mark.parametrize(
+    ("options", "taken"),
+    [
+        ("--where mlp", ["mlp"]),
+        ("--where layers.0 --exclude '*_attn'", [".0.mlp"]),
+        ("--exclude q_proj layers.10", [".0.mlp"]),
+        ("--where q_proj --where lm_head", ["q_proj", "lm_head"]),
+        ("--head", ["proj", "lm_head"]),
+        ("--embeddings --exclude layers", ["embed"]),
+    ],
+)
+def test_selection(run, llama, options, taken):
+    run(f"prune llama --pattern 2:4 -o out {options}")
+    found = read_tensors(OUT)
+    changed = {name for name in llama if found[name].tobytes() != llama[name].tobytes()}
+    assert changed == {name for name in LLAMA if any(part in name for part in taken)}
+
+
+class TestLayouts:
+    @pytest.mark.parametrize("path", ["in -o out", "in/model.safetensors -o out/model.safetensors"])
+    @pytest.mark.parametrize(("model", "axis"), [("gpt2", 0), ("gpt_bigcode", 1)])
+    def test_from_the_config(self, run, path, model, axis):
+        write_folder(Path("in"), tensors_of(GPT2), {"model_type": model})
+        run(f"prune {path} --pattern 2:4")
+        assert_same(read_tensors(OUT), at_2_4(tensors_of(GPT2), GPT2_WEIGHTS, axis))
+
+    def test_from_a_section_of_the_config(self, run):
+        tensors = {f"decoder.{name}": tensor for name, tensor in tensors_of(GPT2).items()}
+        config = {"model_type": "vision-encoder-decoder", "decoder": {"model_type": "gpt2"}}
+        write_folder(Path("in"), tensors, config)
+        run("prune in --pattern 2:4 -o out")
+        assert_same(read_tensors(OUT), at_2_4(tensors, [f"decoder.{n}" for n in GPT2_WEIGHTS], 0))
+
+    @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+    def test_json_as_windows_saves_it(self, run, encoding):
+        write_folder(Path("in"), tensors_of(GPT2), {"model_type": "gpt2"}, shards=2)
+        for file in Path("in").glob("*.json"):
+            text = json.dumps(json.loads(file.read_text()), indent=1)
+            file.write_text(text, encoding=encoding, newline="\r\n")
+        run("prune in --pattern 2:4 -o out")
+        assert_same(read_tensors(OUT), at_2_4(tensors_of(GPT2), GPT2_WEIGHTS, 0))
+
+    @pytest.mark.parametrize("config", [None, {"model_type": "new"}, {"model_type": ["gpt2"]}])
+    def test_are_never_guessed(self, run, refused, config):
+        write_folder(Path("in"), tensors_of(GPT2), config)
+        message = refused("prune in --pattern 2:4 -o out")
+        assert all(part in message for part in ("c_attn", "config.json", "--layout"))
+        run("prune in --pattern 50% -o unstructured")
+        run("prune in --pattern 2:4 -o out --layout 'c_*=in,out'")
+        assert_same(read_tensors(OUT), at_2_4(tensors_of(GPT2), GPT2_WEIGHTS, 0))
+
+    def test_of_unusual_names(self, run, refused):
+        tensors = tensors_of({"experts.w1": (2, 4, 8), "a.weight": (4, 8)})
+        tensors["experts.w1"][1] *= 100
+        write_folder(Path("in"), tensors)
+        assert "unknown name, see --layout): experts.w1" in run("prune in --pattern 2:4 -o a").out
+        assert "--layout" in refused("prune in --pattern 2:4 -o out --where w1")
+        run("prune in --pattern 75% -o out --layout w1=stack,out,in")
+        assert np.count_nonzero(read_tensors(OUT)["experts.w1"], axis=(1, 2)).tolist() == [8, 8]
+
+
+@pytest.mark.parametrize("place", [*(f"masks.{kind}" for kind in KINDS), "out/m/masks.npz"])
+def test_masks_are_saved(run, llama, place):
+    run(f"prune llama --pattern 2:4 -o out --masks {place}")
+    expected = at_2_4(llama, LLAMA_WEIGHTS)
+    assert_same(read_tensors(OUT), expected)
+    assert_same(js.load_masks(place), {name: expected[name] != 0 for name in LLAMA_WEIGHTS})
+
+
+def test_compress_and_back(run, refused, llama):
+    run("prune llama --pattern 2:4 -o plain")
+    run("prune llama --pattern 2:4 -o small --compress")
+    assert set(snapshot(Path("small"))) == set(snapshot(Path("llama")))
+    assert read_tensors(Path("small"))[LLAMA_WEIGHTS[0]].shape == (32,)
+    run("check small --pattern 2:4")
+    run("decompress small -o out")
+    assert_same(read_tensors(OUT), read_tensors(Path("plain")))
+    with safetensors.safe_open(next(OUT.glob("*.safetensors")), "numpy") as file:
+        assert file.metadata() == {"format": "pt"}
+    assert "not compressed" in refused("decompress plain -o again")
+    run("prune small --pattern 1:4 --where q_proj --compress -o smaller")
+    masks = {k: v for f in Path("smaller").glob("*.safetensors") for k, v in js.load(f)[1].items()}
+    assert [masks[name].mean() for name in LLAMA_WEIGHTS] == [0.25, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("options", ["2:4", "90% --compress --masks m.sqlite"])
+def test_memory_follows_the_largest_tensor(run, options):
+    weight = tensors_of({"w": (512, 512)})["w"]
+    write_folder(Path("in"), {f"layers.{i}.weight": weight for i in range(40)})
+    tracemalloc.start()
+    try:
+        run(f"prune in -o out --pattern {options}")
+        assert tracemalloc.get_traced_memory()[1] < 12 * weight.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_progress(run, llama, monkeypatch):
+    monkeypatch.setattr(terminal, "LOG_SECONDS", 0)
+    assert run("prune llama --pattern 2:4 -o a").err.endswith("Writing: 100%\n")
+    assert run("prune llama --pattern 2:4 -o b --quiet").err == ""
+    monkeypatch.setenv("TTY_INTERACTIVE", "1")
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    bar = run("prune llama --pattern 2:4 -o c").err
+    assert all(part in bar for part in ("Writing", "━", "100%"))
+
+
+class TestHostMasks:
+    VALUES = (0.0, -0.0, 1.0, -1.0, 2.5, -3.0, 1e-40, -2e-40, 6e-8, np.inf, -np.inf)
+
+    @hypothesis.settings(max_examples=100)
+    @hypothesis.given(
+        dtype=st.sampled_from(["bfloat16", "float16", "float32", "float64"]),
+        m=st.sampled_from([1, 2, 3, 4, 8, 32]),
+        axis=st.integers(0, 2),
+        share=st.floats(0, 0.95),
+        seed=st.integers(0, 99),
+    )
+    def test_against_a_stable_sort(self, dtype, m, axis, share, seed):
+        shape = [3, 5]
+        shape.insert(axis, 2 * m)
+        weight = np.random.default_rng(seed).choice(self.VALUES[2:], shape).astype(dtype)
+        n, keep = max(1, round(share * m)), weight.size - round(share * weight.size)
+        layout = js.Layout(axis, (axis + 1) % 3)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(host_masks, "_IN_CACHE", 24)
+            groups = host_masks.magnitude_mask(weight, js.NM(n, m), layout)
+            ranked = host_masks.magnitude_mask(weight, js.Unstructured(share), layout)
+        assert (groups.sum(), ranked.sum()) == (weight.size // m * n, keep)
+        assert np.array_equal(np.where(groups, weight, 0), keep_largest(weight, n, m, axis))
+        expected = keep_largest(weight.ravel(), keep, weight.size, 0)
+        assert np.array_equal(np.where(ranked, weight, 0).ravel(), expected)
+
+    @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+    @pytest.mark.parametrize("pattern", [js.NM(2, 4), js.Unstructured(0.1)], ids=str)
+    def test_against_the_library(self, dtype, pattern):
+        weight = np.random.default_rng(0).choice(self.VALUES, (32, 16)).astype(dtype)
+        expected = js.make_masks({"kernel": weight}, pattern)["kernel"]
+        assert np.array_equal(host_masks.magnitude_mask(weight, pattern, js.Layout()), expected)
