@@ -101,7 +101,7 @@ class RigL(_Regrowth):
         grad, weight = now.grads[path], now.weights[path]
         if grad.shape != weight.shape:
             raise ValueError(
-                f"RigL ranks the gradient of {path!r}, but it has shape {grad.shape} and the weight "
+                f"RigL ranks the gradient of {path!r}, but it has shape {grad.shape}, not "
                 f"{weight.shape}. Aggregate per-example gradients before sparsify, or use js.SET."
             )
         return grad

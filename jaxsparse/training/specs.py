@@ -29,7 +29,7 @@ def dense_masks(params: Any, spec: Spec, registry: Registry) -> Masks:
 
 
 def plan_again(now: Snapshot, spec: Spec) -> Plan:
-    """The plan that `init` made. It follows from paths and shapes, so the state need not hold it."""
+    """The plan that `init` made. It follows from paths and shapes, so no state holds it."""
     plan = make_plan(now.params, spec, now.registry, warn=False)
     if differing := sorted(plan.targets.keys() ^ now.stored.keys()):
         raise ValueError(

@@ -77,7 +77,7 @@ class STE(Method):
         updates = optimize(dense, grads, {})
         trained = {path: (w + updates[path]).astype(w.dtype) for path, w in dense.items()}
         masks = plan_masks(plan_again(now, self.spec), trained, grads=now.grads, key=self.key)
-        # The difference is exactly zero or exactly the dense weight, so nothing is lost to rounding.
+        # The difference is exactly zero or exactly the dense weight, so it adds no rounding.
         moves = {path: (dense[path] - w) + updates[path] for path, w in now.weights.items()}
         return Outcome(confine(moves, now.weights, masks), now.store(masks), trained)
 
