@@ -16,8 +16,7 @@ from jaxsparse.embedding.table_masks import MaskSource, check_source, hold_masks
 from jaxsparse.embedding.tables import full_beside, row_shape
 from jaxsparse.embedding.updates import is_rows
 from jaxsparse.training.holders import visible
-from jaxsparse.training.transforms import _STAND_IN as STAND_IN
-from jaxsparse.training.transforms import _is_placeholder as is_placeholder
+from jaxsparse.training.placeholders import STAND_IN, is_placeholder
 from jaxsparse.tree.dtypes import is_floating
 from jaxsparse.tree.leaves import PyTree, flatten, map_leaves, replace_leaves
 from jaxsparse.tree.selectors import Selector, match, selected_paths

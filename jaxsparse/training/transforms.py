@@ -14,6 +14,7 @@ from jaxsparse.training.fixed import Fixed
 from jaxsparse.training.holders import visible
 from jaxsparse.training.method import Arrays, Method, Snapshot, confine
 from jaxsparse.training.moments import forget_pruned, place_moments
+from jaxsparse.training.placeholders import STAND_IN, is_placeholder
 from jaxsparse.training.stored import store
 from jaxsparse.tree.leaves import flatten, replace_leaves
 
@@ -90,8 +91,8 @@ def sparsify(
 
     def init(params: optax.Params) -> SparsifyState:
         step = jnp.zeros((), jnp.int32)
-        if _is_placeholder(params):
-            memory = None if method.init_memory({}) is None else _STAND_IN
+        if is_placeholder(params):
+            memory = None if method.init_memory({}) is None else STAND_IN
             return SparsifyState(step, _mask_stand_ins(method), memory, optimizer.init(params))
         held = _hold(method.init_masks(params, known), params, packed)
         weights = _masked_leaves(params, visible(held), "params")
@@ -151,7 +152,7 @@ def mask_updates(masks: Masks, *, packed: bool = False) -> optax.GradientTransfo
     fixed = Fixed(masks)
 
     def init(params: optax.Params) -> MaskUpdatesState:
-        if _is_placeholder(params):
+        if is_placeholder(params):
             return MaskUpdatesState(_mask_stand_ins(fixed))
         return MaskUpdatesState(_hold(fixed.masks, params, packed))
 
@@ -216,16 +217,5 @@ def _masked_leaves(tree: Any, masks: Mapping[str, Any], name: str) -> Arrays:
     return {path: jnp.asarray(leaves[path]) for path in masks}
 
 
-_STAND_IN = False
-"""For `optax.tree_map_params`: a leaf, so that what stands in its place counts as no parameter."""
-
-
-def _is_placeholder(params: Any) -> bool:
-    """Whether `optax.tree_map_params` is asking where the state keeps its copies of the params."""
-    builtin = params is None or isinstance(params, Mapping | tuple | list)
-    treedef = jax.tree.structure(params)
-    return not builtin and treedef.num_leaves == 0 and treedef.num_nodes == 1
-
-
 def _mask_stand_ins(method: Method) -> Any:
-    return dict.fromkeys(method.masks, _STAND_IN) if isinstance(method, Fixed) else _STAND_IN
+    return dict.fromkeys(method.masks, STAND_IN) if isinstance(method, Fixed) else STAND_IN
