@@ -13,8 +13,9 @@ from jaxsparse.embedding.tables import replicate
 from jaxsparse.graph.dead_code import drop_dead_code
 from jaxsparse.graph.program import Program, Value, read
 from jaxsparse.graph.tracing import Traced, trace
+from jaxsparse.patterns.placement import is_traced, on_mesh
 from jaxsparse.tree.dtypes import is_floating
-from jaxsparse.tree.leaves import PyTree, flatten, map_leaves
+from jaxsparse.tree.leaves import PyTree, map_leaves
 from jaxsparse.tree.selectors import Selector, match, selected_paths
 
 
@@ -49,17 +50,26 @@ def value_and_grad(
     @functools.wraps(fn)
     def with_gradients(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
         traced = trace(lambda params: fn(params, *args, **kwargs), params, inline={"jit"})
-        leaves = flatten(params)
         inputs = _table_inputs(traced, selected_paths(params, is_table, "tables"))
-        lookups = find_lookups(traced.program, inputs)
-        known = _run_lookups(traced.program, traced.arrays(params), lookups)
-        result, grads, row_grads = _differentiate(traced, known, inputs, lookups, has_aux)
-        for path in inputs:
-            found = [(each, row_grads[each]) for each in lookups if each.path == path]
-            grads[path] = _collect(traced.program, known, found, leaves[path])
+        arrays, run = traced.arrays(params), functools.partial(_run, traced, inputs, has_aux)
+        # Outside `jit`, an operation on the ids alone would not find the devices of the mesh.
+        result, grads = (jax.jit(run) if on_mesh(arrays) and not is_traced(arrays) else run)(arrays)
         return result, map_leaves(lambda path, _: grads.get(path), params)
 
     return with_gradients
+
+
+def _run(
+    traced: Traced, tables: Mapping[str, Value], has_aux: bool, arrays: Sequence[Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The function's result, and the gradients by path."""
+    lookups = find_lookups(traced.program, tables)
+    known = _run_lookups(traced.program, arrays, lookups)
+    result, grads, row_grads = _differentiate(traced, known, tables, lookups, has_aux)
+    for path, table in tables.items():
+        found = [(each, row_grads[each]) for each in lookups if each.path == path]
+        grads[path] = _collect(traced.program, known, found, known[table])
+    return result, grads
 
 
 def _table_inputs(traced: Traced, paths: Sequence[str]) -> dict[str, Value]:
@@ -129,9 +139,9 @@ def _collect(
 ) -> RowGrad:
     """Joins the gradients of a table's lookups, of which there may be none."""
     row = table.shape[1:]
-    parts = (
-        [RowGrad(jnp.zeros(0, jnp.int32), jnp.zeros((0, *row), table.dtype))] if not found else []
-    )
+    if not found:
+        return RowGrad(jnp.zeros(0, jnp.int32), jnp.zeros((0, *row), table.dtype))
+    parts = []
     for lookup, grad in found:
         ids = replicate(as_ids(lookup.ids(program, known), "The ids"), table)
         ids = (ids if lookup.id_column is None else ids[..., lookup.id_column]).ravel()

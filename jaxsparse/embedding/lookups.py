@@ -49,7 +49,7 @@ class Lookup:
         if self.op.name == "dynamic_slice" and (count := params["slice_sizes"][0]) != 1:
             (start,) = read(known, self.op.inputs[1:2])
             return jnp.clip(start, 0, table.shape[0] - count) + jnp.arange(count)
-        return _before_wrapping(self.op.inputs[1], table.shape[0], program, known)
+        return _as_given(self.op.inputs[1], table.shape[0], program, known)
 
     @property
     def id_column(self) -> int | None:
@@ -112,15 +112,21 @@ def _refusal(path: str, op: Op) -> str:
     )
 
 
-def _before_wrapping(ids: Value, rows: int, program: Program, known: Mapping[Value, Any]) -> Any:
-    """Undoes NumPy indexing's `where(ids < 0, ids + rows, ids)`: padding must not train a row."""
+def _as_given(ids: Value, rows: int | None, program: Program, known: Mapping[Value, Any]) -> Any:
+    """Undoes the two steps of indexing that can turn an id outside the table into a row.
+
+    They are `where(ids < 0, ids + rows, ids)`, undone once, and cutting 64 bits to 32.
+    """
     op = program.producers.get(ids)
     if op is not None and op.name in _SAME_ELEMENTS:
-        return op.bind(*(_before_wrapping(each, rows, program, known) for each in op.inputs))[0]
-    if op is not None and op.name == "select_n" and len(op.inputs) == 3:
+        operands = [_as_given(each, rows, program, known) for each in op.inputs]
+        if ids.dtype == np.int32 and op.inputs[0].dtype in (np.int64, np.uint64):
+            operands = [operands[0].astype(np.int64).clip(-1, np.iinfo(np.int32).max)]
+        return op.bind(*operands)[0]
+    if op is not None and op.name == "select_n" and len(op.inputs) == 3 and rows is not None:
         negative, given, wrapped = op.inputs
         if _is(negative, "lt", given, 0, program) and _is(wrapped, "add", given, rows, program):
-            ids = given
+            return _as_given(given, None, program, known)
     return read(known, [ids])[0]
 
 

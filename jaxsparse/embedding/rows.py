@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxsparse.embedding.tables import per_row, read_rows, replicate
+from jaxsparse.embedding.tables import read_rows
 
 
 class RowGrad(NamedTuple):
@@ -44,7 +43,8 @@ def lookup(table: jax.Array, ids: jax.Array, *, padding_id: int | None = None) -
 
 @jax.jit
 def _lookup(table: jax.Array, ids: jax.Array, padding_id: Any) -> jax.Array:
-    rows = read_rows(table, mark_padding(ids, padding_id))
+    # Indexing cuts 64-bit ids to 32 bits, which could turn one out of range into a row.
+    rows = read_rows(table, mark_padding(ids, padding_id).clip(-1, len(table)))
     split = jax.typeof(ids).sharding
     if any(split.spec):  # Explicit axes: the rows belong where their ids are.
         return jax.sharding.reshard(rows, split)
@@ -83,57 +83,6 @@ def checked(grad: RowGrad, shape: tuple[int, ...], path: str) -> RowGrad:
             f"{ids.shape + shape[1:]}: one row for each id."
         )
     return RowGrad(ids, values)
-
-
-class Runs(NamedTuple):
-    """A `RowGrad` sorted by id, so that the repeats of each id form a run, in their given order.
-
-    Attributes:
-        ids: Flat and rising. Every id outside the table has become the number of rows.
-        values: The row of each id.
-        first: Whether each entry starts its run.
-        last: Whether each entry ends its run.
-    """
-
-    ids: jax.Array
-    values: jax.Array
-    first: jax.Array
-    last: jax.Array
-
-    @property
-    def unique_ids(self) -> jax.Array:
-        """Each id at the end of its run, and -1 elsewhere."""
-        return jnp.where(self.last, self.ids, -1)
-
-    def total(self, values: jax.Array) -> jax.Array:
-        """The sum of each run's values at its end, and zero elsewhere."""
-        size = len(self.ids)
-        ends = lax.cummin(jnp.where(self.last, jnp.arange(size), size), reverse=True)
-        return jax.ops.segment_sum(values, ends, size, indices_are_sorted=True)
-
-    def running_total(self, values: jax.Array) -> jax.Array:
-        """A cumulative sum within each run. A difference of global sums would cancel."""
-
-        def join(left: tuple, right: tuple) -> tuple:
-            restarts = per_row(right[0], values.ndim)
-            return left[0] | right[0], jnp.where(restarts, right[1], left[1] + right[1])
-
-        return lax.associative_scan(join, (self.first, values))[1]
-
-
-def sort_into_runs(grad: RowGrad, table: jax.Array) -> Runs:
-    """Sorts a gradient for `table` or its accumulator, and widens its values to float32 or more."""
-    rows, row = table.shape[0], grad.values.shape[grad.ids.ndim :]
-    ids = replicate(grad.ids, table).ravel()
-    values = replicate(grad.values, table).reshape(len(ids), *row)
-    values = values.astype(wide_dtype(table))
-    if not len(ids):
-        ids, values = jnp.full(1, -1), jnp.zeros((1, *row), values.dtype)
-    ids = jnp.where((ids >= 0) & (ids < rows), ids, rows)
-    ids, order = lax.sort_key_val(ids, jnp.arange(len(ids)), is_stable=True)
-    changes, edge = ids[1:] != ids[:-1], jnp.ones(1, bool)
-    first, last = jnp.concatenate([edge, changes]), jnp.concatenate([changes, edge])
-    return Runs(ids, values[order], first, last)
 
 
 def wide_dtype(array: Any) -> np.dtype:

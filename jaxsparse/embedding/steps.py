@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 
-from jaxsparse.embedding.rows import RowGrad, Runs, mark_padding, sort_into_runs
+from jaxsparse.embedding.rows import RowGrad, mark_padding
+from jaxsparse.embedding.runs import Runs, find_runs
 from jaxsparse.embedding.table_masks import kept_in_rows, sweep, zero_outside
 from jaxsparse.embedding.tables import per_row, read_rows, write_rows
 from jaxsparse.embedding.updates import RowUpdate
@@ -74,19 +75,23 @@ def row_step(
 ) -> tuple[RowUpdate, jax.Array, jax.Array]:
     """Returns the update, the new accumulator, and the number of ids that were out of range."""
     grad = grad._replace(ids=mark_padding(grad.ids, settings.padding_id))
-    runs = sort_into_runs(grad, accumulator)
-    keep = None if mask is None else kept_in_rows(mask, runs.ids)
-    runs = runs._replace(values=_drop_pruned_nan(runs.values, keep))
-    h, w = read_rows(accumulator, runs.ids), None
+    runs = find_runs(grad, accumulator)
+    if settings.dedup is None:
+        runs = runs.in_order()
+        ids, g = runs.ids, runs.values
+    else:
+        ids, g = runs.unique_ids, _merged(runs, settings.dedup)
+    keep = None if mask is None else kept_in_rows(mask, ids)
+    g, h, w = _drop_pruned_nan(g, keep), read_rows(accumulator, ids), None
     if settings.weight_decay is not None and table is not None:
-        w = zero_outside(read_rows(table, runs.ids).astype(h.dtype), keep)
+        w = zero_outside(read_rows(table, ids).astype(h.dtype), keep)
 
     if settings.dedup is not None:
-        update, h = _advance(settings, _merged(runs, settings.dedup), w, h, keep)
+        update, h = _advance(settings, g, w, h, keep)
     elif w is None:
-        update, h = _in_turn_at_once(settings, runs, h, keep)
+        update, h = _in_turn_at_once(settings, runs._replace(values=g), h, keep)
     else:
-        update, h = _in_turn(settings, runs, w, h, keep)
+        update, h = _in_turn(settings, runs._replace(values=g), w, h, keep)
     ids = runs.unique_ids
     accumulator = write_rows(accumulator, ids, h)
     if mask is not None and h.shape == update.shape:  # A row's own accumulator is never reset.

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import optax
 
-from jaxsparse.embedding.rows import RowGrad, as_ids, checked, sort_into_runs
+from jaxsparse.embedding.rows import RowGrad, as_ids, checked
+from jaxsparse.embedding.runs import find_runs
 from jaxsparse.embedding.table_masks import kept_in_rows, sweep, zero_outside
 from jaxsparse.embedding.tables import read_rows, write_rows
 from jaxsparse.masks.packing import PackedMask
@@ -76,7 +77,7 @@ def is_rows(node: Any) -> bool:
 
 @jax.jit
 def _merge(table: jax.Array, update: RowGrad) -> RowUpdate:
-    runs = sort_into_runs(update, table)
+    runs = find_runs(update, table)
     return RowUpdate(runs.unique_ids, runs.total(runs.values))
 
 

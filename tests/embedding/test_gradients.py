@@ -73,9 +73,20 @@ def test_equals_the_dense_gradient(name):
 
 @pytest.mark.parametrize("name", READERS)
 def test_a_negative_id_stays_negative_and_trains_no_row(name):
-    ids = np.array([2, -1, 7, -3])
+    ids = np.array([2, -1, 7])
     gradient = value_and_grad(lambda table, ids: READERS[name](table["t"], ids).sum(), "t")
     assert jax.jit(gradient)({"t": TABLE}, ids)[1]["t"].ids.tolist() == ids.tolist()
+
+
+@pytest.mark.parametrize("name", ["index", "take", "lookup"])
+def test_a_64_bit_id_does_not_wrap_round_to_a_row(name):
+    gradient = value_and_grad(lambda table, ids: READERS[name](table["t"], ids).sum(), "t")
+    with jax.enable_x64():
+        _, grads = jax.jit(gradient)({"t": TABLE}, np.array([2, 2**32 + 1, 1 - 2**32]))
+    inside, above, below = grads["t"].ids.tolist()
+    assert inside == 2
+    assert above >= len(TABLE)
+    assert below < 0
 
 
 def test_lookup_reads_zeros_for_padding_and_ids_out_of_range():

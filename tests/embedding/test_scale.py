@@ -133,3 +133,22 @@ def test_sharded_dense_leaves_and_rows_that_split_a_byte(kind):
     for path, oracle in (("t", rows), ("w", dense)):
         assert_close(params[path], oracle.w)
         assert params[path].sharding.is_equivalent_to(NamedSharding(mesh, P("x")), 2)
+
+
+def test_row_gradients_of_a_sharded_table_outside_jit():
+    table, ids = normal(8, 2), np.array([7, 0])
+    by_row = NamedSharding(jax.make_mesh((4,), ("x",)), P("x"))
+    _, grads = value_and_grad(squares, "t")({"t": jax.device_put(table, by_row)}, ids)
+    np.testing.assert_array_equal(grads["t"].values, table[ids])
+
+
+def test_row_gradients_are_local_inside_shard_map():
+    table, ids = normal(8, 2), np.array([7, 0, 0, 3])
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(AxisType.Auto,))
+    gradient = jax.shard_map(
+        lambda *args: value_and_grad(indexed, "t")(*args)[1]["t"],
+        mesh=mesh,
+        in_specs=(P(), P("x")),
+        out_specs=P("x"),
+    )
+    np.testing.assert_array_equal(jax.jit(gradient)({"t": table}, ids).values, table[ids])
