@@ -1,0 +1,102 @@
+"""A step of row-sparse Adagrad: against table size, a dense gradient, and PyTorch.
+
+PyTorch runs in the interpreter that `TORCH_PYTHON` names, by default this one. The tables take
+about 7 GB of memory.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxsparse as js
+from benchmarks import harness
+from jaxsparse.masks.packing import PackedMask
+
+COLUMNS, BATCH, STEPS = 64, 4096, 201
+SMALL, LARGE = 1_000_000, 10_000_000
+
+
+class Trainer:
+    """Each call takes one donated step, on ids that no earlier step had."""
+
+    def __init__(self, tx: optax.GradientTransformation, rows: int, *, dense: bool = False) -> None:
+        rng = np.random.default_rng(0)
+        values = jnp.asarray(rng.standard_normal((BATCH, COLUMNS), dtype=np.float32))
+        batches = [jnp.asarray(ids) for ids in rng.integers(rows, size=(STEPS + 1, BATCH))]
+
+        def step(params: dict, state: optax.OptState, ids: jax.Array, values: jax.Array) -> tuple:
+            grad = js.embedding.RowGrad(ids, values)
+            if dense:
+                grad = jnp.zeros_like(params["table"]).at[ids].add(values)
+            updates, state = tx.update({"table": grad}, state, params)
+            return js.embedding.apply_updates(params, updates), state
+
+        params = {"table": jnp.ones((rows, COLUMNS))}
+        self.carried, self.batches, self.values = (params, tx.init(params)), iter(batches), values
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*self.carried, batches[0], values)
+        self.step = lowered.compile()
+
+    def __call__(self) -> tuple:
+        self.carried = self.step(*self.carried, next(self.batches), self.values)
+        return self.carried
+
+    @property
+    def scratch_mebibytes(self) -> float:
+        return self.step.memory_analysis().temp_size_in_bytes / 2**20
+
+
+def masked(rows: int) -> Trainer:
+    """Half of the weights are pruned, at random."""
+    bits = np.random.default_rng(1).integers(256, size=(rows, COLUMNS // 8), dtype=np.uint8)
+    masks = {"table": PackedMask(bits, (rows, COLUMNS), axis=1)}
+    return Trainer(js.embedding.adagrad(0.1, masks=masks), rows)
+
+
+def torch_milliseconds() -> float | None:
+    python = os.environ.get("TORCH_PYTHON", sys.executable)
+    script = Path(__file__).with_name("embedding_torch.py")
+    # -P keeps the other benchmarks' names off the path.
+    command = [python, "-P", script, *map(str, (SMALL, COLUMNS, BATCH, STEPS))]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if "No module named 'torch'" in result.stderr:
+        print(f"{python} has no torch, so PyTorch is left out. Set TORCH_PYTHON to one that has.")
+        return None
+    if result.returncode:
+        raise RuntimeError(f"The PyTorch baseline failed:\n{result.stderr}")
+    return float(result.stdout)
+
+
+def main() -> None:
+    small, large = masked(SMALL), masked(LARGE)
+    plain = Trainer(js.embedding.adagrad(0.1), SMALL)
+    small_ms, large_ms, plain_ms = harness.race(small, large, plain, rounds=STEPS)
+    scratch = large.scratch_mebibytes, small.scratch_mebibytes
+    del large
+    torch_ms = torch_milliseconds()
+    (dense_ms,) = harness.race(Trainer(optax.adagrad(0.1), SMALL, dense=True))
+    rows = [
+        harness.Row("10M rows, masked", large_ms, "1M rows, masked", small_ms, target=2.0),
+        harness.Row("10M rows, masked: scratch", scratch[0], "1M rows", scratch[1], "MiB", 1.0),
+    ]
+    for case, ours in (("1M rows", plain_ms), ("1M rows, masked", small_ms)):
+        rows.append(harness.Row(case, ours, "optax.adagrad, dense", dense_ms, target=1 / 30))
+        if torch_ms is not None:
+            rows.append(harness.Row(case, ours, "PyTorch sparse Adagrad", torch_ms, target=1.0))
+    harness.record(
+        "embedding",
+        "Row-sparse Adagrad",
+        f"One optimizer step with donation, on {BATCH:,} fresh uniform ids and {COLUMNS} float32 "
+        f"columns; median of {STEPS}, or of 9 for optax, whose time includes scattering the dense "
+        "gradient. Neither baseline has a mask.",
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    main()
