@@ -8,9 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import rich.console
-import rich.table
-import rich.text
 
 from jaxsparse.cli import outputs
 from jaxsparse.cli.detection import detect
@@ -23,6 +20,7 @@ from jaxsparse.masks.report import SummaryRow
 from jaxsparse.storage.streams import Stored, spans
 from jaxsparse.tree.dtypes import is_floating
 
+_HEADER = ("name", "shape", "dtype", "layout", "sparsity", "pattern", "note")
 _NOTES = {
     "embedding": "embedding",
     "head": "output head",
@@ -40,7 +38,7 @@ class _Finding:
 
     def cells(self) -> tuple[str, ...]:
         name, shape, layout, sparsity, note = self.row.cells()
-        return name, shape, self.dtype, layout, sparsity, self.pattern or "", note
+        return printable(name), shape, self.dtype, layout, sparsity, self.pattern or "", note
 
     def as_json(self) -> dict[str, Any]:
         row = self.row
@@ -140,15 +138,13 @@ def _print_json(findings: list[_Finding], checkpoint: Checkpoint) -> None:
 
 
 def _print_table(findings: list[_Finding], checkpoint: Checkpoint) -> None:
-    table = rich.table.Table(box=None, pad_edge=False)
-    for title in ("name", "shape", "dtype", "layout", "sparsity", "pattern", "note"):
-        table.add_column(title, justify="right" if title == "sparsity" else "left")
-    for finding in findings:
-        if len(finding.row.shape) >= 2:
-            table.add_row(*(rich.text.Text(printable(cell)) for cell in finding.cells()))
-    console = rich.console.Console(width=10_000)  # A name that is cut or folded cannot be copied.
-    for line in console.render_lines(table, pad=False):
-        print("".join(segment.text for segment in line).rstrip())
+    table = [_HEADER, *(finding.cells() for finding in findings if len(finding.row.shape) >= 2)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:  # Never cut or folded, so that a name can be copied or searched for.
+        columns = zip(_HEADER, cells, widths, strict=True)
+        say(
+            "  ".join(c.rjust(w) if h == "sparsity" else c.ljust(w) for h, c, w in columns).rstrip()
+        )
     groups = {
         "Weights": [finding for finding in findings if finding.role == "weight"],
         "Vectors and scalars, not listed": [f for f in findings if len(f.row.shape) < 2],

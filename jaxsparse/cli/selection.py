@@ -67,7 +67,7 @@ def describe(
     infos = Registry().describe_tree(shapes)
     candidates = [name for name, info in infos.items() if info.role != "other"]
 
-    given = {}
+    given: dict[str, Layout] = {}
     for selector, rank, layout in layouts:
         found = _matching("--layout", selector, shapes)
         names = [name for name in candidates if name in found and shapes[name].ndim == rank]

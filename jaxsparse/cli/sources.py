@@ -97,6 +97,13 @@ def read_json(path: Path) -> dict[str, Any]:
         value = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except UnicodeDecodeError as error:
         raise FileFormatError(path, f"byte {error.start} is not UTF-8. Save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos :].partition("\n")[0][:20]
+        where = (
+            f"at {rest!r} in line {error.lineno}" if rest else f"at the end of line {error.lineno}"
+        )
+        cause = f"it is not valid JSON {where}: {error.msg}" if error.doc.strip() else "it is empty"
+        raise FileFormatError(path, cause) from None
     except (ValueError, RecursionError) as error:
         raise FileFormatError(path, f"it is not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -116,7 +116,7 @@ def packed_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
 
 def read_packed(mask: Stored, axis: int, regions: Sequence[Region]) -> list[np.ndarray]:
     """Regions of the mask's bits as packed along `axis`, with only a slab unpacked at a time."""
-    parts = [np.empty(extent(region), BYTE) for region in regions]
+    parts = [streams.aligned_empty(extent(region), BYTE) for region in regions]
     row = math.prod(mask.shape[1:]) * (8 if axis == 0 else 1)
     step = max(1, streams.SLAB // max(1, row))
 

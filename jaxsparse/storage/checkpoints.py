@@ -1,8 +1,11 @@
 """Compressed checkpoints: the surviving values and a bit mask, in a safetensors file."""
 
+import contextlib
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,7 @@ from jaxsparse.storage import bits
 from jaxsparse.storage.compression import Expander, compress
 from jaxsparse.storage.containers import Container, open_container
 from jaxsparse.storage.containers.common import RESERVED
-from jaxsparse.storage.containers.safetensors_file import CODES, DTYPES, METADATA
+from jaxsparse.storage.containers.safetensors_file import CODES, METADATA
 from jaxsparse.storage.errors import (
     MAX_BYTES,
     FileFormatError,
@@ -28,15 +31,7 @@ from jaxsparse.tree.leaves import flatten, replace_leaves
 from jaxsparse.tree.placement import assemble, sharding_of
 from jaxsparse.tree.state_dicts import StateDictError, load_state_dict, spellings, state_dict
 
-_AS_BYTES = (
-    *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float6_e2m3fn", "float6_e3m2fn"),
-    *("float4_e2m1fn", "int4", "uint4", "int2", "uint2", "complex128"),
-)
-"""Dtypes that safetensors lacks, or packs tighter than NumPy does."""
-
-_DTYPES = {dtype.name: dtype for dtype in DTYPES.values()} | {
-    name: np.dtype(name) for name in _AS_BYTES
-}
+_DTYPE_NAME = re.compile(r"bool|(u?int|b?float|complex)[0-9]+(_[a-z0-9]+)?")
 
 
 def save(path: PathLike, params: Any, masks: Mapping[str, Any]) -> None:
@@ -58,6 +53,8 @@ def save(path: PathLike, params: Any, masks: Mapping[str, Any]) -> None:
         ...     js.load(f"{folder}/model.safetensors")
         ({'w': Array([0., 2.], dtype=float32)}, {'w': Array([False,  True], dtype=bool)})
     """
+    if (suffix := Path(path).suffix.lower()) in (".npz", ".sqlite"):
+        raise ValueError(f"A checkpoint is a safetensors file, so {path} cannot end in {suffix}.")
     tensors = {name: in_memory(name, array) for name, array in state_dict(params).items()}
     outline = _outline(params)
     if not _outlines(outline, tensors) or outline == dict.fromkeys(tensors, 0):
@@ -117,7 +114,7 @@ def write_checkpoint(
     described: dict[str, dict[str, Any]] = {}
     arrays = {}
     for number, (name, tensor) in enumerate(tensors.items()):
-        if tensor.dtype.name not in _DTYPES:
+        if not _DTYPE_NAME.fullmatch(tensor.dtype.name):
             raise ValueError(f"{name!r} has the dtype {tensor.dtype}, which cannot be saved.")
         about = {"shape": tensor.shape, "dtype": tensor.dtype.name, "values": _key(number, name)}
         values = Outgoing(tensor.shape, tensor.dtype, tensor.slabs())
@@ -162,14 +159,25 @@ def _checkpoint_manifest(container: Container) -> Manifest:
 def _tensor(manifest: Manifest, name: str, expander: Expander) -> Stored:
     about = manifest.tensors[name]
     shape = parse_shape(manifest.path, name, about.get("shape"))
-    dtype, found = _DTYPES.get(str(about.get("dtype"))), manifest.payload(name, "values")
-    if dtype is None or found.dtype != (dtype if dtype in CODES else BYTE):
+    dtype, found = _dtype(manifest, name), manifest.payload(name, "values")
+    if found.dtype != (dtype if dtype in CODES else BYTE):
         raise corrupted(manifest.path, f"{name!r} is stored as {found.dtype}, not as described")
     count, rest = divmod(found.nbytes, dtype.itemsize)
     if rest or ("mask" not in about and count != math.prod(shape)):
         raise corrupted(manifest.path, f"{name!r} does not have the values for the shape {shape}")
     values = found if dtype in CODES else from_bytes((count,), dtype, found.read)
     return expander.expand(name, values) if "mask" in about else Stored(shape, dtype, values.read)
+
+
+def _dtype(manifest: Manifest, name: str) -> np.dtype:
+    text = str(manifest.tensors[name].get("dtype"))
+    if _DTYPE_NAME.fullmatch(text):
+        with contextlib.suppress(TypeError):
+            return np.dtype(text)
+    raise FileFormatError(
+        manifest.path,
+        f"{name!r} has the dtype {text!r:.40}, which is corrupted or needs a newer ml_dtypes",
+    )
 
 
 def _place(array: Stored, like: Any = None) -> Any:

@@ -70,7 +70,7 @@ class Stored(Shaped):
 
     def read_regions(self, regions: Sequence[Region]) -> list[np.ndarray]:
         """Rectangular parts of the array, in one pass that skips what none of them needs."""
-        parts = [np.empty(extent(region), self.dtype) for region in regions]
+        parts = [aligned_empty(extent(region), self.dtype) for region in regions]
         for slab in _slabs(self.shape, regions) if self.size else ():
             overlaps = [_overlap(slab, region) for region in regions]
             if not any(all(overlap) for overlap in overlaps):
@@ -133,10 +133,11 @@ def raw_bytes(array: np.ndarray) -> np.ndarray:
     return flat.view(BYTE) if flat.nbytes else np.empty(0, BYTE)
 
 
-def aligned_bytes(count: int) -> np.ndarray:
-    """Fresh bytes on a 64-byte boundary, where JAX can use them without a copy."""
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`np.empty` on a 64-byte boundary, where JAX on a CPU can use the memory without a copy."""
+    count = math.prod(shape) * dtype.itemsize
     room = np.empty(count + 64, BYTE)
-    return room[-room.ctypes.data % 64 :][:count]
+    return room[-room.ctypes.data % 64 :][:count].view(dtype).reshape(shape)
 
 
 def spans(start: int, stop: int, step: int | None = None) -> Iterator[tuple[int, int]]:

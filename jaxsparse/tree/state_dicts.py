@@ -263,7 +263,9 @@ def _restore(path: str, leaf: Any, entry: Any, dtype: np.dtype) -> Any:
         return read_whole(shape, read)
     sharding = sharding_of(leaf)
     if _is_key(leaf):
-        data = jnp.asarray(entry if isinstance(entry, jax.Array) else read_whole(shape, read), dtype)
+        data = jnp.asarray(
+            entry if isinstance(entry, jax.Array) else read_whole(shape, read), dtype
+        )
         return jax.device_put(jax.random.wrap_key_data(data, dtype=leaf.dtype), sharding)
     if isinstance(entry, jax.Array) and jax.dtypes.canonicalize_dtype(dtype) == dtype:
         return jax.device_put(cast_checked(path, entry, dtype), sharding)

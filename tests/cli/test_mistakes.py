@@ -170,6 +170,8 @@ class TestBadInput:
         ("text", "message"),
         [
             (b'{"a": 1,\n}', "not valid JSON"),
+            (b"// mine\n{}", "at '// mine' in line 1"),
+            (b"", "it is empty"),
             (b"[]", "not a JSON object"),
             (b'{"a": "caf\xe9"}', "not UTF-8"),
             (b'{"a": 1, "a": 2}', "two different values"),

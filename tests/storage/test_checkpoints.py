@@ -179,6 +179,8 @@ def test_like_is_checked_and_casts_on_request(file):
 
 
 def test_other_files_are_not_checkpoints(file):
+    with pytest.raises(ValueError, match=r"cannot end in \.npz"):
+        js.save(file.with_suffix(".npz"), {"w": np.ones(3)}, {})
     js.save_masks(file, {"w": random_mask((4,))})
     with pytest.raises(js.FileFormatError, match=r"mask store.*load_masks"):
         js.load(file)

@@ -156,6 +156,14 @@ def test_a_newer_version_asks_for_an_upgrade(file):
             load(file)
 
 
+@pytest.mark.parametrize("dtype", ["float8_e9m9", "object", "V99999999"])
+def test_an_unknown_dtype(file, dtype):
+    js.save(file, PARAMS, MASKS)
+    edit_manifest(file, lambda manifest: manifest["tensors"]["a/bias"].update(dtype=dtype))
+    with pytest.raises(js.FileFormatError, match=f"'a/bias' has the dtype '{dtype}'"):
+        js.load(file)
+
+
 def test_unknown_fields_are_passed_over(file):
     js.save(file, PARAMS, MASKS)
     edit_manifest(file, lambda manifest: manifest["tensors"]["a/kernel"].update(note="2:4"))

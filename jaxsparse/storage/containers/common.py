@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxsparse.storage.errors import corrupted, truncated
-from jaxsparse.storage.streams import Stored, aligned_bytes
+from jaxsparse.storage.streams import BYTE, Stored, aligned_empty
 
 RESERVED = "jaxsparse."
 """The start of every key, of an array or of metadata, that jaxsparse adds to a file."""
@@ -62,7 +62,7 @@ def bytes_at(path: Path, file: BinaryIO, offset: int) -> Callable[[int, int], np
 
     # Not a memory map: that kills the process if the file shrinks, and is charged to it in full.
     def read(start: int, stop: int) -> np.ndarray:
-        data = aligned_bytes(stop - start)
+        data = aligned_empty((stop - start,), BYTE)
         file.seek(offset + start)
         if file.readinto(data) != data.size:  # type: ignore[attr-defined]
             raise truncated(path, size_of(file), offset + stop)
