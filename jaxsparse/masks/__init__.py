@@ -7,6 +7,7 @@ from jaxsparse.masks.executing import PruneContext
 from jaxsparse.masks.making import make_masks, masks_from_zeros, prune
 from jaxsparse.masks.packing import PackedMask
 from jaxsparse.masks.plan import PruningWarning
+from jaxsparse.masks.plotting import plot_sparsity
 from jaxsparse.masks.registry import (
     Registry,
     default_registry,
@@ -36,6 +37,7 @@ __all__ = [
     "make_masks",
     "mask_tree",
     "masks_from_zeros",
+    "plot_sparsity",
     "prune",
     "rebase",
     "register",

@@ -135,7 +135,7 @@ def _flax(layer: str, name: str, shape: tuple[int, ...], bias: tuple[int, ...]) 
         return LeafInfo("weight", _stacked(depth))
     if rank > 3 and depth == 0:
         return LeafInfo("weight")
-    return in_doubt("it could be a convolution, a stack of layers or a projection to heads", rank)
+    return in_doubt("it could be a convolution, a stack or attention", rank)
 
 
 def _torch(layer: str, rank: int) -> LeafInfo:

@@ -12,6 +12,7 @@ from jaxsparse.masks.applying import Masks
 from jaxsparse.masks.budgets import Ramp
 from jaxsparse.masks.plan import Plan, Target
 from jaxsparse.masks.scoring import Scorer
+from jaxsparse.masks.shares import share_of, to_digits
 from jaxsparse.patterns.counting import Count, count_true
 from jaxsparse.patterns.layout import Layout, other_axes
 from jaxsparse.patterns.n_m import NM
@@ -111,9 +112,8 @@ def _partway(
 def _spared(removed: jax.Array, stack: tuple[int, ...], ramp: Ramp) -> Count:
     """`kept_count` where the number removed depends on the scores, and is not known on the host."""
     count = freely_sharded(lambda r: count_true(r, other_axes(r.ndim, stack)), removed)
-    share = jnp.asarray(ramp.shares, jnp.float32)[ramp.index]
-    rounded = jnp.round(share * count.astype(jnp.float32)).astype(jnp.int32)
-    return Count.of(jnp.where(share < 1, count - rounded, 0))
+    digits = jnp.asarray(to_digits(ramp.shares))[ramp.index]
+    return Count.of(count - share_of(digits, count.astype(jnp.uint32)).astype(jnp.int32))
 
 
 def _call_prune_fn(target: Target, weight: Any, context: PruneContext) -> tuple[Any, jax.Array]:

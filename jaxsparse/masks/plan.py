@@ -138,8 +138,9 @@ def _target(path: str, shape: Shape, rule: Rule, info: LeafInfo) -> Target:
     if info.doubt and needs_axes(rule.pattern) and not (rule.layout or info.prune_fn):
         raise ValueError(
             f"{rule.pattern} needs to know the input and output axes of {path!r} {shape}, but "
-            f"{info.doubt}. Read them from the model with registry=js.trace_registry(fn, params, "
-            "*args), or give layout=js.Layout(inputs, outputs, stack) in a rule or the registry."
+            f"{info.doubt}. If you have not yet, read them from the model with "
+            "registry=js.trace_registry(fn, params, *args). Or give "
+            "layout=js.Layout(inputs, outputs, stack), in a rule or the registry."
         )
     try:
         layout.resolve(len(shape))

@@ -15,13 +15,11 @@ from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.plan import Plan, make_plan, why_not_a_weight
 from jaxsparse.masks.registry import Registry, registry_or_default
 from jaxsparse.masks.rules import Spec
-from jaxsparse.masks.sparsity import density, is_numeric, nonzeros
+from jaxsparse.masks.sparsity import is_numeric, nonzeros
 from jaxsparse.patterns.counting import count_true
 from jaxsparse.patterns.layout import Layout, Shape, other_axes
 from jaxsparse.patterns.placement import freely_sharded, is_traced
 from jaxsparse.tree.leaves import PyTree, flatten
-
-__all__ = ["Summary", "SummaryRow", "density", "summary"]
 
 _HEADER = ("path", "shape", "layout", "sparsity", "note")
 
@@ -180,8 +178,8 @@ def _row(
         note = plan.left_dense[path]
     else:
         note = _why_no_mask(leaf, info, masks is not None)
-    if pruned and pruned == math.prod(shape) and layout is not None and mask is None:
-        note = "; ".join(filter(None, ["all zeros", note]))
+    blank = mask is None and layout is not None and pruned == math.prod(shape)
+    note = "; ".join(filter(None, [blank and "all zeros", note, not given and info.doubt]))
     return SummaryRow(
         path, shape, layout, bool(layout and not settled), pruned, mask is not None, note
     )

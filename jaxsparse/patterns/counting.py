@@ -1,5 +1,6 @@
 """Counting entries quickly, and exactly beyond the range of int32."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -83,15 +84,15 @@ def total_true(array: Any, test: Callable[[jax.Array], jax.Array] = jnp.asarray)
 @jax.jit(static_argnums=1)
 def _true_by_row(array: jax.Array, test: Callable[[jax.Array], jax.Array]) -> jax.Array:
     def count(array: jax.Array) -> jax.Array:
-        return replicated(count_true(test(array), column_axes(array.shape) if array.ndim else ()))
+        return replicated(count_true(test(array), column_axes(array.shape)))
 
     return freely_sharded(count, array)
 
 
 def column_axes(shape: Sequence[int]) -> tuple[int, ...]:
     """The trailing axes to count along, so that an array is as near a square as its axes allow."""
-    splits = range(max(len(shape), 1))
-    split = min(splits, key=lambda at: max(np.prod(shape[:at]), np.prod(shape[at:])))
+    splits = range(1, len(shape)) or [0]
+    split = min(splits, key=lambda at: max(math.prod(shape[:at]), math.prod(shape[at:])))
     return tuple(range(split, len(shape)))
 
 

@@ -14,8 +14,10 @@ from jaxsparse.patterns.counting import Count, column_axes, count_true, last_tru
 from jaxsparse.patterns.keys import KeySpace
 from jaxsparse.patterns.layout import Shape, extent, other_axes
 from jaxsparse.patterns.placement import on_mesh
+from jaxsparse.patterns.threshold import Edge, Tally
 
 _WORTH_SAMPLING = 2**17
+_FOCUS_ROWS = 192
 
 ToKeys = Callable[[Any], jax.Array]
 
@@ -29,12 +31,23 @@ class Cut(NamedTuple):
     column: jax.Array
 
 
-def find_cut(to_keys: ToKeys, source: Any, keep: Count, space: KeySpace) -> Cut:
-    """The cut that keeps the `keep` highest of `to_keys(source)`, in a few passes over `source`."""
-    shape = jax.eval_shape(to_keys, source).shape
-    squarer = shape if on_mesh(source) else _squarer(shape)
-    cut = _find_cut(lambda source: to_keys(source).reshape(squarer), source, keep, space)
-    return _in_shape(cut, squarer, shape)
+def find_cut(to_keys: ToKeys, source: Any, keep: Count, space: KeySpace, *, alone: bool) -> Cut:
+    """The cut that keeps the `keep` highest keys, found in a few passes.
+
+    Args:
+        to_keys: Computes the keys from `source`, elementwise.
+        source: A tree of arrays of one shape.
+        keep: How many to keep.
+        space: The range of the keys.
+        alone: False under `vmap`, where a branch saves nothing because both sides run.
+    """
+    if on_mesh(source):
+        return _find_cut(to_keys, source, keep, space, focus=False)
+    shape = jax.tree.leaves(source)[0].shape
+    matrix = _matrix_shape(shape)
+    source = jax.tree.map(lambda array: array.reshape(matrix), source)
+    focus = alone and matrix[0] >= 4 * _FOCUS_ROWS
+    return _in_shape(_find_cut(to_keys, source, keep, space, focus), matrix, shape)
 
 
 def afresh(source: Any, arguments: Any) -> tuple[Any, Any]:
@@ -68,10 +81,22 @@ def apply_cut(keys: jax.Array, cut: Cut) -> jax.Array:
     return keys >= jnp.where(_flat_index(keys.shape, columns) < end, cut.low, cut.high)
 
 
-def _find_cut(to_keys: ToKeys, source: Any, keep: Count, space: KeySpace) -> Cut:
-    def probe(*bracket: jax.Array) -> threshold.Tally:
-        arrays, bracket = afresh(source, bracket)
+def _find_cut(to_keys: ToKeys, source: Any, keep: Count, space: KeySpace, focus: bool) -> Cut:
+    def every_row(thresholds: jax.Array, low: Edge, high: Edge) -> Tally:
+        arrays, bracket = afresh(source, (thresholds, low.key, high.key))
         return threshold.tally_rows(to_keys(arrays), *bracket)
+
+    def open_rows(thresholds: jax.Array, low: Edge, high: Edge) -> Tally:
+        """Reads only the rows with an entry in the bracket: the others' counts cannot change."""
+        (rows,) = jnp.nonzero(low.parts.wrapped > high.parts.wrapped, size=_FOCUS_ROWS)
+        keys = to_keys(jax.tree.map(lambda array: array.at[rows].get(mode="clip"), source))
+        tally = threshold.tally_rows(keys, thresholds, low.key, high.key)
+        known = jnp.broadcast_to(high.parts.wrapped, (len(thresholds), *high.parts.wrapped.shape))
+        return tally._replace(parts=Count.of(known.at[:, rows].set(tally.parts.wrapped)))
+
+    def probe(thresholds: jax.Array, low: Edge, high: Edge) -> Tally:
+        few = low.surplus - high.surplus <= _FOCUS_ROWS
+        return lax.cond(few, open_rows, every_row, thresholds, low, high)
 
     keys = to_keys(source)
     columns = column_axes(keys.shape)
@@ -80,7 +105,7 @@ def _find_cut(to_keys: ToKeys, source: Any, keep: Count, space: KeySpace) -> Cut
     # A strided sample would cross the devices of a mesh.
     sampled = keys.size >= _WORTH_SAMPLING and not on_mesh(keys)
     low, high = threshold.find_bracket(
-        probe,
+        probe if focus else every_row,
         Count.of(sizes),
         keep,
         space,
@@ -119,19 +144,20 @@ def _flat_index(shape: Shape, axes: Sequence[int]) -> jax.Array:
     return index
 
 
-def _squarer(shape: Shape) -> Shape:
-    """The shape, or for a long thin array a matrix of its size with few rows and columns."""
+def _matrix_shape(shape: Shape) -> Shape:
+    """The array as a matrix. A thin one is made squarer, with rows long enough to count fast."""
     size, width = math.prod(shape), extent(shape, column_axes(shape))
-    if max(width, size // width) <= 64 * math.isqrt(size) or size >= 2**31:
-        return shape
-    candidates = np.arange(1, math.isqrt(size) + 1)
+    if max(width, size // width) <= 16 * math.isqrt(size) or size >= 2**31:
+        return (size // width, width)
+    candidates = np.arange(1, math.isqrt(size) // 8 + 2)
     height = int(candidates[size % candidates == 0][-1])
     return (height, size // height)
 
 
 def _in_shape(cut: Cut, shape: Shape, new_shape: Shape) -> Cut:
-    if shape == new_shape:
-        return cut
+    """The same cut, counted in the rows and columns of another shape."""
     old, new = (extent(each, column_axes(each)) for each in (shape, new_shape))
+    if old == new:
+        return cut
     end = jnp.where(cut.row < math.prod(shape) // old, cut.row * old + cut.column, math.prod(shape))
     return cut._replace(row=end // new, column=end % new)

@@ -18,6 +18,7 @@ from jaxsparse.patterns.keys import key_space, order_keys
 from jaxsparse.patterns.placement import freely_sharded, is_traced, sharding_is_hidden
 
 _SMALL = 2**16
+_FEW = 8
 
 
 @jax.tree_util.register_dataclass
@@ -62,15 +63,9 @@ def keep_highest(
 def keep_highest_each(rankings: Sequence[Ranking]) -> list[jax.Array]:
     """`keep_highest` for many arrays. Those of one shape share the compiled search."""
     rankings = [dataclasses.replace(each, keep=Count.of(each.keep)) for each in rankings]
-    alike = collections.defaultdict(list)
-    for index, ranking in enumerate(rankings):
-        # Eager calls share through jit's cache. Taking turns in one loop would force one sharding
-        # on all the arrays, so it is only for those whose shardings can be compared.
-        shares = is_traced(ranking) and not sharding_is_hidden(ranking)
-        leaves, structure = jax.tree.flatten(ranking)
-        alike[(structure, *map(jax.typeof, leaves)) if shares else index].append(index)
     masks: dict[int, jax.Array] = {}
-    for indices in alike.values():
+    # Eager calls share through jit's cache instead.
+    for indices in _alike(rankings) if is_traced(rankings) else np.arange(len(rankings))[:, None]:
         masks.update(zip(indices, _keep_alike([rankings[i] for i in indices]), strict=True))
     return [masks[index] for index in range(len(rankings))]
 
@@ -84,39 +79,56 @@ def share_globally(rankings: Sequence[Ranking], keep: Any) -> list[Count]:
     return _share_globally(list(rankings), Count.of(keep))
 
 
+def _alike(rankings: Sequence[Ranking]) -> list[list[int]]:
+    """The indices of the rankings, in groups that can take turns in one loop."""
+    groups = collections.defaultdict(list)
+    for index, ranking in enumerate(rankings):
+        # A loop forces one sharding on its arrays, so it is for those whose shardings can be seen.
+        leaves, structure = jax.tree.flatten(ranking)
+        kind = index if sharding_is_hidden(ranking) else (structure, *map(jax.typeof, leaves))
+        groups[kind].append(index)
+    return list(groups.values())
+
+
+def _in_turn(fn: Callable[[Ranking], Any], rankings: list[Ranking]) -> Any:
+    """The stacked results of `fn`, compiled once, at the price of copying each ranking in turn."""
+    if len(rankings) == 1:
+        return jax.tree.map(lambda result: result[None], fn(rankings[0]))
+    choices = [functools.partial(lambda ranking: ranking, each) for each in rankings]
+    return lax.map(lambda index: fn(lax.switch(index, choices)), jnp.arange(len(choices)))
+
+
 @jax.jit
 def _keep_alike(rankings: list[Ranking]) -> list[jax.Array]:
-    if len(rankings) == 1:
-        cuts = [freely_sharded(_find_cuts, rankings[0])]
-    else:
-        cuts = freely_sharded(_find_cuts_in_turn, rankings)
-    return list(map(_apply_cuts, rankings, cuts))
-
-
-def _find_cuts_in_turn(rankings: list[Ranking]) -> list[cut.Cut]:
-    choices = [functools.partial(lambda ranking: ranking, each) for each in rankings]
-    cuts = lax.map(lambda index: _find_cuts(lax.switch(index, choices)), jnp.arange(len(choices)))
-    return [cut.Cut(*fields) for fields in zip(*map(jnp.unstack, cuts), strict=True)]
+    cuts = freely_sharded(functools.partial(_in_turn, _find_cuts), rankings)
+    each = zip(rankings, *map(jnp.unstack, cuts), strict=True)
+    return [_apply_cuts(ranking, cut.Cut(*fields)) for ranking, *fields in each]
 
 
 def _find_cuts(ranking: Ranking) -> cut.Cut:
     """The cut of each slice, as arrays over the stack axes."""
     scores = jax.eval_shape(Ranking.values, ranking)
     space = key_space(scores.dtype)
+    slices = [scores.shape[axis] for axis in ranking.stack]
 
     def of_slice(ranking: Ranking) -> cut.Cut:
         if scores.size == 0:
             return cut.Cut(*jnp.zeros(4, jnp.int32))
         if scores.size <= _SMALL:
             return cut.find_cut_by_bisection(ranking.order_keys(), ranking.keep, space)
-        return cut.find_cut(Ranking.order_keys, ranking, ranking.keep, space)
+        source = dataclasses.replace(ranking, keep=None)
+        return cut.find_cut(Ranking.order_keys, source, ranking.keep, space, alone=not slices)
 
-    slices = [scores.shape[axis] for axis in ranking.stack]
+    # Counting down columns is far slower than one transposition and counting along rows.
+    in_front = jax.tree.map(
+        lambda array: jnp.moveaxis(array, ranking.stack, range(len(slices))),
+        dataclasses.replace(ranking, keep=None),
+    )
     keep = Count(*(jnp.broadcast_to(part, slices) for part in ranking.keep))
     find: Callable[[Ranking], cut.Cut] = of_slice
-    for depth, axis in reversed(list(enumerate(ranking.stack))):
-        find = jax.vmap(find, (Ranking(axis - depth, 0, ranking.stack, axis - depth),))
-    return find(dataclasses.replace(ranking, keep=keep))
+    for _ in slices:
+        find = jax.vmap(find)
+    return find(dataclasses.replace(in_front, keep=keep))
 
 
 @jax.jit
@@ -134,24 +146,29 @@ def _apply_cuts(ranking: Ranking, cuts: cut.Cut) -> jax.Array:
 
 @jax.jit
 def _share_globally(rankings: list[Ranking], keep: Count) -> list[Count]:
-    return freely_sharded(_shares, rankings, keep)
+    groups = _alike(rankings)
+    # A few leaves are quicker to compile one by one than to copy in every pass.
+    groups = [part for g in groups for part in ([g] if len(g) > _FEW else [[i] for i in g])]
+    return freely_sharded(functools.partial(_shares, groups), rankings, keep)
 
 
-def _shares(rankings: list[Ranking], keep: Count) -> list[Count]:
+def _shares(groups: list[list[int]], rankings: list[Ranking], keep: Count) -> list[Count]:
     shapes = [jax.eval_shape(Ranking.values, ranking) for ranking in rankings]
     dtypes = {each.dtype for each in shapes}
     dtype = dtypes.pop() if len(dtypes) == 1 else _wide_enough(dtypes)
 
     @jax.jit
-    def tally_leaf(ranking: Ranking, *bracket: jax.Array) -> threshold.Tally:
+    def tally_leaf(bracket: tuple[jax.Array, ...], ranking: Ranking) -> threshold.Tally:
         ranking, bracket = cut.afresh(ranking, bracket)
         keys = order_keys(ranking.values().astype(dtype), ranking.prior)
         tally = threshold.tally_rows(keys, *bracket)
         return tally._replace(parts=jax.vmap(Count.sum)(tally.parts))
 
-    def probe(*bracket: jax.Array) -> threshold.Tally:
-        tallies = [tally_leaf(ranking, *bracket) for ranking in rankings]
-        tally = jax.tree.map(lambda *by_leaf: jnp.stack(by_leaf, axis=-1), *tallies)
+    def probe(thresholds: jax.Array, low: threshold.Edge, high: threshold.Edge) -> threshold.Tally:
+        count = functools.partial(tally_leaf, (thresholds, low.key, high.key))
+        tallies = [_in_turn(count, [rankings[index] for index in group]) for group in groups]
+        order = np.argsort(np.concatenate(groups))
+        tally = jax.tree.map(lambda *by_group: jnp.concatenate(by_group)[order].T, *tallies)
         return threshold.Tally(tally.parts, tally.lowest.min(), tally.highest.max())
 
     sizes = Count.of([math.prod(each.shape) for each in shapes])

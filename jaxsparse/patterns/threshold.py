@@ -50,8 +50,8 @@ class Tally(NamedTuple):
     highest: jax.Array
 
 
-Probe = Callable[[jax.Array, jax.Array, jax.Array], Tally]
-"""`probe(thresholds, low, high)` makes one pass."""
+Probe = Callable[[jax.Array, Edge, Edge], Tally]
+"""`probe(thresholds, low, high)` makes one pass, for thresholds inside the bracket."""
 
 
 def tally_rows(keys: jax.Array, thresholds: jax.Array, low: jax.Array, high: jax.Array) -> Tally:
@@ -93,7 +93,7 @@ def find_bracket(
         low, high, comb = state
         width = _width(low.key, high.key)
         thresholds = _teeth(comb, low.key, high.key)
-        tally = probe(thresholds, low.key, high.key)
+        tally = probe(thresholds, low, high)
         teeth = jax.vmap(edge)(thresholds, tally.parts)
         enough = jnp.sum(teeth.surplus >= 0, dtype=jnp.int32)
         low = _tooth_or(teeth, enough - 1, low)
@@ -128,7 +128,7 @@ def guess_from_sample(keys: jax.Array, keep: Count, space: KeySpace) -> Comb:
     sample = lax.slice(keys.ravel(), (0,), (keys.size,), (stride,))
     share = jnp.clip(keep.rough / np.float32(keys.size), 0, 1)
     margin = 3 * jnp.sqrt(share * (1 - share) * sample.size) + 2
-    ranks = jnp.clip(share * sample.size + margin * np.float32([1, -1]), 1, sample.size)
+    ranks = jnp.clip(share * sample.size + margin * np.array([1, -1], np.float32), 1, sample.size)
     low, high = bisect_keys(sample, ranks.astype(jnp.int32), space)
     return Comb(low, jnp.maximum(_width(low, high + 1).astype(jnp.float32) / (_TEETH - 1), 1))
 

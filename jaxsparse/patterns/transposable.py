@@ -70,7 +70,7 @@ def _mask(
         parts = [(scores, 0), (allowed, False), (~allowed, False)]
         tiles = [as_stored(tiling.split(*part)).reshape(-1, m, m) for part in parts]
         batch = max(_ENTRIES_AT_ONCE // m**2, 1)
-        found = lax.map(lambda tile: _search(*tile, pattern), tiles, batch_size=batch)
+        found = lax.map(lambda tile: _search(pattern, *tile), tiles, batch_size=batch)
         return tiling.join(as_stored(found.reshape(*tiling.grid, m, m))) & allowed
 
     return freely_sharded(kept, scores, prior, like=scores)
@@ -86,7 +86,7 @@ def _check(array: jax.Array, pattern: TransposableNM, layout: Layout) -> jax.Arr
 
 
 def _search(
-    scores: jax.Array, allowed: jax.Array, pruned: jax.Array, pattern: TransposableNM
+    pattern: TransposableNM, scores: jax.Array, allowed: jax.Array, pruned: jax.Array
 ) -> jax.Array:
     """The mask of one tile. Padding is neither `allowed` nor `pruned`."""
     if pattern.search == "best" and pattern.m <= _LONGEST_ENUMERATED:

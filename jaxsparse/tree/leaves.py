@@ -99,13 +99,17 @@ def _nodes(tree: PyTree, is_leaf: IsLeaf) -> list[tuple[Any, Any]]:
     )
 
 
+def _content(box: Any) -> Any:
+    children = jax.tree.leaves(box, lambda node: node is not box)
+    return children[0] if len(children) == 1 else children
+
+
 def _leaf_paths(tree: PyTree, is_leaf: IsLeaf, prefix: tuple[str, ...]) -> list[str]:
     names = []
     for keys, node in _nodes(tree, is_leaf):
         path = prefix + _segments(keys)
         if _is_box(node) and not (is_leaf and is_leaf(node)):
-            content = jax.tree.leaves(node, lambda child, box=node: child is not box)
-            names += _leaf_paths(content[0] if len(content) == 1 else content, is_leaf, path)
+            names += _leaf_paths(_content(node), is_leaf, path)
         else:
             names.append("/".join(path))
     return names
@@ -136,7 +140,7 @@ def _map_around_modules(fn: Callable[[str, Any], Any], tree: PyTree, is_leaf: Is
         graph, state = nnx.split(node) if _is_module(node) else (None, node)
         names = _leaf_paths(state, is_leaf, _segments(keys))
         leaves, treedef = jax.tree.flatten(state, is_leaf)
-        state = treedef.unflatten(list(map(new.get, names, leaves)))
+        state = jax.tree.unflatten(treedef, map(new.get, names, leaves))
         return state if graph is None else nnx.merge(graph, state)
 
     def is_part(node: Any) -> bool:

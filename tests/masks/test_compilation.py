@@ -74,7 +74,9 @@ def test_sharded_weights_get_the_same_masks_with_their_sharding(axis_type, spec,
     mesh = jax.make_mesh((2, 4), ("a", "b"), axis_types=(axis_type,) * 2)
     params = {path: np.round(weight * 4) for path, weight in layers(2, shape).items()}
     specs = dict(zip(params, [P("a", "b"), P("b", None)], strict=True))
-    sharded = {path: jax.device_put(params[path], NamedSharding(mesh, specs[path])) for path in params}
+    sharded = {
+        path: jax.device_put(params[path], NamedSharding(mesh, specs[path])) for path in params
+    }
 
     def make(params):
         return js.prune(params, spec, key=jax.random.key(0))

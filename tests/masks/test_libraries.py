@@ -143,7 +143,9 @@ def test_pytorch_names():
         "wpe.weight": (8, 4),
     }
     params = filled(lambda: {name: jnp.ones(shape) for name, shape in shapes.items()})
-    assert_two_of_four(params, {"model.layers.0.mlp.up_proj.weight": 1, "patch_embed.proj.weight": 1})
+    assert_two_of_four(
+        params, {"model.layers.0.mlp.up_proj.weight": 1, "patch_embed.proj.weight": 1}
+    )
 
 
 def test_a_registered_node():

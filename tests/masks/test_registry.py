@@ -32,7 +32,9 @@ def test_a_registered_layout_is_used():
 
 
 def test_a_non_weight_is_added_only_by_its_own_name():
-    assert pruned_paths(registry=js.Registry().add(["LayerNorm_0", "Embed_0", "Dense_0"])) == KERNELS
+    assert (
+        pruned_paths(registry=js.Registry().add(["LayerNorm_0", "Embed_0", "Dense_0"])) == KERNELS
+    )
     assert pruned_paths(registry=js.Registry().add("scale")) == [*KERNELS, "LayerNorm_0/scale"]
 
 
@@ -157,7 +159,10 @@ def test_axes_that_names_cannot_settle(path, shape):
         (lambda: js.Registry().add("a", prune_fn=3), "cannot be called"),
         (lambda: js.Registry().add("a", role="bias"), "role='bias'"),
         (lambda: pruned_paths(registry={}), "default_registry"),
-        (lambda: pruned_paths(registry=js.Registry().add("mixer", js.Layout(2))), "'mixer/a'.*rank 2"),
+        (
+            lambda: pruned_paths(registry=js.Registry().add("mixer", js.Layout(2))),
+            "'mixer/a'.*rank 2",
+        ),
     ],
 )
 def test_refusals(build, message):

@@ -11,7 +11,11 @@ NM = js.NM(2, 4)
 
 
 def test_density_counts_every_array_and_nothing_else():
-    tree = {"a": np.float32([1, 0, -0.0, np.nan]), "b": jax.numpy.zeros(4), "key": jax.random.key(0)}
+    tree = {
+        "a": np.float32([1, 0, -0.0, np.nan]),
+        "b": jax.numpy.zeros(4),
+        "key": jax.random.key(0),
+    }
     assert js.density(tree | {"name": "mlp"}) == 0.25
     assert jax.jit(js.density)(tree) == 0.25
     with pytest.raises(ValueError, match="no numbers"):
@@ -49,17 +53,18 @@ def test_check_says_what_it_could_not_check():
 def test_the_summary_gives_every_reason():
     params = model() | weights({"Conv_0/kernel": (2, 2, 3, 4), "moe/kernel": (2, 4, 4)})
     spec = [js.Rule(js.Unstructured(0.25), "moe"), js.Rule(NM, exclude="Dense_1")]
+    doubt = "it could be a convolution, a stack or attention"
     assert str(js.summary(*js.prune(params, spec), spec=spec)).splitlines() == [
         "path               shape    layout                  sparsity  note",
-        "-" * 91,
+        "-" * (62 + len(doubt)),
         "Conv_0/kernel      2×2×3×4  window×window×in×out        0.0%  only 3 inputs, fewer than m=4",
         "Dense_0/kernel     8×4      in×out                     50.0%",
         "Dense_1/kernel     8×4      in×out                      0.0%  excluded by the rule",
         "Embed_0/embedding  8×4      in×out                      0.0%  embedding: only on request",
         "LayerNorm_0/scale  8×4                                  0.0%  not a weight",
         "mixer/a            8×4      in×out (assumed)            0.0%  unknown name: only on request",
-        "moe/kernel         2×4×4    stack×in×out (assumed)     25.0%",
-        "-" * 91,
+        "moe/kernel         2×4×4    stack×in×out (assumed)     25.0%  " + doubt,
+        "-" * (62 + len(doubt)),
         "Masked: 64 values in 2 arrays, 37.5% sparse",
         "Vectors and scalars, left dense: 4 values in 1 array",
         "In all: 244 values in 8 arrays, 9.8% sparse",
@@ -70,7 +75,9 @@ def test_the_summary_flags_an_emptied_layer():
     pruned = js.prune(weights({"kernel": (8, 5)}), js.Unstructured(0.99))
     assert "100.0%  emptied" in str(js.summary(*pruned))
     mask = np.arange(8).reshape(2, 2, 2) < 4
-    assert "emptied: 1 of" in str(js.summary({"Dense_0/kernel": mask * 1.0}, {"Dense_0/kernel": mask}))
+    assert "emptied: 1 of" in str(
+        js.summary({"Dense_0/kernel": mask * 1.0}, {"Dense_0/kernel": mask})
+    )
 
 
 def test_the_summary_flags_weights_that_masks_have_not_reached():

@@ -106,7 +106,9 @@ def test_erk_keeps_weights_in_proportion_to_a_layers_sides(sparsity, expected):
     small = (2, 6) if sparsity == 0.5 else (3, 15)
     params = weights({"a/kernel": (20, 40), "b/kernel": (10, 20), "c/kernel": small})
     total = sum(each.size for each in params.values())
-    counts = list(kept(js.make_masks(params, js.Rule(js.Unstructured(sparsity), spread="erk"))).values())
+    counts = list(
+        kept(js.make_masks(params, js.Rule(js.Unstructured(sparsity), spread="erk"))).values()
+    )
     assert sum(counts) == total - round(sparsity * total)
     assert counts == expected
 

@@ -41,7 +41,9 @@ def top(values, keep, prior=None):
     """The `keep` highest of all the values: NaN last, and the lower index first among equals."""
     flat = np.asarray(values).astype(np.float64).ravel()
     allowed = np.ones(flat.shape, bool) if prior is None else prior.ravel()
-    order = np.lexsort((-np.nan_to_num(flat, nan=0, posinf=np.inf, neginf=-np.inf), np.isnan(flat), ~allowed))
+    order = np.lexsort(
+        (-np.nan_to_num(flat, nan=0, posinf=np.inf, neginf=-np.inf), np.isnan(flat), ~allowed)
+    )
     mask = np.zeros(flat.shape, bool)
     mask[order[:keep]] = True
     return (mask & allowed).reshape(np.shape(values))
@@ -121,7 +123,9 @@ def channel(values, layout, sparsity, side, norm, prior):
 def greedy(values, layout, n, m, prior):
     tile, down, across = (part.ravel() for part in tiles(values.shape, layout, (m, m)))
     flat = values.astype(np.float64).ravel()
-    order = sorted(range(flat.size), key=lambda i: (math.isnan(flat[i]), -flat[i] if flat[i] == flat[i] else 0))
+    order = sorted(
+        range(flat.size), key=lambda i: (math.isnan(flat[i]), -flat[i] if flat[i] == flat[i] else 0)
+    )
     mask = np.zeros(flat.size, bool)
     for i in order:
         rivals = mask & (tile == tile[i])

@@ -41,7 +41,9 @@ def test_n_of_m(shape, layout, dtype, n, m, data):
 @given(data=st.data())
 def test_groups_too_long_to_compare_in_pairs(dtype, data):
     values, kept = data.draw(scores((150, 2), dtype)), np.ones((150, 2), bool)
-    assert_array_equal(js.NM(30, 100).mask(values), oracles.n_of_m(values, js.Layout(), 30, 100, kept))
+    assert_array_equal(
+        js.NM(30, 100).mask(values), oracles.n_of_m(values, js.Layout(), 30, 100, kept)
+    )
 
 
 @every_case
@@ -70,7 +72,8 @@ def test_greedy_transposable(shape, layout, dtype, data):
 
 
 @pytest.mark.parametrize(
-    ("n", "m", "dtype"), [(1, 2, FLOATS[1]), (2, 3, FLOATS[2]), (2, 4, FLOATS[0]), (3, 4, FLOATS[4])]
+    ("n", "m", "dtype"),
+    [(1, 2, FLOATS[1]), (2, 3, FLOATS[2]), (2, 4, FLOATS[0]), (3, 4, FLOATS[4])],
 )
 @given(data=st.data())
 def test_best_transposable_is_the_optimum(n, m, dtype, data):
@@ -95,7 +98,9 @@ def test_best_transposable_improves_on_greedy_in_large_tiles(n, m):
     def by_tile(array):
         return np.asarray(array).reshape(3, m, 4, m).swapaxes(1, 2).reshape(12, m, m)
 
-    totals, greedy_totals = (by_tile(values * np.asarray(mask)).sum((1, 2)) for mask in (best, greedy))
+    totals, greedy_totals = (
+        by_tile(values * np.asarray(mask)).sum((1, 2)) for mask in (best, greedy)
+    )
     optimum = sum(oracles.best_total(tile, n) for tile in by_tile(values))
     assert max(by_tile(best).sum(1).max(), by_tile(best).sum(2).max()) == n
     assert (totals >= greedy_totals - 1e-5).all()

@@ -95,7 +95,11 @@ def test_patterns_are_values():
         (lambda: js.Layout("in"), TypeError, "axis number"),
         (lambda: js.NM(2, 4).mask(np.ones(4)), ValueError, "rank 1 lacks"),
         (lambda: js.Layout(0, -2).resolve(2), ValueError, "twice"),
-        (lambda: js.NM(2, 4).mask(np.ones((4, 2)), prior=np.ones(2, bool)), ValueError, r"\[4, 2\]"),
+        (
+            lambda: js.NM(2, 4).mask(np.ones((4, 2)), prior=np.ones(2, bool)),
+            ValueError,
+            r"\[4, 2\]",
+        ),
         (lambda: js.Unstructured(0.5).mask(np.ones(4, np.complex64)), TypeError, "no order"),
     ],
 )

@@ -24,7 +24,7 @@ DISTRIBUTIONS = {
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        ((331, 401), jnp.float32),
+        ((801, 171), jnp.float32),
         ((3, 3, 61, 130), jnp.bfloat16),
         ((140_009,), jnp.float16),
         ((70_000, 2), jnp.float32),
@@ -52,7 +52,9 @@ def test_large_float64_arrays():
         assert_array_equal(keep_highest(values, 5000), oracles.top(values, 5000))
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((3, 150, 200), 0), ((300, 260), 1), ((400, 2, 350), 1)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3, 150, 200), 0), ((300, 260), 1), ((400, 2, 350), 1)]
+)
 def test_each_slice_of_a_large_stack_has_its_own_count(shape, axis):
     rng = np.random.default_rng(0)
     values = rng.integers(0, 50, shape).astype(np.float32)

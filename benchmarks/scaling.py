@@ -1,0 +1,52 @@
+"""Time and scratch memory of making masks, from 10 million to 100 million weights."""
+
+import functools
+from typing import Any
+
+import jax
+
+import jaxsparse as js
+from benchmarks import harness
+
+HALF = js.Unstructured(0.5)
+GLOBAL = js.Rule(HALF, spread="global")
+
+
+def layers(count: int, shape: tuple[int, int]) -> dict[str, jax.Array]:
+    keys = jax.random.split(jax.random.key(0), count)
+    return {f"Dense_{i}/kernel": jax.random.normal(key, shape) for i, key in enumerate(keys)}
+
+
+def megabytes(compiled: Any) -> float:
+    """What a call allocates: its masks and its scratch."""
+    memory = compiled.memory_analysis()
+    return (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
+
+
+def growth(case: str, spec: js.Spec, *trees: Any) -> list[harness.Row]:
+    make = jax.jit(lambda params: js.make_masks(params, spec))
+    programs = [make.lower(tree).compile() for tree in trees]
+    calls = map(functools.partial, programs, trees)
+    (small, large), sizes = harness.race(*calls, rounds=3), list(map(megabytes, programs))
+    return [
+        harness.Row(f"{case}: time", large, "10 million", small),
+        harness.Row(f"{case}: memory", sizes[1], "10 million", sizes[0], unit="MB"),
+    ]
+
+
+def main() -> None:
+    one = layers(1, (2500, 4000)), layers(1, (10_000, 10_000))
+    rows = growth("One layer, unstructured", HALF, *one) + growth(
+        "One layer, 2:4", js.NM(2, 4), *one
+    )
+    many = layers(10, (1000, 1000)), layers(100, (1000, 1000))
+    rows += growth("Layers of a million, global ranking", GLOBAL, *many)
+    method = (
+        "Jitted `make_masks` on 100 million float32 weights against 10 million, so a ratio of 10 "
+        "is linear. Memory is the compiled program's outputs and scratch."
+    )
+    harness.record("scaling", "Growth with the number of weights", method, rows)
+
+
+if __name__ == "__main__":
+    main()
