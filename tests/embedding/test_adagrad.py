@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,8 +17,8 @@ from tests.embedding.helpers import (
     normal,
     train,
 )
+from tests.reference import cases
 
-REFERENCE = Path(__file__).parents[1] / "data" / "adagrad.npz"
 TABLE = normal(11, 8)
 
 
@@ -28,8 +26,7 @@ TABLE = normal(11, 8)
     ("index", "dedup"), [(i, "sum") for i in range(14)] + [(i, None) for i in (10, 11, 12)]
 )
 def test_matches_pytorch(index, dedup):
-    with np.load(REFERENCE) as data:
-        case = {k.split("/")[1]: data[k] for k in data if k.startswith(f"case{index}/")}
+    case = vars(cases("adagrad")[index])
     options = {k: float(case[k]) for k in ("eps", "weight_decay", "initial_accumulator_value")}
     tx = adagrad(lambda t: case["lr"] / (1 + t * case["lr_decay"]), dedup=dedup, **options)
     grads = RowGrad(case["ids"], case["grads"]) if case["kind"] == "sparse" else case["grads"]

@@ -1,5 +1,4 @@
 import functools
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxsparse as js
-
-REFERENCE = Path(__file__).parents[1] / "data" / "bn_add_act.npz"
+from tests.reference import cases
 
 
 def draw(shape, dtype=np.float32):
@@ -52,8 +50,7 @@ def assert_all_close(actual, expected, tolerance=1e-5):
 
 @pytest.mark.parametrize("index", range(3))
 def test_matches_pytorch(index):
-    with np.load(REFERENCE) as data:
-        case = {k.split("/")[1]: data[k] for k in data if k.startswith(f"case{index}/")}
+    case = vars(cases("bn_add_act")[index])
     args, epsilon = [case[k] for k in ("x", "z", "scale", "bias")], float(case["epsilon"])
     got = jax.jit(functools.partial(both_passes, epsilon=epsilon))(*args, case["dy"])
     assert_all_close(got, [case[k] for k in ("y", "dx", "dz", "dscale", "dbias")])

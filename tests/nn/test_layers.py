@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -11,8 +9,8 @@ from flax import nnx
 from flax.training.dynamic_scale import DynamicScale
 
 import jaxsparse as js
+from tests.reference import cases
 
-REFERENCE = Path(__file__).parents[1] / "data" / "bn_add_act.npz"
 RNG = np.random.default_rng(0)
 X, Z = RNG.standard_normal((2, 4, 6, 3)).astype(np.float32)
 IMAGES = RNG.standard_normal((8, 4, 4, 4)).astype(np.float32)
@@ -106,8 +104,7 @@ def test_nnx_layer_equals_batch_norm_in_both_modes(options):
 
 @pytest.mark.parametrize("index", range(3))
 def test_running_statistics_against_pytorch(index):
-    with np.load(REFERENCE) as data:
-        case = {k.split("/")[1]: data[k] for k in data if k.startswith(f"case{index}/")}
+    case = vars(cases("bn_add_act")[index])
     share = float(case["torch_momentum"])
     layer = js.nn.linen.BatchNormAddAct(False, momentum=1 - share)
     variables = {
