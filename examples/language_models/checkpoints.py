@@ -32,6 +32,11 @@ class Checkpoint:
     params: Params
     folder: Path
 
+    @property
+    def head(self) -> list[str]:
+        """Selects the output layer, if it has weights of its own. It is usually left dense."""
+        return ["lm_head"] if "lm_head" in self.params else []
+
     def logits(self, params: Params, ids: jax.Array) -> jax.Array:
         return self.model.apply({"params": params}, ids)
 

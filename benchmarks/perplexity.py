@@ -1,0 +1,105 @@
+"""WikiText-2 perplexity of two language models after one-shot pruning.
+
+    python -m benchmarks.perplexity FOLDER [--models ...] [--solvers ...] [--patterns ...]
+
+FOLDER holds `valid.txt` and `test.txt` of the word-level WikiText-2. A row takes minutes, so each
+is saved as it finishes, and the rows that are not asked for stay as they are.
+"""
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import jaxsparse as js
+from benchmarks import harness
+from examples.language_models import checkpoints, text
+
+
+class Protocol(NamedTuple):
+    name: str
+    calibration_windows: int
+    evaluation_windows: int
+
+
+MODELS = {
+    "distilgpt2": Protocol("distilbert/distilgpt2", 32, 40),
+    "SmolLM2-135M": Protocol("HuggingFaceTB/SmolLM2-135M", 16, 20),
+}
+SOLVERS = {"dense": None, "ADMM": js.ADMM(), "SparseGPT": js.SparseGPT(), "Wanda": js.Wanda()}
+PATTERNS = {"50%": js.Unstructured(0.5), "2:4": js.NM(2, 4), "70%": js.Unstructured(0.7)}
+
+# Measured on the same windows with PyTorch 2.13.0, transformers 5.27.1, locuslab/wanda at 8e8fc87b
+# and IST-DASLab/sparsegpt at 147d2159.
+REFERENCE = {
+    "distilgpt2": {
+        "transformers": {"": 47.460},
+        "Wanda": {"50%": 77.829, "2:4": 190.360},
+        "SparseGPT": {"50%": 58.603, "2:4": 60.499, "70%": 246.160},
+    },
+    "SmolLM2-135M": {
+        "transformers": {"": 21.292},
+        "Wanda": {"50%": 41.261, "2:4": 103.259},
+        "SparseGPT": {"50%": 34.061, "2:4": 58.986, "70%": 122.491},
+    },
+}
+RIVAL = {"dense": "transformers", "ADMM": "SparseGPT", "SparseGPT": "SparseGPT", "Wanda": "Wanda"}
+ADMM_AT_MOST = {
+    "distilgpt2": {"50%": 52.5, "2:4": 56.0, "70%": 76.0},
+    "SmolLM2-135M": {"50%": 30.5, "2:4": 48.0, "70%": 90.0},
+}
+METHOD = (
+    "The matrices inside the blocks are pruned, on the first windows of 512 tokens of WikiText-2's "
+    "validation text, and perplexity is measured on the first windows of its test text: 32 and 40 "
+    "windows for distilgpt2, 16 and 20 for SmolLM2. Solvers have their defaults. The baselines are "
+    "the authors' PyTorch programs on the same windows."
+)
+
+
+def measure(folder: Path, model: str, solver: str, pattern: str) -> harness.Row:
+    protocol = MODELS[model]
+    source = checkpoints.load(protocol.name)
+    params = source.params
+    if SOLVERS[solver] is not None:
+        windows = text.read_windows(
+            folder / "valid.txt", source.encode, protocol.calibration_windows
+        )
+        rule = js.Rule(PATTERNS[pattern], exclude=source.head)
+        params = js.one_shot(
+            source.logits, params, windows[:, None], rule, solver=SOLVERS[solver]
+        ).params
+        if not js.check(params, rule):
+            raise AssertionError(f"{solver} did not prune {model} to {pattern}.")
+    windows = text.read_windows(folder / "test.txt", source.encode, protocol.evaluation_windows)
+    ours = text.perplexity(source.logits, params, windows)
+    reference = REFERENCE[model][RIVAL[solver]][pattern]
+    target = ADMM_AT_MOST[model][pattern] / reference if solver == "ADMM" else None
+    case = f"{model}, {solver} {pattern}".strip()
+    return harness.Row(case, ours, f"PyTorch {RIVAL[solver]}", reference, "perplexity", target)
+
+
+def saved_rows() -> dict[str, harness.Row]:
+    path = harness.RESULTS / "perplexity.json"
+    rows = json.loads(path.read_text(encoding="utf-8"))["rows"] if path.exists() else []
+    return {row["case"]: harness.Row(**row) for row in rows}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path, help="holds valid.txt and test.txt")
+    for name, choices in {"models": MODELS, "solvers": SOLVERS, "patterns": PATTERNS}.items():
+        options = [choice.replace("%", "") for choice in choices]
+        parser.add_argument(f"--{name}", nargs="+", choices=options, default=options)
+    args = parser.parse_args()
+    for model, solver in itertools.product(args.models, args.solvers):
+        for pattern in REFERENCE[model][RIVAL[solver]]:
+            if solver == "dense" or pattern.replace("%", "") in args.patterns:
+                row = measure(args.folder, model, solver, pattern)
+                rows = saved_rows() | {row.case: row}
+                title = "Perplexity after one-shot pruning"
+                harness.record("perplexity", title, METHOD, [rows[case] for case in sorted(rows)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""ADMM: the mask and the kept weights, searched for together."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse.oneshot.solving import MatrixSolver, Pruned, check_positive, inverse_factor, ridge
+from jaxsparse.patterns.base import Pattern, checked_size
+from jaxsparse.patterns.layout import Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class ADMM(MatrixSolver):
+    """Minimises tr((Z − W)ᵀ H (Z − W)) over the Z that satisfy the pattern, whichever it is.
+
+    It alternates between a dense fit V and its sparse copy Z, tied by a rising penalty ρ:
+
+        Z ← prune(V + Y / ρ);   Y ← Y + ρ (V − Z)
+        V ← W + (H + σ)⁻¹ (ρ (Z − W) − Y + (σ − ρ) (V − W))
+
+    The last term lets one inverse serve every penalty, so a step is one matrix product. Inputs are
+    scaled so that a weight's size is the cost of removing it when the others make up for it.
+    Conjugate gradients then refit the weights on the last mask.
+
+    After Boža, "Fast and Effective Weight Update for Pruned Large Language Models", 2024, and Meng
+    et al., "ALPS", 2024.
+
+    Attributes:
+        steps: The number of steps. The mask is chosen afresh at each.
+        penalty: ρ at the first and the last step, relative to a typical diagonal entry of H.
+        refit_steps: The number of conjugate-gradient steps.
+        damping: The share of the geometric mean of H's diagonal that is added to it, against
+            overfitting. By default 0.1 · in / (in + 100). With many more than 30 tokens for each
+            input, less may do better.
+        correct_drift: Whether `one_shot` fits each layer to the *dense* model's activations, so
+            that it makes up for the errors of the layers before it. That takes a second frontier.
+
+    >>> weight, gram = jnp.array([[1.0], [2.0]]), jnp.array([[2.0, 1.0], [1.0, 2.0]])
+    >>> js.ADMM().solve(weight, gram, js.Unstructured(0.5))[0].ravel().round(1).tolist()
+    [0.0, 2.5]
+    """
+
+    steps: int = 16
+    penalty: tuple[float, float] = (0.1, 0.75)
+    refit_steps: int = 3
+    damping: float | None = None
+    correct_drift: bool = True
+
+    def __post_init__(self) -> None:
+        checked_size("ADMM", "steps", self.steps)
+        if self.refit_steps != 0:
+            checked_size("ADMM", "refit_steps", self.refit_steps)
+        if not isinstance(self.penalty, tuple | list) or len(self.penalty) != 2:
+            raise TypeError(f"ADMM got penalty={self.penalty!r}. Give (first, last), as (0.1, 1).")
+        object.__setattr__(self, "penalty", tuple(self.penalty))
+        for value in self.penalty:
+            check_positive("ADMM", "penalty", value)
+        if self.damping is not None:
+            check_positive("ADMM", "damping", self.damping)
+
+    def _prune(self, weight: jax.Array, gram: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
+        damped = gram + jnp.diag(ridge(gram, self.damping))
+        scale = _saliency_scale(damped)[:, None]
+        hessian, dense = damped / scale / scale.T, weight * scale
+        sparse, mask = self._search(dense, hessian, pattern, prior)
+        return _refit(sparse, mask, dense, hessian, self.refit_steps) / scale, mask
+
+    def _search(self, dense: jax.Array, hessian: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
+        # The step is stable for every penalty up to twice the shift.
+        shift = max(self.penalty) / 2
+        factor = inverse_factor(hessian + shift * jnp.eye(len(hessian), dtype=hessian.dtype))
+        inverse = factor.T @ factor
+
+        def step(state: tuple[jax.Array, ...], rho: jax.Array) -> tuple[Any, None]:
+            change, dual, *_ = state
+            pulled = dense + change + dual / rho
+            mask = pattern.mask(jnp.abs(pulled), Layout(), prior=prior)
+            mask = mask if prior is None else mask & prior
+            sparse = jnp.where(mask, pulled, 0)
+            dual = rho * (pulled - sparse)
+            change = inverse @ (rho * (sparse - dense) - dual + (shift - rho) * change)
+            return (change, dual, sparse, mask), None
+
+        zeros = jnp.zeros_like(dense)
+        start = zeros, zeros, dense, jnp.ones(dense.shape, bool)
+        penalties = np.geomspace(*self.penalty, self.steps, dtype=dense.dtype)
+        (_, _, sparse, mask), _ = jax.lax.scan(step, start, penalties)
+        return sparse, mask
+
+
+def _saliency_scale(gram: jax.Array) -> jax.Array:
+    """1 / √(H⁻¹)ᵢᵢ, times a constant that leaves the scaled diagonal a geometric mean of 1."""
+    scale = 1 / jnp.linalg.norm(inverse_factor(gram), axis=0)
+    return scale * jnp.exp(jnp.log(jnp.sqrt(jnp.diagonal(gram)) / scale).mean())
+
+
+def _refit(
+    sparse: jax.Array, mask: jax.Array, dense: jax.Array, hessian: jax.Array, steps: int
+) -> jax.Array:
+    """Preconditioned conjugate gradients on the kept weights, for all the outputs at once."""
+
+    def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+        return (a * b).sum(0, keepdims=True)
+
+    def ratio(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
+
+    def step(_: int, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        sparse, residual, direction, before = state
+        scaled = residual / jnp.diagonal(hessian)[:, None]
+        size = dot(residual, scaled)
+        direction = scaled + ratio(size, before) * direction
+        image = jnp.where(mask, hessian @ direction, 0)
+        length = ratio(size, dot(direction, image))
+        return sparse + length * direction, residual - length * image, direction, size
+
+    residual = jnp.where(mask, hessian @ (dense - sparse), 0)
+    start = sparse, residual, jnp.zeros_like(sparse), jnp.zeros_like(sparse[:1])
+    return jax.lax.fori_loop(0, steps, step, start)[0]

@@ -1,0 +1,141 @@
+"""Pruning one layer, given its statistics."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse.oneshot import drift
+from jaxsparse.oneshot.calibration import Parts, Statistics
+from jaxsparse.oneshot.solving import Solver, all_finite, working_dtype
+from jaxsparse.patterns.base import Pattern
+from jaxsparse.patterns.layout import Layout
+from jaxsparse.patterns.ranked import Unstructured
+
+
+class Fit(NamedTuple):
+    """A pruned matrix, and what that cost.
+
+    Attributes:
+        weight: The matrix.
+        mask: Its mask.
+        lost: ‖X (weight − target)‖², summed over the tokens.
+        total: ‖X target‖².
+        tokens: Their number.
+        calibrated: False if every input was zero, so that magnitudes decided.
+    """
+
+    weight: jax.Array
+    mask: jax.Array
+    lost: float = 0.0
+    total: float = 0.0
+    tokens: int = 0
+    calibrated: bool = False
+
+
+def fit(
+    path: str, weight: jax.Array, parts: Parts, pattern: Pattern, prior: Any, solver: Solver
+) -> Fit:
+    """Prunes the matrix of one layer."""
+    if not all_finite(list(parts.values())):
+        raise ValueError(
+            f"The inputs of {path!r} hold NaN or infinity. Check the batches, and that fn gives "
+            "finite results for them. If the padding is at fault, mark it with valid=."
+        )
+    parts = {columns: each for columns, each in parts.items() if _saw_inputs(each.gram)}
+    if not parts:
+        mask = _checked_mask(
+            path, pattern.mask(jnp.abs(weight), Layout(), prior=prior), weight, prior
+        )
+        return Fit(jnp.where(mask, weight, 0), mask)
+    if len(next(iter(parts))) == weight.shape[1]:
+        return _fit_part(path, weight, *parts.values(), pattern, prior, solver)
+    return _fit_groups(path, np.asarray(weight), parts, pattern, prior, solver)
+
+
+def _fit_part(
+    path: str, weight: Any, statistics: Statistics, pattern: Pattern, prior: Any, solver: Solver
+) -> Fit:
+    tokens, gram, cross, residual = statistics
+    target, mean_gram = _prepared(weight, gram, tokens)
+    if cross is not None:
+        target = drift.retarget(target, gram, cross, residual, getattr(solver, "damping", None))
+    result = solver.solve(target, mean_gram, pattern, prior=prior)
+    if (
+        not isinstance(result, tuple | list)
+        or len(result) != 2
+        or np.shape(result[0]) != weight.shape
+    ):
+        raise TypeError(
+            f"{solver} did not return the pair (weight, mask) of shape {weight.shape} for {path!r}."
+        )
+    mask = _checked_mask(path, result[1], weight, prior)
+    new, lost, total = _finished(weight, target, result[0], mask, gram)
+    if not all_finite(new):
+        raise FloatingPointError(
+            f"{solver} gave {path!r} weights that are not finite as {weight.dtype}. "
+            "Give the solver more damping, or more batches."
+        )
+    return Fit(new, mask, float(lost), float(total), int(tokens), calibrated=True)
+
+
+def _fit_groups(
+    path: str, weight: np.ndarray, parts: Parts, pattern: Pattern, prior: Any, solver: Solver
+) -> Fit:
+    """For outputs with different inputs, as in a grouped convolution, which no one Gram describes.
+
+    The pattern spans the groups, so it ranks them together by weight × input norm. The solver then
+    refits each group to that mask.
+    """
+    norms = {c: np.sqrt(np.diagonal(np.asarray(s.gram)) / int(s.tokens)) for c, s in parts.items()}
+    scale = np.full(weight.shape, np.mean(list(norms.values())))
+    for columns, norm in norms.items():
+        scale[:, columns] = norm[:, None]
+    scores = jnp.asarray(np.abs(weight).astype(scale.dtype) * scale)
+    mask = np.asarray(
+        _checked_mask(path, pattern.mask(scores, Layout(), prior=prior), weight, prior)
+    )
+    new, fits = np.where(mask, weight, np.zeros((), weight.dtype)), []
+    for columns, each in parts.items():
+        if each.residual is not None:
+            each = each._replace(residual=np.asarray(each.residual)[:, columns])  # type: ignore[arg-type]
+        fits.append(
+            _fit_part(path, weight[:, columns], each, Unstructured(0), mask[:, columns], solver)
+        )
+        new[:, columns] = fits[-1].weight
+    lost, total = sum(each.lost for each in fits), sum(each.total for each in fits)
+    tokens = max(each.tokens for each in fits)
+    return Fit(jnp.asarray(new), jnp.asarray(mask), lost, total, tokens, calibrated=True)
+
+
+def _checked_mask(path: str, mask: Any, weight: Any, prior: Any) -> jax.Array:
+    if np.shape(mask) != weight.shape or mask.dtype != bool:
+        raise ValueError(
+            f"{path!r} got a mask of shape {np.shape(mask)} and dtype {np.asarray(mask).dtype}. A "
+            f"pattern and a solver must return a bool array of the matrix's shape, {weight.shape}."
+        )
+    return mask if prior is None else mask & prior
+
+
+@jax.jit
+def _saw_inputs(gram: jax.Array) -> jax.Array:
+    return jnp.diagonal(gram).any()
+
+
+@jax.jit
+def _prepared(weight: jax.Array, gram: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return weight.astype(working_dtype(weight.dtype)), gram / tokens.astype(gram.dtype)
+
+
+@jax.jit
+def _finished(
+    old: jax.Array, target: jax.Array, new: jax.Array, mask: jax.Array, gram: jax.Array
+) -> tuple[jax.Array, ...]:
+    """The new weight as it will be stored, and its error once rounded so."""
+
+    def energy(matrix: jax.Array) -> jax.Array:
+        return jnp.maximum((matrix * jnp.matmul(gram, matrix, precision="highest")).sum(), 0)
+
+    new = jnp.where(mask, new, 0).astype(old.dtype)
+    return new, energy(new.astype(target.dtype) - target), energy(target)

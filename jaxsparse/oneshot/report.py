@@ -1,0 +1,51 @@
+"""What one-shot pruning returns."""
+
+import dataclasses
+from typing import Any
+
+from jaxsparse.masks.applying import Masks
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerReport:
+    """How pruning went for one weight.
+
+    Attributes:
+        error: ‖X (new − W)‖² / ‖X W‖² on the calibration inputs X, as the pruned model gives them.
+            W is the weight that the solver was given: with `correct_drift`, the refitted one. None
+            if it was not calibrated.
+        time: Seconds to collect its statistics and to solve, compilation included.
+        fallback: What was done instead of a plain calibration, and why. None if all went well.
+        tokens: The rows of X, over all the slices of a stack.
+        slice_errors: The error of each slice of a stack, such as scanned layers or experts.
+    """
+
+    error: float | None
+    time: float
+    fallback: str | None = None
+    tokens: int = 0
+    slice_errors: tuple[float | None, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class OneShotResult:
+    """The pruned model. It prints as a table of its layers.
+
+    Attributes:
+        params: The pruned params, with the container, the dtypes and the shardings of the old.
+        masks: Their masks.
+        layers: A report for each pruned weight, by path, in the order of pruning.
+    """
+
+    params: Any
+    masks: Masks
+    layers: dict[str, LayerReport]
+
+    def __repr__(self) -> str:
+        width = max(map(len, ["path", *self.layers]))
+        lines = [f"{'path':<{width}}  {'tokens':>10}  {'error':>9}  {'seconds':>8}  fallback"]
+        for path, layer in self.layers.items():
+            error = "" if layer.error is None else f"{layer.error:.3g}"
+            cells = f"{layer.tokens:>10,}  {error:>9}  {layer.time:>8.2f}  {layer.fallback or ''}"
+            lines.append(f"{path:<{width}}  {cells}".rstrip())
+        return "\n".join(lines)

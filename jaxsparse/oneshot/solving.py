@@ -1,0 +1,168 @@
+"""What a solver is, and the parts that the built-in ones share."""
+
+import abc
+import dataclasses
+import math
+import numbers
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse.patterns.base import Pattern, as_array
+from jaxsparse.patterns.placement import freely_sharded, is_traced, place_like
+
+Pruned = tuple[jax.Array, jax.Array]
+"""A weight, and its mask."""
+
+
+@runtime_checkable
+class Solver(Protocol):
+    """Prunes one matrix, given the statistics of its inputs. Your own needs only `solve`.
+
+    If it has a true attribute `correct_drift`, `one_shot` first refits each weight to the dense
+    model's outputs, as it does for `ADMM`.
+    """
+
+    def solve(self, weight: Any, gram: Any, pattern: Pattern, prior: Any = None) -> Pruned:
+        """The pruned `(in, out)` weight and its mask, for `gram` = XᵀX / tokens."""
+        ...
+
+
+class MatrixSolver(abc.ABC):
+    """Checks the arguments, and runs a method compiled and in float32 at the least."""
+
+    def solve(self, weight: Any, gram: Any, pattern: Pattern, prior: Any = None) -> Pruned:
+        """Prunes one matrix. It works under `jit` and `vmap`.
+
+        Args:
+            weight: An `(in, out)` matrix.
+            gram: XᵀX / tokens, for the layer's inputs X of shape `(tokens, in)`. If it is all
+                zeros, the weights are pruned by magnitude.
+            pattern: What to prune it to.
+            prior: An earlier mask. What it prunes stays pruned, and counts toward the sparsity.
+
+        Returns:
+            The new weight, with the dtype and the sharding of the old one, and its mask.
+        """
+        weight, gram = as_array(weight), as_array(gram)
+        prior = None if prior is None else as_array(prior)
+        _check_problem(weight, gram, pattern, prior)
+        new, mask = _solve(self, Static(pattern), weight, gram, prior)
+        return place_like(new, weight), place_like(mask, weight)
+
+    @abc.abstractmethod
+    def _prune(self, weight: jax.Array, gram: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
+        """The method itself. The Gram matrix is not zero, and its largest entry is about 1."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Static:
+    """Any object as a static argument. One with no hash equals only itself."""
+
+    value: Any
+
+    def _key(self) -> Any:
+        try:
+            hash(self.value)
+        except TypeError:
+            return id(self.value)
+        return self.value
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key() == other._key()
+
+
+@jax.jit(static_argnums=0)
+def _solve(solver: MatrixSolver, pattern: Static, *problem: Any) -> Pruned:
+    def solve(weight: jax.Array, gram: jax.Array, prior: jax.Array | None) -> Pruned:
+        dtype = working_dtype(weight.dtype)
+        with jax.default_matmul_precision("highest"):
+            gram = normalised(gram.astype(working_dtype(gram.dtype))).astype(dtype)
+            new, mask = solver._prune(weight.astype(dtype), gram, pattern.value, prior)
+        mask = mask if prior is None else mask & prior
+        return jnp.where(mask, new, 0).astype(weight.dtype), mask
+
+    return freely_sharded(solve, *problem)
+
+
+def working_dtype(dtype: Any) -> Any:
+    """float32, unless the arrays are wider still."""
+    return jnp.float64 if dtype == jnp.float64 else jnp.float32
+
+
+def normalised(gram: jax.Array) -> jax.Array:
+    """Scaled by a power of two, which rounds nothing. The identity stands in for zeros."""
+    largest = jnp.diagonal(gram).max()
+    scaled = gram * jnp.ldexp(jnp.ones_like(largest), -jnp.frexp(largest)[1])
+    return jnp.where(largest == 0, jnp.eye(len(gram), dtype=gram.dtype), scaled)
+
+
+def ridge(gram: jax.Array, damping: float | None = None) -> jax.Array:
+    """What to add to each diagonal entry, to keep a fit from learning the calibration set by heart.
+
+    A few inputs of a language model are thousands of times larger than the rest, so the unit is
+    the geometric mean of the diagonal, which they barely move.
+    """
+    energies = jnp.diagonal(gram)
+    if damping is None:  # A narrow layer has too few weights for each output to overfit.
+        damping = 0.1 * len(gram) / (len(gram) + 100)
+    alive = energies > 0
+    typical = jnp.exp(jnp.log(jnp.where(alive, energies, 1)).sum() / jnp.maximum(alive.sum(), 1))
+    # The second term keeps the largest inputs apart in float32, however alike they are.
+    return damping * typical + 1e-4 * energies
+
+
+def cholesky(matrix: jax.Array) -> jax.Array:
+    """The lower factor of a matrix that is known to be symmetric."""
+    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def inverse_factor(matrix: jax.Array) -> jax.Array:
+    """The lower triangular F with FᵀF = matrix⁻¹."""
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return jax.scipy.linalg.solve_triangular(cholesky(matrix), identity, lower=True)
+
+
+def check_positive(solver: str, name: str, value: Any) -> None:
+    """Refuses a setting that is not a finite number above zero."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+        raise ValueError(f"{solver} got {name}={value!r}. Give a number above 0.")
+
+
+def _check_problem(weight: Any, gram: Any, pattern: Any, prior: Any) -> None:
+    if weight.ndim != 2 or not jnp.issubdtype(weight.dtype, jnp.floating):
+        raise ValueError(
+            f"The weight is {weight.dtype}{list(weight.shape)}, but a solver takes a floating "
+            "(in, out) matrix. Reshape or cast it, or let js.one_shot do so."
+        )
+    if gram.shape != (len(weight),) * 2:
+        raise ValueError(
+            f"The Gram matrix has shape {gram.shape}, but a weight of shape {weight.shape} needs "
+            f"{(len(weight),) * 2}. Give the weight as (in, out), and gram = X.T @ X / len(X)."
+        )
+    if not callable(getattr(pattern, "mask", None)):
+        raise TypeError(f"{pattern!r} is not a pattern. Give one such as js.Unstructured(0.5).")
+    if prior is not None and (prior.shape != weight.shape or prior.dtype != bool):
+        raise ValueError(
+            f"The prior is {prior.dtype}{list(prior.shape)}, but it must be a mask of the weight's "
+            f"shape: bool{list(weight.shape)}, True where a weight is still kept."
+        )
+    for name, array in {"weight": weight, "Gram matrix": gram}.items():
+        if not is_traced(array):
+            with jax.ensure_compile_time_eval():
+                if not all_finite(array):
+                    raise ValueError(
+                        f"The {name} holds NaN or infinity, so nothing can be fitted to it. "
+                        "Check the model and its calibration data."
+                    )
+
+
+@jax.jit
+def all_finite(tree: Any) -> jax.Array:
+    """Whether there is neither a NaN nor an infinity."""
+    return jnp.array([jnp.isfinite(array).all() for array in jax.tree.leaves(tree)]).all()

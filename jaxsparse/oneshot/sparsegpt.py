@@ -1,0 +1,158 @@
+"""SparseGPT: one sweep over the inputs, in which later weights make up for the pruned ones."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsparse.oneshot.matrices import unwrap, window_size
+from jaxsparse.oneshot.solving import MatrixSolver, Pruned, check_positive, inverse_factor
+from jaxsparse.patterns.base import Pattern, checked_size
+from jaxsparse.patterns.layout import Layout
+from jaxsparse.patterns.n_m import NM
+from jaxsparse.patterns.ranked import Unstructured
+from jaxsparse.patterns.selection import keep_highest
+
+# `step(carry, weight, factor, allowed) -> (carry, (weight, mask, errors))`, for a run of rows.
+_Step = Callable[[Any, jax.Array, jax.Array, jax.Array], tuple[Any, tuple[jax.Array, ...]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseGPT(MatrixSolver):
+    """Goes through the inputs in order, and moves the error of each onto those that follow.
+
+    With U the upper Cholesky factor of the damped H⁻¹, input i is ranked by |wᵢ| / Uᵢᵢ, and pruning
+    it takes (wᵢ / Uᵢᵢ) · Uᵢⱼ from each later input j. `NM` chooses a group's mask on reaching it,
+    and `Unstructured` a block's, with the layer's total exact. Other patterns choose theirs at the
+    start.
+
+    Frantar and Alistarh, "SparseGPT: Massive Language Models Can Be Accurately Pruned in
+    One-Shot", 2023.
+
+    Attributes:
+        damping: The share of the mean of the Gram matrix's diagonal that is added to it.
+        block_size: The number of inputs that `Unstructured` ranks together.
+
+    >>> weight, gram = jnp.array([[1.0], [2.0]]), jnp.array([[2.0, 1.0], [1.0, 2.0]])
+    >>> js.SparseGPT().solve(weight, gram, js.Unstructured(0.5))[0].ravel().round(1).tolist()
+    [0.0, 2.5]
+    """
+
+    damping: float = 0.01
+    block_size: int = 128
+
+    def __post_init__(self) -> None:
+        check_positive("SparseGPT", "damping", self.damping)
+        checked_size("SparseGPT", "block_size", self.block_size)
+
+    def _prune(self, weight: jax.Array, gram: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
+        damped = gram + self.damping * jnp.diagonal(gram).mean() * jnp.eye(len(gram))
+        # Reversing the inputs gives the factor of the inverse without forming the inverse.
+        factor = jnp.flip(inverse_factor(jnp.flip(damped.astype(gram.dtype))))
+        allowed = jnp.ones(weight.shape, bool) if prior is None else prior
+        inner, block = unwrap(pattern), min(self.block_size, len(weight))
+        places, counts = np.arange(len(weight)), None
+        if isinstance(inner, NM):
+            places = _whole_groups(len(weight), window_size(pattern), inner.m)
+            block, step = _round_up(block, inner.m), _by_groups(inner)
+        elif isinstance(inner, Unstructured):
+            counts, step = _counts(inner, allowed), _ranked_block
+        else:
+            allowed &= pattern.mask(_scores(weight, factor), Layout(), prior=prior)
+            step = _fixed_block
+        padded = _padded(weight, factor, allowed, places, _round_up(places[-1] + 1, block))
+        _, (new, mask, _) = _sweep(step, block, counts, *padded)
+        return new[places], mask[places]
+
+
+def _sweep(
+    step: _Step, size: int, carry: Any, weight: jax.Array, factor: jax.Array, allowed: jax.Array
+) -> tuple[Any, tuple[jax.Array, ...]]:
+    """Hands `step` each run of `size` rows, corrected for the errors of all the earlier ones."""
+
+    def run(state: Any, start: jax.Array) -> tuple[Any, tuple[jax.Array, ...]]:
+        def rows(array: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(array, start, size)
+
+        carry, errors = state
+        columns = lax.dynamic_slice_in_dim(factor, start, size, axis=1)
+        corrected = rows(weight) - columns.T @ errors
+        carry, (new, mask, error) = step(carry, corrected, rows(columns), rows(allowed))
+        return (carry, lax.dynamic_update_slice_in_dim(errors, error, start, 0)), (new, mask)
+
+    starts = jnp.arange(0, len(weight), size)
+    (carry, errors), (new, mask) = lax.scan(run, (carry, jnp.zeros_like(weight)), starts)
+    return carry, (new.reshape(weight.shape), mask.reshape(weight.shape), errors)
+
+
+def _scores(weight: jax.Array, factor: jax.Array) -> jax.Array:
+    return jnp.abs(weight) / jnp.diagonal(factor)[:, None]
+
+
+def _one_row(carry: Any, weight: jax.Array, factor: jax.Array, mask: jax.Array) -> Any:
+    return carry, (weight, mask, jnp.where(mask, 0, weight) / factor)
+
+
+def _row_by_row(carry: Any, *rows: jax.Array) -> Any:
+    return _sweep(_one_row, 1, carry, *rows)
+
+
+def _fixed_block(carry: Any, *rows: jax.Array) -> Any:
+    # Short runs leave most of the work to matrix products.
+    return _sweep(_row_by_row, math.gcd(len(rows[0]), 8), carry, *rows)
+
+
+def _by_groups(pattern: NM) -> _Step:
+    def group(carry: Any, weight: jax.Array, factor: jax.Array, allowed: jax.Array) -> Any:
+        mask = pattern.mask(_scores(weight, factor), prior=allowed)
+        return _row_by_row(carry, weight, factor, mask)
+
+    return lambda carry, *rows: _sweep(group, pattern.m, carry, *rows)
+
+
+def _counts(pattern: Unstructured, allowed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """How many weights each ranking is to keep, and how many it can choose from."""
+    available = allowed.sum(0 if pattern.per_output else None, dtype=jnp.int32)
+    _, units = pattern.units(allowed.shape, Layout())
+    return jnp.minimum(units - round(pattern.sparsity * units), available), available
+
+
+def _ranked_block(counts: Any, weight: jax.Array, factor: jax.Array, allowed: jax.Array) -> Any:
+    """Keeps this block's share of what is still to be kept, so that the last one ends exact."""
+    wanted, available = counts
+    here = allowed.sum(0 if wanted.ndim else None, dtype=jnp.int32)
+    share = wanted.astype(jnp.float32) / jnp.maximum(available, 1).astype(jnp.float32)
+    keep = jnp.round(share * here.astype(jnp.float32)).astype(jnp.int32)
+    keep = jnp.clip(keep, wanted - (available - here), jnp.minimum(here, wanted))
+    stack = (1,) if wanted.ndim else ()
+    mask = keep_highest(_scores(weight, factor), keep, stack=stack, prior=allowed)
+    return _fixed_block((wanted - keep, available - here), weight, factor, mask)
+
+
+def _whole_groups(rows: int, runs: int, m: int) -> np.ndarray:
+    """Where the rows go once each of their runs is padded to a multiple of m."""
+    run, place = np.divmod(np.arange(rows), rows // runs)
+    return run * _round_up(rows // runs, m) + place
+
+
+def _padded(
+    weight: jax.Array, factor: jax.Array, allowed: jax.Array, places: np.ndarray, rows: int
+) -> tuple[jax.Array, ...]:
+    """The problem with further inputs, which have no weights and no tie to the others."""
+    if rows == len(weight):
+        return weight, factor, allowed
+
+    def spread(array: jax.Array) -> jax.Array:
+        return jnp.zeros((rows, array.shape[1]), array.dtype).at[places].set(array)
+
+    added = jnp.ones(rows, factor.dtype).at[places].set(0)
+    return spread(weight), spread(spread(factor).T).T + jnp.diag(added), spread(allowed)
+
+
+def _round_up(number: int, unit: int) -> int:
+    return int(-(-number // unit) * unit)

@@ -1,0 +1,68 @@
+"""The model while it is being pruned: matrices go out of its weights, and come back sparse."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse.masks.applying import Masks, zero_pruned
+from jaxsparse.oneshot.matrices import Folding
+from jaxsparse.oneshot.wiring import Layer
+from jaxsparse.patterns.placement import freely_sharded, place_like
+
+
+class Workpiece:
+    """The weights and the masks so far. The caller's arrays are never written to.
+
+    Attributes:
+        weights: Every array of the params, by path.
+        masks: The prior's masks, and those of the weights that pruning has reached.
+    """
+
+    def __init__(
+        self, dense: Mapping[str, Any], prior: Masks, foldings: Mapping[str, Folding]
+    ) -> None:
+        self._dense, self._prior, self._foldings = dense, prior, foldings
+        self._owned: set[str] = set()
+        self.weights = {p: zero_pruned(w, prior[p]) if p in prior else w for p, w in dense.items()}
+        self.masks = dict(prior)
+
+    def set(self, path: str, weight: jax.Array, mask: jax.Array) -> None:
+        """Replaces a whole weight."""
+        self.weights[path], self.masks[path] = zero_pruned(weight, mask), mask
+
+    def take(self, layer: Layer) -> tuple[jax.Array, jax.Array | None]:
+        """A layer's matrix as it was given, and its prior."""
+        path, index = layer
+        return take((self._dense[path], self._prior.get(path)), index, self._foldings[path])
+
+    def put(self, layer: Layer, weight: jax.Array, mask: jax.Array) -> None:
+        """Stores a layer. A stack is copied for its first, and then changed in place."""
+        path, index = layer
+        folding, dense = self._foldings[path], self._dense[path]
+        if path in self._owned:
+            new = _put_in_place(self.weights[path], self.masks[path], index, weight, mask, folding)
+        else:
+            new = _put_in_copy(self.weights[path], None, index, weight, mask, folding)
+        self.weights[path], self.masks[path] = (place_like(array, dense) for array in new)
+        self._owned.add(path)
+
+
+@jax.jit(static_argnums=2)
+def take(arrays: Any, index: int, folding: Folding) -> Any:
+    """The matrix of one slice of each array, whole on every device."""
+    return freely_sharded(lambda tree: jax.tree.map(lambda x: folding.take(x, index), tree), arrays)
+
+
+def _put(
+    weights: jax.Array, masks: Any, index: int, weight: jax.Array, mask: jax.Array, folding: Folding
+) -> tuple[jax.Array, jax.Array]:
+    masks = place_like(jnp.ones(folding.shape, bool), weights) if masks is None else masks
+    put = functools.partial(freely_sharded, folding.put, like=weights)
+    return put(weights, index, weight), put(masks, index, mask)
+
+
+_put_in_copy = jax.jit(_put, static_argnums=5)
+_put_in_place = jax.jit(_put, static_argnums=5, donate_argnums=(0, 1))

@@ -1,0 +1,168 @@
+"""A program made ready for calibration: which taps feed which layers, and in what order."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxsparse.graph import compat
+from jaxsparse.graph.program import Op, Program, Scan, Value
+from jaxsparse.graph.tracing import Traced
+from jaxsparse.graph.uses import Usage, Use, follow_parameters
+from jaxsparse.oneshot import drift
+from jaxsparse.oneshot.matrices import Folding
+from jaxsparse.oneshot.sites import UNCHANGED, Block, NotCalibratable, Site, read_site
+from jaxsparse.oneshot.taps import Reader, Tap
+from jaxsparse.oneshot.unrolling import expose, unroll_layers
+
+
+class Layer(NamedTuple):
+    """One slice of a weight's stack, which is all of it if it has none."""
+
+    path: str
+    index: int  # type: ignore[assignment]
+
+
+class Feed(NamedTuple):
+    """A tap, and the block of a layer that multiplies what passes there."""
+
+    tap: Tap
+    block: Block
+
+
+@dataclasses.dataclass(frozen=True)
+class Wiring:
+    """What calibration needs to know of one program.
+
+    Attributes:
+        traced: The program, with the operations added that bring taps out of loops.
+        feeds: Each layer's feeds, with both in the order of execution.
+        layers_in: The layers that an operation multiplies by.
+        problems: Why a weight cannot be calibrated, by path.
+    """
+
+    traced: Traced
+    feeds: dict[Layer, list[Feed]]
+    layers_in: dict[Op, set[Layer]]
+    problems: dict[str, str]
+
+    def stages(self) -> list[list[Layer]]:
+        """The layers in the order to prune them, those with the same input together."""
+        stages: dict[Tap, list[Layer]] = {}
+        for layer, feeds in self.feeds.items():
+            stages.setdefault(feeds[0].tap, []).append(layer)
+        return list(stages.values())
+
+
+def wire(traced: Traced, foldings: Mapping[str, Folding], *, residuals: bool) -> Wiring:
+    """Finds the inputs of these weights, and with `residuals` what their results are added to."""
+    _refuse_refs(traced.program)
+    traced = unroll_layers(traced, foldings)
+    usages = follow_parameters(traced)
+    sites, problems = [], {}
+    for path, folding in foldings.items():
+        try:
+            sites += [
+                (use, read_site(use, traced.params[path], folding)) for use in _uses(usages[path])
+            ]
+        except NotCalibratable as problem:
+            problems[path] = str(problem)
+
+    tapper = _Tapper(traced, [traced.params[path] for path in foldings], residuals)
+    feeds: dict[Layer, list[Feed]] = {}
+    layers_in: dict[Op, set[Layer]] = {}
+    for use, site in sorted(sites, key=lambda pair: tapper.position(pair[0])):
+        tap = tapper.tap(use, site)
+        layers = [Layer(use.path, block.index) for block in site.blocks]
+        for layer, block in zip(layers, site.blocks, strict=True):
+            feeds.setdefault(layer, []).append(Feed(tap, block))
+        top = _outermost(use)
+        layers_in.setdefault(top, set()).update(layers)
+    ops = []
+    for op in traced.program.ops:
+        probes = tapper.probes.get(op, [])
+        layers_in.update(dict.fromkeys(probes, layers_in.get(op, set())))
+        ops += [*probes, op]
+    program = dataclasses.replace(traced.program, ops=tuple(ops))
+    return Wiring(dataclasses.replace(traced, program=program), feeds, layers_in, problems)
+
+
+def _refuse_refs(program: Program) -> None:
+    for op in program.ops:
+        if any(compat.is_ref(value.aval) for value in op.inputs):
+            raise TypeError(
+                f"fn uses a mutable array at {op.source}, but calibration runs its parts apart and "
+                "more than once. Give a pure function, with its state among the params."
+            )
+
+
+def _uses(usage: Usage) -> list[Use]:
+    uses = [use for use in usage.uses if use.meets_data]
+    for stop in usage.stops:
+        if stop.kind == "lost" or (stop.kind == "changed" and not uses):
+            raise NotCalibratable(
+                f"it cannot be followed through the {stop.op.name} at {stop.op.source}"
+            )
+    if uses:
+        return uses
+    if any(stop.kind == "lookup" for stop in usage.stops):
+        raise NotCalibratable("its rows are looked up, and it multiplies nothing")
+    raise NotCalibratable("fn multiplies it by nothing that depends on the batch")
+
+
+def _outermost(use: Use) -> Op:
+    return use.scopes[0] if use.scopes else use.op
+
+
+class _Tapper:
+    """Makes one tap for all the products that read the same input in the same way."""
+
+    def __init__(self, traced: Traced, weights: list[Value], residuals: bool) -> None:
+        self._program, self._residuals = traced.program, residuals
+        self._order = {op: index for index, op in enumerate(traced.program.walk())}
+        self._producers = {value: op for op in self._order for value in op.outputs}
+        self._data = drift.descendants(traced.program, traced.args)
+        self._rerouted = drift.rerouted(traced.program, weights, self._data)
+        self._taps: dict[Hashable, Tap] = {}
+        self.probes: dict[Op, list[Op]] = {}
+        """The operations that bring taps out of a loop or a branch, by that scope."""
+
+    def position(self, use: Use) -> tuple[int, ...]:
+        return tuple(self._order[op] for op in (*use.scopes, use.op))
+
+    def tap(self, use: Use, site: Site) -> Tap:
+        residual, views = self._residual(use, site) or (None, ())
+        loops = sum(isinstance(scope, Scan) for scope in use.scopes)
+        reader = Reader(site.rows, loops, site.routing, views)
+        key = use.scopes, self._source(use.activation), site.route, residual, reader
+        if key not in self._taps:
+            values = [use.activation] + [site.route] * (site.route is not None)
+            comparable = site.routing is None and use.activation not in self._rerouted
+            if use.scopes:
+                probe = expose(use.scopes, use.op, values)  # type: ignore[arg-type]
+                self.probes.setdefault(use.scopes[0], []).append(probe)
+                values = list(probe.outputs[-len(values) :])
+                comparable &= loops == len(use.scopes)
+                comparable &= self._rerouted.isdisjoint(use.scopes[0].outputs)
+            route = values[1] if site.route is not None else None
+            self._taps[key] = Tap(reader, values[0], route, residual, comparable)  # type: ignore[arg-type]
+        return self._taps[key]
+
+    def _source(self, value: Value) -> Hashable:
+        """Equal for the copies that several layers make of one input, by casting or reshaping."""
+        op = self._producers.get(value)
+        if op and len(op.inputs) == 1 and op.name in UNCHANGED | {"reshape", "transpose"}:
+            order = op.params.get("permutation") or op.params.get("dimensions")
+            return op.name, value.aval, order, self._source(op.inputs[0])
+        return value
+
+    def _residual(self, use: Use, site: Site) -> tuple[Value, drift.Views] | None:
+        if not self._residuals or use.scopes or use.op.name != "dot_general" or site.routing:
+            return None
+        batch = use.op.params["dimension_numbers"][1][0]
+        whole = len(site.blocks) == 1 and all(np.min(part) >= 0 for part in site.blocks[0][2:])
+        if batch or not (whole and site.exact):
+            return None
+        found = drift.find_residual(self._program, use, self._data, self._order)
+        return found if found and found[0] not in self._rerouted else None
