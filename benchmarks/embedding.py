@@ -4,11 +4,6 @@ PyTorch runs in the interpreter that `TORCH_PYTHON` names, by default this one. 
 about 7 GB of memory.
 """
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,27 +53,13 @@ def masked(rows: int) -> Trainer:
     return Trainer(js.embedding.adagrad(0.1, masks=masks), rows)
 
 
-def torch_milliseconds() -> float | None:
-    python = os.environ.get("TORCH_PYTHON", sys.executable)
-    script = Path(__file__).with_name("embedding_torch.py")
-    # -P keeps the other benchmarks' names off the path.
-    command = [python, "-P", script, *map(str, (SMALL, COLUMNS, BATCH, STEPS))]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if "No module named 'torch'" in result.stderr:
-        print(f"{python} has no torch, so PyTorch is left out. Set TORCH_PYTHON to one that has.")
-        return None
-    if result.returncode:
-        raise RuntimeError(f"The PyTorch baseline failed:\n{result.stderr}")
-    return float(result.stdout)
-
-
 def main() -> None:
     small, large = masked(SMALL), masked(LARGE)
     plain = Trainer(js.embedding.adagrad(0.1), SMALL)
     small_ms, large_ms, plain_ms = harness.race(small, large, plain, rounds=STEPS)
     scratch = large.scratch_mebibytes, small.scratch_mebibytes
     del large
-    torch_ms = torch_milliseconds()
+    torch_ms = harness.run_torch("embedding_peer.py", SMALL, COLUMNS, BATCH, STEPS)
     (dense_ms,) = harness.race(Trainer(optax.adagrad(0.1), SMALL, dense=True))
     rows = [
         harness.Row("10M rows, masked", large_ms, "1M rows, masked", small_ms, target=2.0),

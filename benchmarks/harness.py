@@ -5,9 +5,12 @@ import json
 import os
 import platform
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -45,6 +48,23 @@ def once(fn: Callable[[], object]) -> float:
     start = time.perf_counter()
     jax.block_until_ready(fn())
     return (time.perf_counter() - start) * 1e3
+
+
+def run_torch(script: str, *arguments: object) -> Any:
+    """The JSON that a PyTorch script in this folder prints, or None if there is no PyTorch.
+
+    It runs in the interpreter that `TORCH_PYTHON` names, by default this one.
+    """
+    python = os.environ.get("TORCH_PYTHON", sys.executable)
+    # -P keeps the other benchmarks' names off the path.
+    command = [python, "-P", Path(__file__).with_name(script), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if "No module named 'torch'" in result.stderr:
+        print(f"{python} has no torch, so PyTorch is left out. Set TORCH_PYTHON to one that has.")
+        return None
+    if result.returncode:
+        raise RuntimeError(f"The PyTorch baseline failed:\n{result.stderr}")
+    return json.loads(result.stdout)
 
 
 def hardware() -> str:

@@ -1,6 +1,6 @@
 """PyTorch's sparse Adagrad, timed for `benchmarks.embedding`. It needs no JAX.
 
-Run as `python embedding_torch.py ROWS COLUMNS BATCH STEPS`; it prints the median milliseconds.
+Run as `python embedding_peer.py ROWS COLUMNS BATCH STEPS`; it prints the median milliseconds.
 """
 
 import statistics
