@@ -79,8 +79,8 @@ def measure(folder: Path, model: str, solver: str, pattern: str) -> harness.Row:
     return harness.Row(case, ours, f"PyTorch {RIVAL[solver]}", reference, "perplexity", target)
 
 
-def saved_rows() -> dict[str, harness.Row]:
-    path = harness.RESULTS / "perplexity.json"
+def saved_rows(name: str) -> dict[str, harness.Row]:
+    path = harness.RESULTS / f"{name}.json"
     rows = json.loads(path.read_text(encoding="utf-8"))["rows"] if path.exists() else []
     return {row["case"]: harness.Row(**row) for row in rows}
 
@@ -96,7 +96,7 @@ def main() -> None:
         for pattern in REFERENCE[model][RIVAL[solver]]:
             if solver == "dense" or pattern.replace("%", "") in args.patterns:
                 row = measure(args.folder, model, solver, pattern)
-                rows = saved_rows() | {row.case: row}
+                rows = saved_rows("perplexity") | {row.case: row}
                 title = "Perplexity after one-shot pruning"
                 harness.record("perplexity", title, METHOD, [rows[case] for case in sorted(rows)])
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.utils
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -110,6 +111,10 @@ def check_destination(folder: Path) -> None:
 
 def download(name: str) -> Path:
     patterns = [*SIDE_FILES, "model*.safetensors"]
+    try:
+        huggingface_hub.utils.validate_repo_id(name)
+    except ValueError:
+        raise ValueError(f"{name} is neither a folder nor a name like owner/model.") from None
     return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
 
 

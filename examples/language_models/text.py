@@ -26,7 +26,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     advice = "Save it as plain UTF-8 text, or name its encoding, such as --encoding cp1252."
     try:
         text = path.read_text(encoding=encoding)
-    except UnicodeError as error:
+    except (LookupError, UnicodeError) as error:
         raise ValueError(f"{path} is not {encoding} text ({error}). {advice}") from None
     if "\0" in text:
         raise ValueError(f"{path} holds NUL bytes, so it is not {encoding} text. {advice}")

@@ -34,7 +34,7 @@ def relative_error(new, old):
 
 @dataclasses.dataclass
 class Spy:
-    """A solver in NumPy, so that it takes no compiling. It drops the smaller half of the weights."""
+    """A solver in NumPy, so that it takes no compiling. It drops the smaller half."""
 
     correct_drift: bool = False
     damping: float | None = None

@@ -1,0 +1,84 @@
+"""The time that one-shot pruning takes, against a forward pass, and as depth grows.
+
+    python -m benchmarks.one_shot [Wanda] [SparseGPT] [ADMM] [depth]
+
+It downloads distilgpt2. The cases that are not named keep their saved rows.
+"""
+
+import argparse
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxsparse as js
+from benchmarks import harness
+from benchmarks.perplexity import saved_rows
+from examples.language_models import checkpoints, gpt2
+
+SOLVERS = {"Wanda": (js.Wanda(), 3), "SparseGPT": (js.SparseGPT(), 5), "ADMM": (js.ADMM(), 14)}
+HALF = js.Unstructured(0.5)
+METHOD = (
+    "The whole of one `one_shot` call at 50% on distilgpt2, with 32 windows of 512 random tokens in "
+    "batches of two, from empty caches, so with all its compilation. The baseline is the jitted "
+    "blocks over the same batches, already compiled. The depth row is ADMM on a GPT-2 of width 64, "
+    "with the solver already compiled."
+)
+
+
+def blocks(model: Any, params: Any, ids: jax.Array) -> jax.Array:
+    return model.apply({"params": params}, ids, head=False)
+
+
+def seconds(model: Any, params: Any, batches: np.ndarray, solver: js.Solver) -> float:
+    fn = functools.partial(blocks, model)
+    return harness.once(lambda: js.one_shot(fn, params, batches, HALF, solver=solver).params) / 1e3
+
+
+def against_forward(names: list[str]) -> list[harness.Row]:
+    source = checkpoints.load("distilbert/distilgpt2")
+    batches = np.random.default_rng(0).integers(source.model.config.vocab, size=(16, 2, 512))
+    forward = jax.jit(functools.partial(blocks, source.model))
+    forward(source.params, batches[0]).block_until_ready()
+    baseline = (
+        sum(harness.once(functools.partial(forward, source.params, b)) for b in batches) / 1e3
+    )
+    rows = []
+    for name in names:
+        jax.clear_caches()
+        solver, target = SOLVERS[name]
+        ours = seconds(source.model, source.params, batches, solver)
+        rows.append(harness.Row(f"distilgpt2, {name}", ours, "forward pass", baseline, "s", target))
+    return rows
+
+
+def against_depth() -> harness.Row:
+    rng = np.random.default_rng(0)
+    batches = rng.integers(256, size=(4, 2, 64))
+
+    def at(depth: int) -> float:
+        model = gpt2.GPT2(gpt2.Config(256, 64, 64, depth, heads=2, head_size=32, mlp_width=64))
+        shapes = jax.eval_shape(model.init, jax.random.key(0), batches[0])["params"]
+        params = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, "f") / 8, shapes)
+        return seconds(model, params, batches, js.ADMM())
+
+    at(2)
+    return harness.Row("96 blocks", at(96), "4 × 24 blocks", 4 * at(24), "s", 1.2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", help=f"any of {[*SOLVERS, 'depth']} (default: all)")
+    cases = parser.parse_args().cases or [*SOLVERS, "depth"]
+    if unknown := set(cases) - {*SOLVERS, "depth"}:
+        parser.error(f"{sorted(unknown)} are not among {[*SOLVERS, 'depth']}")
+    solvers = [name for name in SOLVERS if name in cases]
+    rows = against_forward(solvers) if solvers else []
+    rows += [against_depth()] if "depth" in cases else []
+    merged = saved_rows("one_shot") | {row.case: row for row in rows}
+    harness.record("one_shot", "One-shot pruning", METHOD, merged.values())
+
+
+if __name__ == "__main__":
+    main()
