@@ -9,13 +9,11 @@ import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-import jax
-import numpy as np
-
 from jaxsparse.graph import compat
 from jaxsparse.graph.program import Call, Op, Program, Scan, Value
 from jaxsparse.graph.rewrites.primitives import signature_of, unknown
 from jaxsparse.graph.rewrites.signatures import Axes, Signature, fixed, free
+from jaxsparse.graph.rewrites.static_gathers import as_slice
 
 INLINED = compat.PLAIN_CALLS - {"remat2"}
 """The calls that a rewritten program loses. It keeps `remat`, to save memory in fine-tuning."""
@@ -83,14 +81,6 @@ class Flow:
         return found
 
 
-def constant_array(value: Value) -> np.ndarray | None:
-    """The numbers that a value holds, if they are known now."""
-    is_opaque = isinstance(value.constant, jax.core.Tracer | jax.Ref)
-    if not value.is_constant or is_opaque or not isinstance(value.dtype, np.dtype):
-        return None
-    return np.asarray(value.constant)
-
-
 def _unshared(program: Program, copies: dict[Value, Value]) -> Program:
     def copy(values: Sequence[Value]) -> tuple[Value, ...]:
         return tuple(copies.setdefault(v, Value(v.aval, v.constant)) for v in values)
@@ -103,7 +93,8 @@ def _unshared(program: Program, copies: dict[Value, Value]) -> Program:
             outputs=copy(op.outputs),
             bodies=tuple(_unshared(body, {}) for body in op.bodies),
         )
-        for op in program.ops
+        for traced in program.ops
+        for op in as_slice(traced, program)
     )
     return Program(inputs, ops, copy(program.outputs))
 

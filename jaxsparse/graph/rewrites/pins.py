@@ -7,9 +7,10 @@ import numpy as np
 from jaxsparse.graph.products import PRODUCTS
 from jaxsparse.graph.program import Value
 from jaxsparse.graph.rewrites.coupling import Pin
-from jaxsparse.graph.rewrites.flow import Flow, Step, constant_array
+from jaxsparse.graph.rewrites.flow import Flow, Step
 from jaxsparse.graph.rewrites.obstacles import Obstacle, what_it_does
 from jaxsparse.graph.rewrites.signatures import Index, Role
+from jaxsparse.graph.rewrites.static_gathers import constant_array
 from jaxsparse.graph.tracing import Traced
 
 CLOSED_OVER = "uses a closed-over or computed array in the place of a leaf of the params"

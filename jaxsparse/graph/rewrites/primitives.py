@@ -158,21 +158,17 @@ def _fix_symbolic(arrays: list[Axes]) -> list[Axes]:
 
 
 def _tile(op: Op) -> Signature:
-    axes = free(op.inputs[0].shape)
     copies = [Index(count) for count in op.params["reps"]]
-    tiled = tuple(
-        axis if copy.size == 1 else nested(copy, *axis.indices)
-        for copy, axis in zip(copies, axes, strict=True)
-    )
-    if not is_known(*op.outputs[0].shape):
-        changed = [k for k, copy in enumerate(copies) if copy.size != 1]
+    changed = [k for k, copy in enumerate(copies) if copy.size != 1]
+    if not is_known(*(op.outputs[0].shape[k] for k in changed)):
         return _along(op, changed)
-    return Signature(
-        (axes,),
-        (tiled,),
-        "any",
-        resize=lambda size: {"reps": tuple(1 if c.size == 1 else size(c) for c in copies)},
-    )
+    axes = free(op.inputs[0].shape)
+    tiled = tuple(nested(copies[k], *a.indices) if k in changed else a for k, a in enumerate(axes))
+
+    def resize(size: Callable) -> dict[str, Any]:
+        return {"reps": tuple(size(copy) if k in changed else 1 for k, copy in enumerate(copies))}
+
+    return Signature((axes,), (tiled,), "any", resize=resize)
 
 
 def _along(op: Op, places: Collection[int]) -> Signature:
@@ -299,7 +295,10 @@ def _gather(op: Op) -> Signature:
         new = (size(operand[k]) if k in whole else old for k, old in enumerate(sizes))
         return {"slice_sizes": tuple(new)}
 
-    return Signature((tuple(operand), fixed(op.inputs[1].shape)), (tuple(result),), resize=resize)
+    fill = op.params["fill_value"]  # For positions out of range; NaN unless it was chosen.
+    keeps_zero = fill is None or fill == 0 or fill != fill
+    operands = tuple(operand), fixed(op.inputs[1].shape)
+    return Signature(operands, (tuple(result),), "any" if keeps_zero else "never", [0], resize)
 
 
 def _dropping(role: Role, param: str, keeps_zero: bool = True) -> Callable[[Op], Signature]:

@@ -149,7 +149,8 @@ class Shrunk(Rewritten):
                     f"This call needs entries of {path!r} that shrink removed, as the call that it "
                     "was shown did not use them. Shrink a function that makes both calls. If this "
                     "one returns new batch statistics, use small_fn.adapt(fn), and return them "
-                    "under the paths that they have in the params."
+                    "under the paths that they have in the params. If a symbolic size is merged "
+                    "with the heads into one axis, export with a fixed size."
                 )
         inputs = [Piece(weights[path], self._kept[path]) for path in traced.params]
         inputs += map(Piece, Skeleton.split(call)[0], map(whole, traced.args))

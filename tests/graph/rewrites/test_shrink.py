@@ -242,6 +242,20 @@ def test_it_exports_reshapes_that_merge_a_symbolic_batch():
     assert_close(exported.call(small, x), fn(js.apply_masks(MLP, DEAD), x))
 
 
+def test_it_exports_slices_which_jax_then_traces_as_gathers():
+    def fn(p, x):
+        h = x @ p["up"]
+        gated = jnp.cos(h[:, :4]) * h[:, 4:] * h.reshape(-1, 2, 4)[:, 1]
+        return jnp.tile(gated, 2) @ p["down"]
+
+    masks = {"down": drop(MLP["down"], 0, [1, 5])}
+    small_fn, small = js.shrink(fn, MLP, masks, X)
+    assert small["up"].shape == (4, 6)
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4"), X.dtype)
+    exported = jax.export.export(jax.jit(small_fn))(small, batch)
+    assert_close(exported.call(small, X), jax.jit(fn)(js.apply_masks(MLP, masks), X))
+
+
 def test_training_mode_through_the_fused_layer_equals_the_model_written_small(resnet):
     model, _, _, x, small_fn, small = resnet
 
