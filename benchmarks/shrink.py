@@ -1,0 +1,92 @@
+"""Models with half their channels removed, against the masked ones and those written small."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+import jaxsparse as js
+from benchmarks import harness
+from benchmarks.harness import Row
+from examples.language_models import checkpoints, gpt2
+
+Model = Callable[[Any, jax.Array], jax.Array]
+
+
+class ResNet18(nn.Module):
+    width: int = 64
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def layer(x: jax.Array, width: int, window: int, stride: int = 1) -> jax.Array:
+            x = nn.Conv(width, (window, window), stride, use_bias=False)(x)
+            return nn.BatchNorm(use_running_average=True)(x)
+
+        x = nn.max_pool(nn.relu(layer(x, self.width, 7, 2)), (3, 3), (2, 2), "SAME")
+        for block in range(8):
+            width, stride = self.width << block // 2, 2 if block in (2, 4, 6) else 1
+            shortcut = x if stride == 1 else layer(x, width, 1, stride)
+            x = nn.relu(layer(nn.relu(layer(x, width, 3, stride)), width, 3) + shortcut)
+        return nn.Dense(1000)(x.mean((1, 2)))
+
+
+def compare(
+    name: str, fn: Model, by_hand: Model, params: Any, x: jax.Array, speedup: float
+) -> tuple[list[Row], Any]:
+    masks = js.channel_masks(fn, params, x, sparsity=0.5)
+    small_fn, small = js.shrink(fn, params, masks, x)
+    masked = js.apply_masks(params, masks)
+    large, ours, written = jax.jit(fn), jax.jit(small_fn), jax.jit(by_hand)
+    expected = np.asarray(large(masked, x))
+    np.testing.assert_allclose(ours(small, x), expected, atol=1e-4 * np.abs(expected).max())
+    times = harness.race(
+        lambda: ours(small, x), lambda: large(masked, x), lambda: written(small, x), rounds=15
+    )
+    rows = [
+        Row(f"{name}, shrunk", times[0], "masked", times[1], target=1 / speedup),
+        Row(f"{name}, shrunk", times[0], "written small", times[2], target=1.1),
+    ]
+    return rows, small_fn.report
+
+
+def resnet_rows() -> list[Row]:
+    rng = np.random.default_rng(0)
+    images = jax.device_put(rng.normal(size=(4, 224, 224, 3)).astype(np.float32))
+
+    def draw(leaf: jax.ShapeDtypeStruct) -> jax.Array:
+        kernel = rng.standard_normal(leaf.shape, np.float32) / (leaf.size / leaf.shape[-1]) ** 0.5
+        return jax.device_put(kernel if leaf.ndim > 1 else 1 + np.tanh(kernel) / 2)
+
+    variables = jax.tree.map(draw, jax.eval_shape(ResNet18().init, jax.random.key(0), images))
+    rows, report = compare("ResNet-18", ResNet18().apply, ResNet18(32).apply, variables, images, 2)
+    after, before = report.size_after / 1e6, report.size_before / 1e6
+    return [Row("ResNet-18, size", after, "before", before, "million numbers", 0.3), *rows]
+
+
+def gpt2_rows() -> list[Row]:
+    def blocks(config: gpt2.Config) -> Model:
+        return lambda params, ids: gpt2.GPT2(config).apply({"params": params}, ids, head=False)
+
+    params, config = checkpoints.load("distilbert/distilgpt2").params, gpt2.Config()
+    half = dataclasses.replace(config, heads=6, mlp_width=1536)
+    ids = jax.device_put(np.random.default_rng(0).integers(config.vocab, size=(1, 256)))
+    return compare("distilgpt2's blocks", blocks(config), blocks(half), params, ids, 1.6)[0]
+
+
+def main() -> None:
+    harness.record(
+        "shrink",
+        "Removing half the channels",
+        "`channel_masks` at 0.5, then `shrink`; jitted float32 inference, median of 15. ResNet-18 "
+        "has random weights and four 224×224 images. distilgpt2 loses half its heads and MLP "
+        "units, and runs 256 tokens without the output layer. Each is checked against the masked "
+        "model first.",
+        resnet_rows() + gpt2_rows(),
+    )
+
+
+if __name__ == "__main__":
+    main()
