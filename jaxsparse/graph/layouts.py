@@ -48,7 +48,7 @@ def trace_registry(
         *args: Its other arguments.
         registry: What to build on; by default, the default registry. Its functions, exclusions
             and explicit layouts are kept.
-        strict: Whether to raise at once, listing every weight that is in doubt.
+        strict: Whether to raise at once, listing every leaf in doubt that may be a weight.
 
     Raises:
         ValueError: With `strict`, if the layout of a weight is not settled.
@@ -66,8 +66,6 @@ def trace_registry(
     }
     # Later entries win, so the user's come after what the program says.
     result = Registry(_extend(Registry(), findings).entries + base.entries)
-    if base.entries:
-        result = _extend(result, _doubts_settled(base, params, findings))
     if strict:
         _refuse_doubts(result, params)
     return result
@@ -83,22 +81,11 @@ def _extend(registry: Registry, findings: Mapping[str, _Finding]) -> Registry:
     return registry
 
 
-def _doubts_settled(
-    base: Registry, params: Any, findings: Mapping[str, _Finding]
-) -> dict[str, _Finding]:
-    """The findings for weights that a trace of another function left in doubt."""
-    return {
-        path: findings[path]
-        for path, info in base.describe_tree(params).items()
-        if info.doubt and not info.excluded and path in findings and findings[path].layout
-    }
-
-
 def _refuse_doubts(registry: Registry, params: Any) -> None:
     doubts = [
         f"\n  {path}: {info.doubt}"
         for path, info in registry.describe_tree(params).items()
-        if info.doubt and info.role == "weight" and not info.excluded
+        if info.doubt and info.role in ("weight", "unknown") and not info.excluded
     ]
     if doubts:
         raise ValueError(
@@ -143,8 +130,9 @@ def _judge(usage: Usage, named: Role, shape: Sequence[int]) -> _Finding:
     if named == "other":
         return _Finding("other")
     if usage.uses:
-        rival = usage.uses[0].rivals[0]
-        return _Finding(named, doubt=f"it is multiplied only by another parameter, {rival}")
+        # Naming the line and not the other parameter lets all layers share one registry entry.
+        source = usage.uses[0].op.source
+        return _Finding(named, doubt=f"it is multiplied only by another parameter, at {source}")
     if unfollowed := stops.get("lost") or stops.get("changed"):
         return _Finding(named, doubt=_lost(unfollowed))
     if "offset" in stops:

@@ -6,6 +6,7 @@ from typing import Any
 from jax.extend import core
 
 from jaxsparse.graph import compat
+from jaxsparse.graph.batch_axes import BATCH_FIRST
 from jaxsparse.graph.program import Call, Op, Program, Scan, Value
 
 PLAIN_CALLS = compat.PLAIN_CALLS
@@ -27,7 +28,7 @@ def reload(op: Op, eqn: core.JaxprEqn) -> Op:
     values.update(zip(map(id, op.eqn.outvars), op.outputs, strict=True))
     inputs = tuple(values[id(v)] for v in eqn.invars)
     outputs = tuple(values.get(id(v)) or Value(v.aval) for v in eqn.outvars)
-    return _Loader(PLAIN_CALLS).op(eqn, inputs, outputs)
+    return _Loader(PLAIN_CALLS).op(eqn, inputs, outputs, op.callers)
 
 
 class _Loader:
@@ -44,15 +45,28 @@ class _Loader:
             self._programs[jaxpr] = Program(inputs, tuple(ops), outputs)
         return self._programs[jaxpr]
 
-    def op(self, eqn: core.JaxprEqn, inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> Op:
+    def op(
+        self,
+        eqn: core.JaxprEqn,
+        inputs: tuple[Value, ...],
+        outputs: tuple[Value, ...],
+        callers: tuple[core.JaxprEqn, ...],
+    ) -> Op:
         name = eqn.primitive.name
         bodies = tuple(map(self.program, compat.inner_jaxprs(eqn)))
+        fields = name, inputs, outputs, eqn, bodies
         if name == "scan":
             consts, carry = compat.scan_counts(eqn.params)
-            return Scan(name, inputs, outputs, eqn, bodies, num_consts=consts, num_carry=carry)
-        return (Call if name in ALL_CALLS else Op)(name, inputs, outputs, eqn, bodies)
+            return Scan(*fields, callers=callers, num_consts=consts, num_carry=carry)
+        return (Call if name in ALL_CALLS else Op)(*fields, callers=callers)
 
-    def _append(self, closed: Any, operands: Sequence[Value], ops: list[Op]) -> tuple[Value, ...]:
+    def _append(
+        self,
+        closed: Any,
+        operands: Sequence[Value],
+        ops: list[Op],
+        callers: tuple[core.JaxprEqn, ...] = (),
+    ) -> tuple[Value, ...]:
         """Adds a jaxpr's operations to `ops`, on fresh values, and returns its results."""
         jaxpr, consts = compat.open_jaxpr(closed)
         values = dict(zip(jaxpr.invars, operands, strict=True))
@@ -65,9 +79,12 @@ class _Loader:
 
         for eqn in jaxpr.eqns:
             if eqn.primitive.name in self._inline:
-                outputs = self._append(compat.inner_jaxprs(eqn)[0], read(eqn.invars), ops)
+                body = compat.inner_jaxprs(eqn)[0]
+                outputs = self._append(body, read(eqn.invars), ops, (eqn, *callers))
+            elif eqn.primitive is BATCH_FIRST:
+                outputs = read(eqn.invars)
             else:
                 outputs = tuple([Value(v.aval) for v in eqn.outvars])
-                ops.append(self.op(eqn, read(eqn.invars), outputs))
+                ops.append(self.op(eqn, read(eqn.invars), outputs, callers))
             values.update(zip(eqn.outvars, outputs, strict=True))
         return read(jaxpr.outvars)

@@ -16,6 +16,7 @@ import jax
 from jax.extend import core
 
 from jaxsparse.graph import compat
+from jaxsparse.graph.batch_axes import BatchFirstName, batch_first
 
 T = TypeVar("T")
 FlatFunction = Callable[..., Sequence[Any]]
@@ -63,6 +64,7 @@ class Op:
         outputs: The results.
         eqn: The equation that it was read from, whose own variables mean nothing here.
         bodies: The programs inside it: a loop's body, the branches of a `cond`.
+        callers: The equations of the inlined calls round it, innermost first.
     """
 
     name: str
@@ -70,6 +72,7 @@ class Op:
     outputs: tuple[Value, ...]
     eqn: core.JaxprEqn
     bodies: tuple[Program, ...] = ()
+    callers: tuple[core.JaxprEqn, ...] = dataclasses.field(default=(), kw_only=True)
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -79,10 +82,13 @@ class Op:
     @property
     def source(self) -> str:
         """The line of the user's code that made it."""
-        return compat.source_line(self.eqn)
+        # Inside a jitted function of JAX's own, such as `jnp.take`, only the call has such a line.
+        return next(filter(None, map(compat.source_line, (self.eqn, *self.callers))), "")
 
     def bind(self, *values: Any, **changes: Any) -> list[Any]:
         """Applies it to arrays or tracers; keywords replace parameters of the primitive."""
+        if isinstance(self.params.get("name"), BatchFirstName):
+            values = (batch_first(*values),)
         return compat.bind(self.eqn, values, changes)
 
     def operands(self, index: int = 0) -> tuple[Value, ...] | None:

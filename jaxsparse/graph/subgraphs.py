@@ -181,6 +181,11 @@ def _fit(array: Any, aval: Any, found: Tag, index: int) -> Any:
     is_number = isinstance(array, int | float | complex)
     if isinstance(array, jax.ShapeDtypeStruct) or not (is_number or is_array(array)):
         raise refuse(f"is a {type(array).__name__}. Feed an array.")
+    if isinstance(array, int) and jnp.issubdtype(aval.dtype, jnp.integer):
+        limits = jnp.iinfo(aval.dtype)
+        if not limits.min <= array <= limits.max:
+            raise refuse(f"is {array}, which the tagged value's {aval.dtype} cannot hold.")
+        array = jnp.asarray(array, aval.dtype)
     array = jnp.asarray(array)
     if array.shape != aval.shape:
         in_scan = aval.shape != found.sites[index].op.outputs[0].shape
@@ -195,6 +200,14 @@ def _fit(array: Any, aval: Any, found: Tag, index: int) -> Any:
         raise refuse(
             f"has the dtype {array.dtype}, but the tagged value has {aval.dtype}. Cast it."
         )
-    if aval.sharding.mesh.explicit_axes and jax.typeof(array).sharding != aval.sharding:
+    return _place(array, aval)
+
+
+def _place(array: jax.Array, aval: Any) -> jax.Array:
+    """The array spread over the mesh as the type says, in explicit mode and in `shard_map`."""
+    own = jax.typeof(array)
+    if missing := aval.manual_axis_type.varying - own.manual_axis_type.varying:
+        array = jax.lax.pcast(array, tuple(missing), to="varying")
+    if aval.sharding.mesh.explicit_axes and own.sharding != aval.sharding:
         return jax.sharding.reshard(array, aval.sharding)
     return array

@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
 
 from jaxsparse.graph import compat
+from jaxsparse.graph.batch_axes import BatchFirstName, batch_first
 from jaxsparse.graph.garbage import collection_paused
 from jaxsparse.graph.loading import load
 from jaxsparse.graph.program import Op, Program, Scan
@@ -24,7 +25,7 @@ _ONE_ARRAY = Skeleton(jax.tree.structure(0), ())
 _SPOKEN = {"remat2": "remat", "custom_jvp_call": "custom_jvp", "custom_vjp_call": "custom_vjp"}
 
 
-class _LeafName(str):
+class _LeafName(BatchFirstName):
     """A tag's name that knows which leaf of which tree it is on. Remat policies see a string."""
 
     skeleton: Skeleton
@@ -36,6 +37,7 @@ def tag(value: T, name: str) -> T:
 
     A tag costs nothing once compiled. It is a `jax.ad_checkpoint.checkpoint_name`, so remat
     policies see it too. Use the returned value: only what reads that is affected by a feed.
+    Inside `vmap`, the value is fetched and fed with the mapped axis first.
 
     >>> js.graph.tag(jnp.arange(3), "steps")
     Array([0, 1, 2], dtype=int32)
@@ -51,7 +53,7 @@ def tag(value: T, name: str) -> T:
     for position, array in enumerate(arrays or [0]):
         label = _LeafName(name)
         label.skeleton, label.position = skeleton, position
-        named = checkpoint_name(array, label)
+        named = checkpoint_name(batch_first(array), label)
         # Outside a trace JAX would hand back NumPy arrays and floats in wrappers of its own.
         tagged.append(named if isinstance(named, jax.core.Tracer) else array)
     return skeleton.fill(tagged) if arrays else value

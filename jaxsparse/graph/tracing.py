@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxsparse.graph.dead_code import drop_dead_code, used_inputs
 from jaxsparse.graph.garbage import collection_paused
-from jaxsparse.graph.loading import PLAIN_CALLS, load
+from jaxsparse.graph.loading import ALL_CALLS, PLAIN_CALLS, load
 from jaxsparse.graph.program import Program, Value
 from jaxsparse.tree.leaves import flatten, flatten_with_paths, replace_leaves
 
@@ -126,14 +126,14 @@ def used_paths(fn: Callable[..., Any], params: Any, *args: Any) -> list[str]:
     """The paths of the parameters that the result of `fn(params, *args)` depends on.
 
     It is read from the jaxpr, so it needs shapes only, and a weight counts even where its gradient
-    happens to be zero or is stopped. Prints and callbacks do not make a weight used.
+    happens to be zero or is stopped. One that only a custom derivative's rule reads does not.
 
     >>> params = {"body": jnp.ones(2), "head1": jnp.ones(2), "head2": jnp.ones(2)}
     >>> losses = lambda p, x: [x * p["body"] @ p[head] for head in ("head1", "head2")]
     >>> js.graph.used_paths(lambda p, x: losses(p, x)[0], params, jnp.ones(2))
     ['body', 'head1']
     """
-    traced = trace(fn, params, *args)
+    traced = trace(fn, params, *args, inline=ALL_CALLS)
     return list(itertools.compress(traced.params, used_inputs(traced.program)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -21,15 +22,21 @@ _SUMMARIES = frozenset(
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Trail:
-    """A parameter on its way through a program, still entry for entry."""
+    """A parameter on its way through a program, still entry for entry.
+
+    Attributes:
+        ended: A stop that it has passed, and that would be misread if a product came next:
+            `w[:, order]` looks like a lookup, and `w + noise` like an offset.
+    """
 
     path: str
     origin: axes.Origin
     op: Op | None = None
     before: Trail | None = None
+    ended: Stop | None = None
 
     def through(self, op: Op, origin: axes.Origin) -> Trail:
-        return Trail(self.path, origin, op, self)
+        return Trail(self.path, origin, op, self, self.ended)
 
     def steps(self) -> tuple[Op, ...]:
         ops = []
@@ -137,9 +144,9 @@ _DATA, _FIXED = _State(True), _State(False)
 
 def _merge(is_data: bool, trails: Iterable[Trail]) -> _State:
     # Without this, `w * f(w)` would double the trails each time.
-    distinct: dict[tuple[str, axes.Origin], Trail] = {}
+    distinct: dict[tuple[str, axes.Origin, Stop | None], Trail] = {}
     for trail in trails:
-        distinct.setdefault((trail.path, trail.origin), trail)
+        distinct.setdefault((trail.path, trail.origin, trail.ended), trail)
     return _State(is_data, tuple(distinct.values()))
 
 
@@ -182,20 +189,26 @@ class _Follower:
             for trail in state.trails:
                 origin = axes.move(op, index, trail.origin, result.shape)
                 stop = _stop(op, index, operands, trail, origin)
-                if stop is not None:
-                    self.usages[trail.path].stops.append(stop)
-                elif origin is not None:
+                if stop is None and origin is not None:
                     trails.append(trail.through(op, origin))
+                elif stop is not None and trail.ended is None:
+                    self.usages[trail.path].stops.append(stop)
+                    if origin is not None and _may_be_a_matrix(stop, operands, origin):
+                        trails.append(Trail(trail.path, origin, ended=stop))
         return _merge(is_data, trails)
 
     def _product(self, op: Op, operands: list[_State], scopes: tuple[Op, ...]) -> None:
         matrices: tuple[list[Trail], list[Trail]] = [], []
         for side in (0, 1):
             for trail in operands[side].trails:
-                if products.is_matrix(op, side, trail.origin):
+                stops = self.usages[trail.path].stops
+                if trail.ended is not None:
+                    if operands[1 - side].is_data and trail.ended in stops:
+                        stops[stops.index(trail.ended)] = Stop("lost", trail.ended.op)
+                elif products.is_matrix(op, side, trail.origin):
                     matrices[side].append(trail)
                 else:
-                    self.usages[trail.path].stops.append(Stop(_elementwise_kind(op, trail), op))
+                    stops.append(Stop(_elementwise_kind(op, trail), op))
         for side in (0, 1):
             meets_data = operands[1 - side].is_data
             rivals = tuple(trail.path for trail in matrices[1 - side])
@@ -233,8 +246,8 @@ class _Follower:
 
     def _carried(self, op: Op, states: Sequence[_State]) -> list[_State]:
         """What a loop carries or emits changes from step to step, so it is a parameter no more."""
-        for state in states:
-            for trail in state.trails:
+        for trail in (trail for state in states for trail in state.trails):
+            if trail.ended is None:
                 self.usages[trail.path].stops.append(Stop("lost", op))
         return [_DATA] * len(states)
 
@@ -263,7 +276,24 @@ def _stop(
     indexed = op.name == "gather" or (chooses and any(s.is_data for s in operands[1:]))
     if indexed and _long_axes(origin) < 2:
         return Stop("lookup", op)
+    if _selects(op, operands):  # Unlike experts that the data chooses, the axis may be any.
+        return Stop("changed", op)
     return Stop(_elementwise_kind(op, trail), op) if meets_data else None
+
+
+def _selects(op: Op, operands: list[_State]) -> bool:
+    """Whether it takes several fixed positions along an axis, as `w[:, order]` does."""
+    if op.name != "gather" or operands[1].is_data:
+        return False
+    several = math.prod(op.inputs[1].shape[:-1]) > 1
+    return several and bool(op.params["dimension_numbers"].collapsed_slice_dims)
+
+
+def _may_be_a_matrix(stop: Stop, operands: list[_State], origin: axes.Origin) -> bool:
+    """Whether what comes out of the stop could still serve as a layer's weight."""
+    if stop.kind == "offset":
+        return _long_axes(origin) >= 2 and not any(f.repeats for axis in origin for f in axis)
+    return stop.kind == "lookup" and _selects(stop.op, operands)
 
 
 def _elementwise_kind(op: Op, trail: Trail) -> Literal["offset", "lost"]:

@@ -106,6 +106,17 @@ def test_nested_scans_stack_twice_and_differentiate():
     assert_close(grad_of(g, "h")(STACK), np.cos(STACK))
 
 
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, lambda f: subgraph(f, "y")], ids=["plain", "jit", "subgraph"]
+)
+def test_a_tag_in_vmap_has_the_mapped_axes_first(wrap):
+    w, x = normal(3, 3), normal(3, 3, 3)
+    fn = jax.vmap(jax.vmap(wrap(lambda x: tag(x + tag(w @ x, "h"), "y"))), in_axes=1)
+    rows = x.swapaxes(0, 1)
+    assert_close(jax.jit(subgraph(fn, "h"))(x)["h"], rows @ w.T)
+    assert_close(jax.jit(subgraph(fn, "y"))(x, feed={"h": x})["y"], rows + x)
+
+
 def rounded(x):
     return tag(jnp.round(tag(4 * x, "inner")) / 4, "result")
 

@@ -54,7 +54,7 @@ def test_feeding_drops_all_that_is_above():
 
 def test_a_fed_value_and_a_tagged_input_can_be_fetched():
     g = subgraph(model, fetch=["hidden", "x"])
-    assert set(primitives(g, PARAMS, X, feed={"hidden": FED})) == {"name"}
+    assert set(primitives(g, PARAMS, X, feed={"hidden": FED})) == {"batch_first", "name"}
     result = g(PARAMS, X, feed={"hidden": FED})
     assert_close(result, {"hidden": FED, "x": X}, 0)
     assert all(isinstance(value, jax.Array) for value in result.values())
@@ -125,6 +125,22 @@ def test_a_number_can_be_fed_for_a_scalar():
     g = subgraph(lambda x: tag(x * tag(x.mean(), "scale"), "y"), "y")
     y = g(jnp.ones(2, jnp.bfloat16), feed={"scale": 3})["y"]
     assert (y.dtype, y.tolist()) == (jnp.bfloat16, [3, 3])
+
+
+def test_a_fed_integer_does_not_wrap():
+    g = subgraph(lambda x: tag(x, "x"), "x")
+    assert g(np.uint32(0), feed={"x": 2**31})["x"] == np.uint32(2**31)
+    with pytest.raises(ValueError, match=r"is 300, which .* int8 cannot hold"):
+        g(np.int8(0), feed={"x": 300})
+
+
+def test_one_value_can_be_fed_to_every_device_in_shard_map():
+    g = subgraph(lambda x: tag(tag(2 * x, "h") * x, "y"), "y")
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+    fed = jax.shard_map(
+        lambda x: g(x, feed={"h": FED[:2]}), mesh=mesh, in_specs=P("data"), out_specs=P("data")
+    )
+    assert_close(jax.jit(fed)(X)["y"], np.tile(FED[:2], (2, 1)) * X)
 
 
 def test_it_is_an_ordinary_function():

@@ -11,6 +11,7 @@ from tests.graph.helper import normal
 
 X = normal(2, 4)
 KEY = jax.random.key(0)
+ORDER = np.array([1, 0, 3, 2])
 
 
 def shapes(**leaves):
@@ -81,7 +82,13 @@ def test_a_weight_of_any_name_is_followed(fn, shape, layout):
 DOUBTFUL = {
     "disagree": (lambda w, x: x @ w @ w.T, r"uses disagree: .*inputs=0.*registry\.py.*inputs=1"),
     "scrambled": (lambda w, x: x[:, :2] @ w.reshape(2, 8), "reshape gives one of its axes two"),
-    "unknown": (lambda w, x: x @ jnp.cumsum(w, 0), "followed through the cumsum at"),
+    "unknown": (lambda w, x: x @ jnp.cumsum(w, 0), r"through the cumsum at \S*registry\.py"),
+    "reordered": (lambda w, x: x @ w[:, ORDER], "followed through the gather at"),
+    "heads reordered": (
+        lambda w, x: x @ jnp.take(w.reshape(4, 2, 2), np.array([1, 0]), axis=2).reshape(4, 4),
+        "followed through the gather at",
+    ),
+    "noisy": (lambda w, x: x @ (w + x.T @ x).T, "followed through the add at"),
     "by hand": (lambda w, x: (x[:, :, None] * w).sum(1), "followed through the mul at"),
     "partly lost": (
         lambda w, x: x @ w + jax.pure_callback(np.matmul, jax.typeof(x), x, w),
@@ -125,10 +132,13 @@ def test_the_factors_of_a_low_rank_update_are_not_guessed():
     def fn(p, x):
         return x @ (p["kernel"] + p["down"] @ p["up"])
 
-    infos = describe(fn, shapes(kernel=(4, 3), down=(4, 2), up=(2, 3)), X)
+    params = shapes(kernel=(4, 3), down=(4, 2), up=(2, 3))
+    infos = describe(fn, params, X)
     assert (infos["kernel"].layout, infos["kernel"].doubt) == (js.Layout(0, 1), None)
-    assert "only by another parameter, up" in infos["down"].doubt
+    assert "only by another parameter, at" in infos["down"].doubt
     assert infos["down"].role == "unknown"
+    with pytest.raises(ValueError, match=r"(?s)down: .*up: "):
+        describe(fn, params, X, strict=True)
 
 
 def test_the_program_decides_what_is_a_weight():
@@ -205,11 +215,16 @@ def test_the_users_functions_exclusions_and_layouts_are_kept():
     assert (c.layout, c.doubt) == (js.Layout(1, 0), None)
 
 
-def test_traces_of_two_functions_add_up():
-    params = {"encoder": shapes(kernel=(3, 4)), "decoder": shapes(kernel=(4, 3))}
-    first = js.trace_registry(lambda p, x: x @ p["encoder"]["kernel"].T, params, X)
-    infos = describe(
-        lambda p, x: x @ p["decoder"]["kernel"], params, X, registry=first, strict=True
-    )
-    assert infos["encoder/kernel"].layout == js.Layout(1, 0)
-    assert infos["decoder/kernel"].layout == js.Layout(0, 1)
+def test_an_earlier_doubt_is_not_lifted_by_a_function_that_shows_less():
+    params = {"kernel": normal(4, 4)}
+    both = js.trace_registry(lambda p, x: x @ p["kernel"] @ p["kernel"].T, params, X)
+    (info,) = describe(lambda p, x: x @ p["kernel"], params, X, registry=both).values()
+    assert "uses disagree" in info.doubt
+
+
+def test_fixed_indices_along_the_inputs_make_no_stack_of_them():
+    def fn(p, x):
+        return jnp.einsum("hd,hdo->o", x, p["kernel"][:, ORDER])
+
+    (info,) = describe(fn, shapes(kernel=(2, 4, 3)), X).values()
+    assert "followed through the gather" in info.doubt

@@ -80,6 +80,12 @@ def test_used_paths_look_through_calls_and_loops_from_shapes():
     assert used_paths(fn, params, X) == ["frozen", "layers/used", "scale"]
 
 
+def test_used_paths_look_into_custom_derivatives():
+    both = jax.custom_vjp(losses)
+    both.defvjp(lambda *args: jax.vjp(losses, *args), lambda backward, grads: backward(grads))
+    assert used_paths(lambda p, x: both(p, x)[0], PARAMS, X) == ["body", "one"]
+
+
 def test_used_paths_of_modules():
     class Tied(nnx.Module):
         def __init__(self):

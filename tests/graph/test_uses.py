@@ -45,7 +45,9 @@ def test_repeated_mixing_with_itself_leaves_one_use():
     [
         (lambda w, x: w[x.astype(int)], "lookup"),
         (lambda w, x: x @ w[x.argmax()], "lookup"),
-        (lambda w, x: (x + w) @ x, "offset"),
+        (lambda w, x: (x + w) @ np.eye(3), "offset"),
+        (lambda w, x: (x + w[None].repeat(2, 0)) @ x, "offset"),
+        (lambda w, x: (x + w[np.arange(3)]) @ x, "lookup"),
         (lambda w, x: (x * w[0]) @ x, "offset"),
         (lambda w, x: x * w.sum(), "summary"),
         (lambda w, x: (x * w).sum(0), "lost"),
