@@ -39,13 +39,17 @@ class PruneContext:
 
 
 def execute(
-    plan: Plan, scorer: Scorer, prior: Mapping[str, Any], ramp: Ramp | None = None
+    plan: Plan,
+    scorer: Scorer,
+    prior: Mapping[str, Any],
+    ramp: Ramp | None = None,
+    seldom: bool = False,
 ) -> tuple[Masks, dict[str, Any]]:
     """The masks of a plan's targets, and the weights that pruning functions returned."""
     masks: Masks = {}
     for targets in plan.by_rule():
         if isinstance(targets[0].pattern, RankedPattern):
-            masks |= _ranked_masks(targets, scorer, prior, ramp)
+            masks |= _ranked_masks(targets, scorer, prior, ramp, seldom)
     others = [target for path, target in plan.targets.items() if path not in masks]
     new_weights = {}
     for target in others:
@@ -63,7 +67,11 @@ def execute(
 
 
 def _ranked_masks(
-    targets: Sequence[Target], scorer: Scorer, prior: Mapping[str, Any], ramp: Ramp | None
+    targets: Sequence[Target],
+    scorer: Scorer,
+    prior: Mapping[str, Any],
+    ramp: Ramp | None,
+    seldom: bool,
 ) -> Masks:
     pattern = cast(RankedPattern, targets[0].pattern)
 
@@ -81,7 +89,7 @@ def _ranked_masks(
             for target, pruned in zip(targets, budgets.pruned_counts(targets), strict=True)
         )
     if is_traced((scorer.weights, scorer.grads, scorer.key, scorer.given, prior, ramp)):
-        kept = keep_highest_each(list(rankings))
+        kept = keep_highest_each(list(rankings), seldom=seldom)
     else:  # One leaf at a time, so that one leaf's scores are held at a time.
         kept = [keep_highest_each([each])[0] for each in rankings]
     return {
@@ -105,7 +113,7 @@ def _partway(
             spared = _spared(removed, stack, ramp)
         candidates = removed & prior[target.path] if target.path in prior else removed
         rankings.append(Ranking(scorer.deferred(target), spared, stack, candidates))
-    pairs = zip(targets, keep_highest_each(rankings), strict=True)
+    pairs = zip(targets, keep_highest_each(rankings, seldom=True), strict=True)
     return {target.path: masks[target.path] | spared for target, spared in pairs}
 
 

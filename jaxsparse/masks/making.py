@@ -85,10 +85,14 @@ def plan_masks(
     scores: Arrays | None = None,
     prior: Arrays | None = None,
     ramp: Ramp | None = None,
+    seldom: bool = False,
 ) -> Masks:
-    """The masks of a plan's targets, from flat dicts that the caller has validated."""
+    """The masks of a plan's targets, from flat dicts that the caller has validated.
+
+    `seldom` trades running time for compile time, as in `keep_highest_each`.
+    """
     scorer = Scorer(weights, grads, key, scores or {})
-    return execute(plan, scorer, _placed(prior or {}, weights), ramp)[0]
+    return execute(plan, scorer, _placed(prior or {}, weights), ramp, seldom)[0]
 
 
 def masks_from_zeros(

@@ -18,6 +18,7 @@ from jaxsparse.patterns.keys import key_space, order_keys
 from jaxsparse.patterns.placement import freely_sharded, is_traced, sharding_is_hidden
 
 _SMALL = 2**16
+_MEDIUM = 2**20 - 1  # Bisection stores its keys, which beyond this costs more than compiling does.
 _FEW = 8
 
 
@@ -60,13 +61,18 @@ def keep_highest(
     return keep_highest_each([Ranking(scores, keep, stack, prior)])[0]
 
 
-def keep_highest_each(rankings: Sequence[Ranking]) -> list[jax.Array]:
-    """`keep_highest` for many arrays. Those of one shape share the compiled search."""
+def keep_highest_each(rankings: Sequence[Ranking], *, seldom: bool = False) -> list[jax.Array]:
+    """`keep_highest` for many arrays. Those of one shape share the compiled search.
+
+    `seldom` is for a refresh every so many steps: the same masks, from a search that takes more
+    passes but is much quicker to compile.
+    """
     rankings = [dataclasses.replace(each, keep=Count.of(each.keep)) for each in rankings]
     masks: dict[int, jax.Array] = {}
     # Eager calls share through jit's cache instead.
     for indices in _alike(rankings) if is_traced(rankings) else np.arange(len(rankings))[:, None]:
-        masks.update(zip(indices, _keep_alike([rankings[i] for i in indices]), strict=True))
+        kept = _keep_alike([rankings[i] for i in indices], seldom)
+        masks.update(zip(indices, kept, strict=True))
     return [masks[index] for index in range(len(rankings))]
 
 
@@ -77,6 +83,17 @@ def share_globally(rankings: Sequence[Ranking], keep: Any) -> list[Count]:
     are not read.
     """
     return _share_globally(list(rankings), Count.of(keep))
+
+
+def deal(stacked: jax.Array) -> list[jax.Array]:
+    """`jnp.unstack` for small rows, by way of a loop.
+
+    A plain slice is fused into whatever reads it, whose code is then compiled once for each offset.
+    """
+    if len(stacked) == 1:
+        return [stacked[0]]
+    hand = [jnp.zeros_like(stacked[0])] * len(stacked)
+    return lax.scan(lambda hand, row: ([*hand[1:], row], None), hand, stacked)[0]
 
 
 def _alike(rankings: Sequence[Ranking]) -> list[list[int]]:
@@ -98,14 +115,15 @@ def _in_turn(fn: Callable[[Ranking], Any], rankings: list[Ranking]) -> Any:
     return lax.map(lambda index: fn(lax.switch(index, choices)), jnp.arange(len(choices)))
 
 
-@jax.jit
-def _keep_alike(rankings: list[Ranking]) -> list[jax.Array]:
-    cuts = freely_sharded(functools.partial(_in_turn, _find_cuts), rankings)
-    each = zip(rankings, *map(jnp.unstack, cuts), strict=True)
-    return [_apply_cuts(ranking, cut.Cut(*fields)) for ranking, *fields in each]
+@jax.jit(static_argnames="seldom")
+def _keep_alike(rankings: list[Ranking], seldom: bool) -> list[jax.Array]:
+    find = functools.partial(_find_cuts, seldom=seldom)
+    cuts = freely_sharded(functools.partial(_in_turn, find), rankings)
+    rows = deal(jnp.stack(cuts, axis=1))
+    return [_apply_cuts(each, cut.Cut(*row)) for each, row in zip(rankings, rows, strict=True)]
 
 
-def _find_cuts(ranking: Ranking) -> cut.Cut:
+def _find_cuts(ranking: Ranking, seldom: bool) -> cut.Cut:
     """The cut of each slice, as arrays over the stack axes."""
     scores = jax.eval_shape(Ranking.values, ranking)
     space = key_space(scores.dtype)
@@ -114,7 +132,7 @@ def _find_cuts(ranking: Ranking) -> cut.Cut:
     def of_slice(ranking: Ranking) -> cut.Cut:
         if scores.size == 0:
             return cut.Cut(*jnp.zeros(4, jnp.int32))
-        if scores.size <= _SMALL:
+        if scores.size <= (_MEDIUM if seldom else _SMALL):
             return cut.find_cut_by_bisection(ranking.order_keys(), ranking.keep, space)
         source = dataclasses.replace(ranking, keep=None)
         return cut.find_cut(Ranking.order_keys, source, ranking.keep, space, alone=not slices)
