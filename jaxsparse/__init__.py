@@ -1,13 +1,161 @@
-"""Functional pruning and sparse training for JAX, Flax and optax."""
+"""Functional pruning and sparse training for JAX, Flax and optax.
 
-# ruff: noqa: F401, F403
+This file lists the public API. Everything that it does not name, here or in the namespaces
+`scores`, `graph`, `embedding` and `nn`, is internal.
+"""
+
 from jaxsparse import embedding, graph, nn
-from jaxsparse.graph import *
-from jaxsparse.graph.rewrites import *
-from jaxsparse.masks import *
-from jaxsparse.oneshot import *
-from jaxsparse.patterns import *
-from jaxsparse.storage import *
-from jaxsparse.training import *
-from jaxsparse.tree import *
-from jaxsparse.tree.state_dicts import *
+from jaxsparse.graph.layouts import trace_registry
+from jaxsparse.graph.rewrites.folding import fold_batch_norm
+from jaxsparse.graph.rewrites.grouping import channel_groups, channel_masks
+from jaxsparse.graph.rewrites.obstacles import RewriteWarning
+from jaxsparse.graph.rewrites.permuting import permute_channels
+from jaxsparse.graph.rewrites.shrinking import shrink
+from jaxsparse.masks import (
+    CheckResult,
+    Masks,
+    PackedMask,
+    PruneContext,
+    PruningWarning,
+    Registry,
+    Rule,
+    Spec,
+    Summary,
+    apply_masks,
+    check,
+    default_registry,
+    density,
+    make_masks,
+    mask_tree,
+    masks_from_zeros,
+    plot_sparsity,
+    prune,
+    rebase,
+    register,
+    register_exclusion,
+    registry_scope,
+    reset_exclusions,
+    scores,
+    summary,
+)
+from jaxsparse.oneshot import ADMM, LayerReport, OneShotResult, Solver, SparseGPT, Wanda, one_shot
+from jaxsparse.patterns import NM, Block, Channel, Layout, Pattern, TransposableNM, Unstructured
+from jaxsparse.patterns.permutation import find_permutation
+from jaxsparse.storage import (
+    FileFormatError,
+    list_masks,
+    load,
+    load_masks,
+    save,
+    save_masks,
+    to_bcoo,
+    to_bcsr,
+)
+from jaxsparse.training import (
+    ACDC,
+    SET,
+    STE,
+    Gradual,
+    MaskHolder,
+    MaskUpdatesState,
+    Method,
+    RigL,
+    Snapshot,
+    SparsifyState,
+    get_masks,
+    mask_metrics,
+    mask_updates,
+    set_masks,
+    sparsify,
+    state_shardings,
+)
+from jaxsparse.tree import Match, Selector, exact, match, paths, select
+from jaxsparse.tree.state_dicts import StateDictError, load_state_dict, state_dict
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ACDC",
+    "ADMM",
+    "NM",
+    "SET",
+    "STE",
+    "Block",
+    "Channel",
+    "CheckResult",
+    "FileFormatError",
+    "Gradual",
+    "LayerReport",
+    "Layout",
+    "MaskHolder",
+    "MaskUpdatesState",
+    "Masks",
+    "Match",
+    "Method",
+    "OneShotResult",
+    "PackedMask",
+    "Pattern",
+    "PruneContext",
+    "PruningWarning",
+    "Registry",
+    "RewriteWarning",
+    "RigL",
+    "Rule",
+    "Selector",
+    "Snapshot",
+    "Solver",
+    "SparseGPT",
+    "SparsifyState",
+    "Spec",
+    "StateDictError",
+    "Summary",
+    "TransposableNM",
+    "Unstructured",
+    "Wanda",
+    "apply_masks",
+    "channel_groups",
+    "channel_masks",
+    "check",
+    "default_registry",
+    "density",
+    "embedding",
+    "exact",
+    "find_permutation",
+    "fold_batch_norm",
+    "get_masks",
+    "graph",
+    "list_masks",
+    "load",
+    "load_masks",
+    "load_state_dict",
+    "make_masks",
+    "mask_metrics",
+    "mask_tree",
+    "mask_updates",
+    "masks_from_zeros",
+    "match",
+    "nn",
+    "one_shot",
+    "paths",
+    "permute_channels",
+    "plot_sparsity",
+    "prune",
+    "rebase",
+    "register",
+    "register_exclusion",
+    "registry_scope",
+    "reset_exclusions",
+    "save",
+    "save_masks",
+    "scores",
+    "select",
+    "set_masks",
+    "shrink",
+    "sparsify",
+    "state_dict",
+    "state_shardings",
+    "summary",
+    "to_bcoo",
+    "to_bcsr",
+    "trace_registry",
+]

@@ -1,9 +1,13 @@
 """Settings for every test: eight CPU devices, quick compilation and repeatable Hypothesis runs."""
 
+import math
+import os
+
 import hypothesis
 import jax
+import pytest
 
-jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", "8")))
 # The arrays here are tiny, so compiling is nearly all of the time.
 jax.config.update("jax_disable_most_optimizations", True)
 
@@ -16,3 +20,18 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _skip_meshes_too_large_for_the_machine():
+    """A CPU has eight devices here, but an accelerator may be alone."""
+    make_mesh = jax.make_mesh
+
+    def make_mesh_or_skip(shape, *args, **kwargs):
+        if math.prod(shape) > jax.device_count():
+            pytest.skip(f"needs {math.prod(shape)} devices")
+        return make_mesh(shape, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "make_mesh", make_mesh_or_skip)
+        yield
