@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jaxsparse.graph.rewrites.flow import INLINED, Flow
 from jaxsparse.graph.rewrites.leaves import put_mask_like, require_concrete
 from jaxsparse.graph.rewrites.obstacles import Obstacle, listing, warn
 from jaxsparse.graph.rewrites.pins import CLOSED_OVER, removal_pins
+from jaxsparse.graph.rewrites.stacks import Stacks, along
 from jaxsparse.graph.rewrites.weights import LeafAxis, Meeting, meetings
 from jaxsparse.graph.tracing import trace
 from jaxsparse.masks.applying import Masks, require_fit, require_flat
@@ -35,6 +36,7 @@ class ChannelGroup:
         producers: The paths of the weights that create the channels.
         weights: For each `(path, axis)` to mask, a matrix whose row i holds channel i's positions.
         obstacles: Why the channels are not pruned. Empty if they are.
+        stacks: If each layer of a scan ranks its own channels, the scanned axis of each weight.
     """
 
     size: int
@@ -42,11 +44,13 @@ class ChannelGroup:
     producers: tuple[str, ...]
     weights: Mapping[LeafAxis, np.ndarray]
     obstacles: tuple[Obstacle, ...]
+    stacks: Mapping[str, int]
 
     def __repr__(self) -> str:
         channels = f"{self.size}{f' × {self.width}' if self.width > 1 else ''} channels"
         verdict = f"left whole, as {self.obstacles[0]}" if self.obstacles else "can be pruned"
-        return f"{channels} of {', '.join(self.producers)}: {verdict}"
+        others = f" and {len(self.producers) - 3} more" if len(self.producers) > 3 else ""
+        return f"{channels} of {', '.join(self.producers[:3])}{others}: {verdict}"
 
 
 def channel_masks(
@@ -111,15 +115,16 @@ def channel_masks(
     if lost := [g for g in groups if {o.reason for o in g.obstacles} == {CLOSED_OVER}]:
         warn("channel_masks left some channels whole. Pass every weight in the params.", lost)
 
-    axes = tuple(dict.fromkeys(axis for group in free for axis in group.weights))
-    ranked = {path: (scores or {}).get(path, leaves[path]) for path, _ in axes}
-    squares = _squared_norms(ranked, axes)
-    keep = {axis: np.ones(len(squares[axis]), bool) for axis in axes}
+    ranked = {p: (scores or {}).get(p, leaves[p]) for group in free for p, _ in group.weights}
+    squares = _squared_norms(ranked, tuple(dict.fromkeys(s for g in free for s in _slicings(g))))
+    keep = {slicing: np.ones(sums.shape, bool) for slicing, sums in squares.items()}
     for group in free:
-        norms = sum(squares[axis][places].sum(1) for axis, places in group.weights.items())
-        pruned = np.argsort(-norms, kind="stable")[_count_kept(group, sparsity, multiple_of) :]
-        for axis, places in group.weights.items():
-            keep[axis][places[pruned]] = False
+        places = _slicings(group)
+        norms = np.sum([squares[s][:, places[s]].sum(axis=2) for s in places], axis=0)
+        order = np.argsort(-norms, axis=1, kind="stable")
+        for layer, pruned in enumerate(order[:, _count_kept(group, sparsity, multiple_of) :]):
+            for slicing in places:
+                keep[slicing][layer, places[slicing][pruned]] = False
     return {path: _mask(path, leaf, keep) for path, leaf in leaves.items() if path in ranked}
 
 
@@ -164,7 +169,10 @@ def channel_groups(
         rivals=[m.rivals for m in met if len(m.rivals) > 1],
         prefer_slowest=True,
     )
-    groups = (_group(f, [m for m in met if m.index in f.widths], selection) for f in families)
+    stacks = Stacks(traced, flow)
+    groups = (
+        _group(f, [m for m in met if m.index in f.widths], selection, stacks) for f in families
+    )
     return [group for group in groups if group.producers and NOT_CHOSEN not in group.obstacles]
 
 
@@ -186,7 +194,9 @@ class _Selection:
         ]
 
 
-def _group(family: Family, met: list[Meeting], selection: _Selection) -> ChannelGroup:
+def _group(
+    family: Family, met: list[Meeting], selection: _Selection, stacks: Stacks
+) -> ChannelGroup:
     def axes(*sides: str) -> list[LeafAxis]:
         found = (axis for m in met if m.side in sides for axis in sorted(m.sources))
         return [axis for axis in dict.fromkeys(found) if axis in family.leaves]
@@ -203,9 +213,9 @@ def _group(family: Family, met: list[Meeting], selection: _Selection) -> Channel
             if m.side != "passes"
         )
     )
-    return ChannelGroup(
-        family.size, width, tuple(producers), weights, (*family.obstacles, *refusals)
-    )
+    scanned = {p: stacks.axes[p] for p, _ in weights} if stacks.is_private(family.leaves) else {}
+    obstacles = (*family.obstacles, *refusals)
+    return ChannelGroup(family.size, width, tuple(producers), weights, obstacles, scanned)
 
 
 def _count_kept(group: ChannelGroup, sparsity: float, multiple_of: int) -> int:
@@ -216,27 +226,40 @@ def _count_kept(group: ChannelGroup, sparsity: float, multiple_of: int) -> int:
     return min(max((kept + step // 2) // step, 1), group.size // step) * step
 
 
+class _Slicing(NamedTuple):
+    """The slices along one axis of a weight, those of each layer apart if there is a `stack`."""
+
+    path: str
+    axis: int
+    stack: int | None
+
+
+def _slicings(group: ChannelGroup) -> dict[_Slicing, np.ndarray]:
+    return {_Slicing(p, k, group.stacks.get(p)): at for (p, k), at in group.weights.items()}
+
+
 def _squared_norms(
-    arrays: Mapping[str, Any], axes: tuple[LeafAxis, ...]
-) -> dict[LeafAxis, np.ndarray]:
-    """The sum of squares of each slice along each of these axes."""
+    arrays: Mapping[str, Any], slicings: tuple[_Slicing, ...]
+) -> dict[_Slicing, np.ndarray]:
+    """The sum of squares of each slice, as a `(layers, positions)` matrix."""
     require_concrete(arrays, "weights", "channel_masks")
-    sums = dict(zip(axes, jax.device_get(_sum_squares(dict(arrays), axes)), strict=True))
-    for (path, _), values in sums.items():
+    sums = dict(zip(slicings, jax.device_get(_sum_squares(dict(arrays), slicings)), strict=True))
+    for slicing, values in sums.items():
         if np.isnan(values).any():
-            raise ValueError(f"{path!r} holds NaN, so its channels cannot be ranked.")
-    return {axis: values.astype(np.float64) for axis, values in sums.items()}
+            raise ValueError(f"{slicing.path!r} holds NaN, so its channels cannot be ranked.")
+    return {slicing: values.astype(np.float64) for slicing, values in sums.items()}
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _sum_squares(arrays: Mapping[str, jax.Array], axes: tuple[LeafAxis, ...]) -> list[jax.Array]:
-    def along(array: jax.Array, axis: int) -> jax.Array:
+def _sum_squares(arrays: Mapping[str, jax.Array], slicings: tuple[_Slicing, ...]) -> list[Any]:
+    def matrix(array: jax.Array, axis: int, stack: int | None) -> jax.Array:
         squares = jnp.square(jnp.abs(array).astype(jnp.float32))
-        return squares.sum([k for k in range(array.ndim) if k != axis])
+        sums = squares.sum([k for k in range(array.ndim) if k not in (axis, stack)])
+        return sums[None] if stack is None else sums if stack < axis else sums.T
 
-    return [along(arrays[path], axis) for path, axis in axes]
+    return [matrix(arrays[path], axis, stack) for path, axis, stack in slicings]
 
 
-def _mask(path: str, leaf: Any, keep: Mapping[LeafAxis, np.ndarray]) -> jax.Array:
-    sides = (keep.get((path, k), np.ones(size, bool)) for k, size in enumerate(leaf.shape))
-    return put_mask_like(functools.reduce(np.logical_and.outer, sides), leaf)
+def _mask(path: str, leaf: Any, keep: Mapping[_Slicing, np.ndarray]) -> jax.Array:
+    sides = (along(keep[s], s.stack, s.axis, leaf.ndim) for s in keep if s.path == path)
+    return put_mask_like(functools.reduce(np.logical_and, sides, np.ones(leaf.shape, bool)), leaf)

@@ -37,10 +37,12 @@ def removal_pins(
             )
 
 
-def reordering_pins(traced: Traced, flow: Flow) -> Iterator[Pin]:
-    """The places where the order of the channels matters."""
+def reordering_pins(traced: Traced, flow: Flow, *, noise: bool = True) -> Iterator[Pin]:
+    """The places where the order of the channels matters, with or without random draws."""
     yield from _ends(traced, flow)
     for step in flow.steps:
+        if step.op.name == "random_bits" and not noise:
+            continue
         for index in step.signature.indices:
             if index.role is Role.FIXED:
                 yield index, Obstacle(step.place, what_it_does(step, index))

@@ -85,8 +85,8 @@ def assert_same_gradients(fn, params, masks, small_fn, small, *args):
         loss = lambda p: jnp.sin(f(js.apply_masks(p, masks), *args)).sum()  # noqa: E731
         return flatten(jax.jit(jax.grad(loss))(p))
 
-    full, cut = gradient(fn, params, masks), gradient(small_fn, small, small_fn.masks)
-    expected = {path: np.asarray(full[path])[np.ix_(*at)] for path, at in small_fn.indices.items()}
+    expected = small_fn.cut(gradient(fn, params, masks))
+    cut = gradient(small_fn, small, small_fn.masks)
     joined = (np.concatenate([np.ravel(side[path]) for path in cut]) for side in (cut, expected))
     assert_close(*joined, tolerance=1e-4)
 

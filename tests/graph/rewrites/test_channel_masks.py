@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxsparse as js
-from examples.language_models import gpt2
+from examples.language_models import gpt2, llama
 from jaxsparse.tree.leaves import flatten
 from tests.graph.rewrites.helper import (
     Block,
@@ -103,6 +103,14 @@ def test_rounding_counts_the_features_of_a_head():
 def test_gpt2_with_its_fused_projection():
     def model(heads, hidden):
         return gpt2.GPT2(gpt2.Config(11, 8, 6, 1, heads, 2, hidden))
+
+    ids = np.array([[1, 5, 2], [7, 0, 3]])
+    assert halved(model(4, 12), ids) == shapes(init(model(2, 6), ids))
+
+
+def test_llama_with_rotary_positions_and_grouped_queries():
+    def model(key_heads, hidden):
+        return llama.Llama(llama.Config(11, 8, 6, 1, 2 * key_heads, key_heads, 4, hidden, (1, 0.1)))
 
     ids = np.array([[1, 5, 2], [7, 0, 3]])
     assert halved(model(4, 12), ids) == shapes(init(model(2, 6), ids))

@@ -41,7 +41,7 @@ def test_it_keeps_exactly_the_live_slices():
     np.testing.assert_array_equal(small["up"], MLP["up"][:, live])
     np.testing.assert_array_equal(small["bias"], MLP["bias"][live])
     np.testing.assert_array_equal(small["down"], MLP["down"][live])
-    assert small_fn.indices["bias"][0].tolist() == live
+    assert small_fn.cut({"bias": np.arange(8)})["bias"].tolist() == live
     assert (small_fn.masks, small_fn.report.obstacles) == ({}, ())
     assert "35 of 56 numbers remain" in str(small_fn.report)
     assert "up: (4, 8) -> (4, 5)" in str(small_fn.report)
@@ -131,7 +131,7 @@ def test_a_returned_activation_stays_whole():
 def test_channels_that_the_masks_make_zero_go_forwards():
     masks = {"up": drop(MLP["up"], 1, [0, 1]), "bias": drop(MLP["bias"], 0, [1, 2])}
     small_fn, small = shrunk(through(jax.nn.relu), MLP, masks, X)
-    assert small_fn.indices["down"][0].tolist() == [0, 2, 3, 4, 5, 6, 7]
+    np.testing.assert_array_equal(small["down"], np.delete(MLP["down"], 1, 0))
     assert sorted(small_fn.masks) == ["bias", "up"]
     assert not small["up"][:, 0].any()
 
@@ -387,3 +387,5 @@ def test_bad_input_is_refused():
         small_fn({"params": small}, X)
     with pytest.raises(ValueError, match="'extra' that is not expected"):
         small_fn({**small, "extra": X}, X)
+    with pytest.raises(ValueError, match="has shape"):
+        small_fn.cut(small)
