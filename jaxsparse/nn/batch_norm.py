@@ -67,7 +67,7 @@ def bn_add_act(
         ([[0.0], [1.5]], [2.0], [1.0])
     """
     activation = _resolve(act)
-    _check(x, z, scale=scale, bias=bias)
+    _check(x, z, epsilon, scale=scale, bias=bias)
     if x.size == 0:
         raise ValueError(f"x has the shape {x.shape}, and an empty batch has no statistics.")
     scale, bias = scale.astype(_wide_dtype(x)), bias.astype(_wide_dtype(x))
@@ -97,7 +97,7 @@ def bn_add_act_inference(
         [[0.0], [2.0]]
     """
     activation = _resolve(act)
-    _check(x, z, scale=scale, bias=bias, mean=mean, var=var)
+    _check(x, z, epsilon, scale=scale, bias=bias, mean=mean, var=var)
     scale, bias, mean, var = (v.astype(_wide_dtype(x)) for v in (scale, bias, mean, var))
     normalized = _normalize(x, scale, bias, mean, lax.rsqrt(var + epsilon))
     return activation(_add_shortcut(normalized, z, x.dtype))
@@ -113,7 +113,14 @@ def _resolve(act: Activation) -> Callable[[jax.Array], jax.Array]:
     return _ACTIVATIONS[act]
 
 
-def _check(x: jax.Array, z: jax.Array | None, **per_channel: jax.Array) -> None:
+def _check(x: jax.Array, z: jax.Array | None, epsilon: float, **per_channel: jax.Array) -> None:
+    if isinstance(epsilon, int | float) and not epsilon >= 0:
+        raise ValueError(f"epsilon is {epsilon}, but it is added to a variance: use 0 or more.")
+    if z is not None and not hasattr(z, "dtype"):
+        raise TypeError(
+            f"z is {z!r}, but it is the shortcut: an array with the shape of x, or None. Give a "
+            "layer's use_running_average by keyword."
+        )
     if x.ndim < 2:
         raise ValueError(f"x has the shape {x.shape}, but needs a batch axis and a channel axis.")
     for name, array in (("x", x), ("z", z)):
@@ -201,14 +208,14 @@ def _linearized(axis_name: AxisName | None, saved: tuple, tangents: tuple) -> Ou
     """The tangents of y, mean and variance, arranged to transpose into two sums and one pass."""
     x, scale, mean, inv_std, positive = saved
     dx, dz, dscale, dbias, depsilon = tangents
-    wide, dx = x.astype(mean.dtype), dx.astype(mean.dtype)
+    centred, dx = x.astype(mean.dtype) - _spread(mean, x), dx.astype(mean.dtype)
     dmean = _batch_mean(dx, axis_name)
-    dvar = 2 * _batch_mean((wide - _spread(mean, x)) * dx, axis_name)
-    # As y = gain · x + offset, channel by channel.
+    dvar = 2 * _batch_mean(centred * dx, axis_name)
+    # As y = gain · centred + bias. Summing x and taking the mean off afterwards would cancel.
     gain = inv_std * scale
     dgain = inv_std * dscale - 0.5 * gain * inv_std**2 * (dvar + depsilon)
-    doffset = dbias - gain * dmean - dgain * mean
-    dy = _spread(gain, x) * dx + _spread(dgain, x) * wide + _spread(doffset, x)
+    doffset = dbias - gain * dmean
+    dy = _spread(gain, x) * dx + _spread(dgain, x) * centred + _spread(doffset, x)
     dy = _add_shortcut(dy, dz, x.dtype)
     if positive is not None:
         dy = jnp.where(unpack_positive(positive, dy), dy, 0)

@@ -20,7 +20,8 @@ class BatchNormAddAct(nnx.Module):
 
     Args:
         num_features: The number of channels.
-        use_running_average: True for inference. The call's argument overrides it.
+        use_running_average: True for inference, or None to leave it to each call or view. The
+            call's argument overrides it.
         act: The activation, as in `js.nn.bn_add_act`.
         momentum: The share of the running statistics that each step keeps.
         epsilon: Added to the variance.
@@ -46,7 +47,7 @@ class BatchNormAddAct(nnx.Module):
         self,
         num_features: int,
         *,
-        use_running_average: bool = False,
+        use_running_average: bool | None = False,
         act: Activation = "relu",
         momentum: float = 0.99,
         epsilon: float = 1e-5,
@@ -81,10 +82,16 @@ class BatchNormAddAct(nnx.Module):
         self, x: jax.Array, z: jax.Array | None = None, *, use_running_average: bool | None = None
     ) -> jax.Array:
         """Applies the layer to `x` and the shortcut `z`, if there is one."""
+        inference = self.use_running_average if use_running_average is None else use_running_average
+        if inference is None:
+            raise ValueError(
+                "use_running_average is None, so the layer has no mode. Pass it in the call, or "
+                "set it with train(), eval() or nnx.view."
+            )
         running = self.mean[...], self.var[...]
         scale = jnp.ones_like(running[0]) if self.scale is None else self.scale[...]
         bias = jnp.zeros_like(running[0]) if self.bias is None else self.bias[...]
-        if self.use_running_average if use_running_average is None else use_running_average:
+        if inference:
             return infer(self, x, z, (scale, bias), running)
         y, running = train(self, x, z, (scale, bias), running, self.axis_name)
         self.mean[...], self.var[...] = running

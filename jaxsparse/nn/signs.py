@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsparse.patterns.placement import sharding_is_hidden
+
 
 def pack_positive(y: jax.Array) -> jax.Array:
     """`y > 0` at eight elements a byte."""
@@ -18,7 +20,7 @@ def pack_positive(y: jax.Array) -> jax.Array:
     if size % 8:
         widths = [(0, -size % 8 if i == axis else 0) for i in range(y.ndim)]
         positive = jnp.pad(positive, widths)
-    groups = positive.reshape(*before, -1, 8, *after).astype(jnp.uint8)
+    groups = positive.reshape(*before, -(-size // 8), 8, *after).astype(jnp.uint8)
     # XLA stores the result of a reduction. Eight slices joined by `|` would be recomputed in the
     # backward pass, from a `z` kept alive for the purpose.
     return lax.reduce_sum(groups << _positions(y, axis), (axis + 1,))
@@ -41,11 +43,17 @@ def _positions(like: jax.Array, axis: int) -> jax.Array:
 
 
 def _packing_axis(like: jax.Array) -> int | None:
-    """The axis that needs the least padding, or None if every axis is split over devices.
+    """The axis that needs the least padding, or None if each is split over devices or symbolic.
 
     Among equals the spatial axes come first, as they are rarely split, and the channels last, so
     that they stay contiguous for vector units.
     """
     spec = jax.typeof(like).sharding.spec
-    whole = [axis for axis in (*range(1, like.ndim - 1), 0, like.ndim - 1) if spec[axis] is None]
+    # On Auto axes the batch is likely to be split, and a byte along it would span devices.
+    batch = () if sharding_is_hidden(like) else (0,)
+    whole = [
+        axis
+        for axis in (*range(1, like.ndim - 1), *batch, like.ndim - 1)
+        if spec[axis] is None and not jax.export.is_symbolic_dim(like.shape[axis])
+    ]
     return min(whole, key=lambda axis: -like.shape[axis] % 8 / like.shape[axis], default=None)

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -98,7 +99,10 @@ def test_forward_mode():
 
 def test_a_large_mean_does_not_swamp_the_variance():
     x, *rest = draw((64, 8))
-    assert_all_close(jax.jit(both_passes)(x + 1000, *rest), by_hand(x + 1000, *rest), 5e-3)
+    x[:, 0] = 0  # A constant channel, as a pruned filter with a bias gives.
+    got, expected = jax.jit(both_passes)(x + 1000, *rest), by_hand(x + 1000, *rest)
+    assert_all_close(got, expected, 5e-3)
+    assert got[3][0] == 0
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
@@ -166,6 +170,22 @@ def test_batch_and_channels_sharded_under_jit(kind, shape):
     assert_all_close(got, by_hand(*args))
 
 
+def test_a_split_batch_exchanges_only_its_statistics():
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
+    args = draw((8, 3, 4))  # Only the batch fills whole bytes.
+    placed = [jax.device_put(a, NamedSharding(mesh, P("data"))) if a.ndim > 1 else a for a in args]
+    text = jax.jit(both_passes).lower(*placed).compile().as_text()
+    sent = re.findall(r"= (.*?) (?:all-\w+|all-to-all|collective-permute)(?:-start)?\(", text)
+    assert set(re.findall(r"\w+\[[\d,]*\]", " ".join(sent))) == {"f32[4]"}
+
+
+def test_both_passes_export_for_any_batch_size():
+    args = draw((5, 3, 4))
+    specs = jax.export.symbolic_args_specs(args, ("b, ...", "b, ...", None, None, "b, ..."))
+    exported = jax.export.export(jax.jit(both_passes))(*specs)
+    assert_all_close(exported.call(*args), by_hand(*args))
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_lowers_for_accelerators(platform):
     lowered = jax.jit(both_passes).trace(*draw((4, 8, 4))).lower(lowering_platforms=(platform,))
@@ -181,6 +201,8 @@ def test_lowers_for_accelerators(platform):
         ({"x": np.ones(3)}, ValueError, "needs a batch axis"),
         ({"x": np.ones((4, 3), int)}, TypeError, "x has the dtype int"),
         ({"x": np.ones((0, 3)), "z": None}, ValueError, "empty batch"),
+        ({"z": True}, TypeError, "use_running_average by keyword"),
+        ({"epsilon": -1e-5}, ValueError, "epsilon is -1e-05"),
         ({"act": "rleu"}, ValueError, "act is 'rleu'.*'relu'"),
     ],
 )

@@ -150,6 +150,11 @@ def test_a_momentum_above_one_is_refused():
         js.nn.linen.BatchNormAddAct(False, momentum=99).init({}, X)
 
 
+def test_an_nnx_layer_without_a_mode_is_refused():
+    with pytest.raises(ValueError, match="has no mode"):
+        js.nn.nnx.BatchNormAddAct(3, use_running_average=None, rngs=nnx.Rngs(0))(X)
+
+
 def test_trains_in_float16_with_dynamic_loss_scaling_under_sparsify(variables):
     model, params = ResNet(fused=True, dtype=jnp.float16), variables["params"]
     kernels = {path: w for path, w in js.state_dict(params).items() if path.startswith("Conv")}
