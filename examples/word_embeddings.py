@@ -135,7 +135,9 @@ def parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("text", type=Path, help="plain text, with spaces between its words")
     parser.add_argument("--encoding", help="of the text, if it is not UTF-8")
-    parser.add_argument("--store", default="word_masks.sqlite", help="where to write the mask")
+    parser.add_argument(
+        "--store", type=Path, default="word_masks.sqlite", help="where to write the mask"
+    )
     parser.add_argument("--sparsity", type=float, default=0.75, help="the share to prune")
     parser.add_argument("--steps", type=positive, default=1000, help="before and after pruning")
     parser.add_argument("--batch", type=positive, default=1024, help="pairs of words in a step")
@@ -152,6 +154,8 @@ def positive(text: str) -> int:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parser().parse_args(argv)
+    if args.store.is_dir() or not args.store.parent.is_dir():  # Found out before the training.
+        parser().error(f"--store is {args.store}, but it must be a file in a folder that exists.")
     try:
         # Each word keeps its own largest entries, so that rare words are not wiped out.
         pattern = js.Unstructured(args.sparsity, per_output=True)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.embedding.rows import RowGrad, checked
+from jaxsparse.embedding.rows import RowGrad, as_padding_id, checked
 from jaxsparse.embedding.steps import Settings
 from jaxsparse.embedding.tables import row_shape
 from jaxsparse.patterns.layout import Shape
@@ -31,10 +31,6 @@ def make_settings(
         raise ValueError(
             f"dedup is {dedup!r}. Pass 'sum', 'mean', or None to step once per repeat."
         )
-    if isinstance(padding_id, bool) or not isinstance(
-        padding_id, numbers.Integral | jax.Array | None
-    ):
-        raise TypeError(f"padding_id is {padding_id!r}, but it is one integer id, or None.")
     decay = None if _is_surely(decay, 1) else decay
     weight_decay = None if _is_surely(weight_decay, 0) else weight_decay
     if lars is not None and weight_decay is not None:
@@ -42,7 +38,7 @@ def make_settings(
             "lars and weight_decay do not combine: the LARS factor is made from the gradient "
             f"without the decay. Leave weight_decay at 0, or drop lars. {_INJECTED}"
         )
-    return Settings(None, eps, decay, weight_decay, lars, padding_id, dedup)
+    return Settings(None, eps, decay, weight_decay, lars, as_padding_id(padding_id), dedup)
 
 
 def check_number(name: str, value: Any, most: float = math.inf) -> None:
@@ -50,7 +46,9 @@ def check_number(name: str, value: Any, most: float = math.inf) -> None:
     is_scalar_array = isinstance(value, jax.Array | np.ndarray) and value.ndim == 0
     if isinstance(value, bool) or not (isinstance(value, numbers.Real) or is_scalar_array):
         raise TypeError(f"{name} is {value!r}, but it must be one number.")
-    if not isinstance(value, jax.core.Tracer) and not (0 <= value <= most and math.isfinite(value)):
+    if isinstance(value, jax.core.Tracer):
+        return
+    if not (0 <= float(value) <= most and math.isfinite(value)):
         bounds = "finite and not negative" if most == math.inf else f"between 0 and {most}"
         raise ValueError(f"{name} is {value}, but it must be {bounds}.")
 
@@ -123,4 +121,4 @@ def _check_options_for_rows(settings: Settings, path: str) -> None:
 
 
 def _is_surely(value: Any, number: float) -> bool:
-    return not isinstance(value, jax.core.Tracer) and bool(value == number)
+    return not isinstance(value, jax.core.Tracer) and float(value) == number

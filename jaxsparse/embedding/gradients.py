@@ -6,10 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import nnx
 
 from jaxsparse.embedding.lookups import Lookup, find_lookups
 from jaxsparse.embedding.rows import RowGrad, as_ids
 from jaxsparse.embedding.tables import replicate
+from jaxsparse.graph.compat import is_ref
 from jaxsparse.graph.dead_code import drop_dead_code
 from jaxsparse.graph.program import Program, Value, read
 from jaxsparse.graph.tracing import Traced, trace
@@ -26,7 +29,8 @@ def value_and_grad(
 
     `fn` reads its tables as usual: `table[ids]`, `jnp.take`, `js.embedding.lookup`, or the
     embedding layer of Flax, Equinox or Haiku, any number of times. Its value is not changed. Any
-    other use of a table, such as a tied output layer, is an error.
+    other use of a table, such as a tied output layer, is an error. If the params are an NNX
+    module, what `fn` changes in it, such as batch statistics, is kept, as by `nnx.value_and_grad`.
 
     Args:
         fn: `fn(params, *args, **kwargs)`, which returns a scalar loss.
@@ -49,23 +53,64 @@ def value_and_grad(
 
     @functools.wraps(fn)
     def with_gradients(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        traced = trace(lambda params: fn(params, *args, **kwargs), params, inline={"jit"})
+        args, kwargs = (
+            tuple(map(_keep_padding, args)),
+            {k: _keep_padding(kwargs[k]) for k in kwargs},
+        )
+
+        def call(params: PyTree) -> tuple[Any, tuple[Any, nnx.State | None]]:
+            before = jax.tree.leaves(params)
+            result = fn(params, *args, **kwargs)
+            return _loss_in(result, has_aux), (result, _changed_variables(params, before))
+
+        traced = trace(call, params, inline={"jit"})
         inputs = _table_inputs(traced, selected_paths(params, is_table, "tables"))
-        arrays, run = traced.arrays(params), functools.partial(_run, traced, inputs, has_aux)
+        arrays, run = traced.arrays(params), functools.partial(_run, traced, inputs)
         # Outside `jit`, an operation on the ids alone would not find the devices of the mesh.
-        result, grads = (jax.jit(run) if on_mesh(arrays) and not is_traced(arrays) else run)(arrays)
+        compiled = on_mesh(arrays) and not is_traced(arrays)
+        (result, changed), grads = (jax.jit(run) if compiled else run)(arrays)
+        if changed:
+            nnx.update(params, changed)
         return result, map_leaves(lambda path, _: grads.get(path), params)
 
     return with_gradients
 
 
+def _keep_padding(argument: Any) -> Any:
+    """Makes JAX arrays of NumPy ids with padding, whose -1 indexing would wrap before tracing."""
+
+    def is_padded(leaf: Any) -> bool:
+        if not (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind == "i"):
+            return False
+        return bool((leaf < 0).any() and (leaf.astype(np.int32) == leaf).all())
+
+    if not any(map(is_padded, jax.tree.leaves(argument))):
+        return argument
+    return jax.tree.map(lambda leaf: jax.device_put(leaf) if is_padded(leaf) else leaf, argument)
+
+
+def _loss_in(result: Any, has_aux: bool) -> Any:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"With has_aux=True the function returns (loss, aux), not {result!r}.")
+    return result[0] if has_aux else result
+
+
+def _changed_variables(params: PyTree, before: Sequence[Any]) -> nnx.State | None:
+    """The variables of NNX modules that no longer hold the leaves which they held `before`."""
+    nodes = jax.tree.leaves(params, lambda node: isinstance(node, nnx.Module))
+    if not any(isinstance(node, nnx.Module) for node in nodes):
+        return None
+    old = set(map(id, before))
+    return nnx.state(params, lambda _, node: not old.issuperset(map(id, jax.tree.leaves(node))))
+
+
 def _run(
-    traced: Traced, tables: Mapping[str, Value], has_aux: bool, arrays: Sequence[Any]
+    traced: Traced, tables: Mapping[str, Value], arrays: Sequence[Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """The function's result, and the gradients by path."""
+    """What the traced function returns beside its loss, and the gradients by path."""
     lookups = find_lookups(traced.program, tables)
     known = _run_lookups(traced.program, arrays, lookups)
-    result, grads, row_grads = _differentiate(traced, known, tables, lookups, has_aux)
+    result, grads, row_grads = _differentiate(traced, known, tables, lookups)
     for path, table in tables.items():
         found = [(each, row_grads[each]) for each in lookups if each.path == path]
         grads[path] = _collect(traced.program, known, found, known[table])
@@ -95,7 +140,7 @@ def _run_lookups(
             ops.append(op)
     known = dict(zip(program.inputs, arrays, strict=True))
     for op in reversed(ops):
-        if any(isinstance(value.aval, jax.ref.AbstractRef) for value in op.inputs):
+        if any(is_ref(value.aval) for value in op.inputs):
             raise ValueError(
                 f"The ids of a lookup depend on a mutable array, read at {op.source}. Compute the "
                 "ids outside the loss function, and pass them in."
@@ -112,21 +157,21 @@ def _differentiate(
     known: Mapping[Value, Any],
     tables: Mapping[str, Value],
     lookups: Sequence[Lookup],
-    has_aux: bool,
 ) -> tuple[Any, dict[str, Any], dict[Lookup, jax.Array]]:
     """Treats the looked-up rows as inputs. Returns the result, and the two kinds of gradient."""
     program, cut = traced.program, {each.op for each in lookups}
     rows = [each.op.outputs[0] for each in lookups]
     dense = {p: v for p, v in traced.params.items() if p not in tables and is_floating(v.dtype)}
     ops = tuple(op for op in program.ops if op not in cut)
-    rest = drop_dead_code(Program((*program.inputs, *rows), ops, program.outputs))
+    rest = Program((*program.inputs, *rows), ops, program.outputs)
+    rest = drop_dead_code(rest, keep_effects=True)
     varied = [*dense.values(), *rows]
 
     def loss(arrays: list[Any]) -> Any:
         given = {**known, **dict(zip(varied, arrays, strict=True))}
         return traced.result.fill(rest.run(*read(given, rest.inputs)))
 
-    result, grads = jax.value_and_grad(loss, has_aux=has_aux)(read(known, varied))
+    grads, result = jax.grad(loss, has_aux=True)(read(known, varied))
     by_path = dict(zip(dense, grads, strict=False))
     return result, by_path, dict(zip(lookups, grads[len(dense) :], strict=True))
 

@@ -19,7 +19,14 @@ _SAME_VALUES = {
     "reshard",
     "sharding_constraint",
 }
-_SAME_ELEMENTS = _SAME_VALUES | {"broadcast_in_dim", "concatenate", "reshape", "squeeze", "stack"}
+_SAME_ELEMENTS = _SAME_VALUES | {
+    "broadcast_in_dim",
+    "concatenate",
+    "reshape",
+    "squeeze",
+    "stack",
+    "transpose",
+}
 
 
 @dataclasses.dataclass(frozen=True)

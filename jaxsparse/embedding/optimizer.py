@@ -13,7 +13,7 @@ from jaxsparse.embedding.rows import RowGrad, wide_dtype
 from jaxsparse.embedding.state import AdagradState
 from jaxsparse.embedding.steps import Settings, dense_step, row_step
 from jaxsparse.embedding.table_masks import MaskSource, check_source, hold_masks
-from jaxsparse.embedding.tables import full_beside, row_shape
+from jaxsparse.embedding.tables import full_beside, place_scalars, row_shape
 from jaxsparse.embedding.updates import is_rows
 from jaxsparse.training.holders import visible
 from jaxsparse.training.placeholders import STAND_IN, is_placeholder
@@ -103,7 +103,8 @@ def adagrad(
         accumulators = _new_accumulators(params, by_row, initial_accumulator_value)
         held = hold_masks(masks, names, kind, params)
         rates = {path: jnp.copy(rate_at(step)) for path in flatten(accumulators)}
-        return AdagradState(step, accumulators, held, changed, out_of_range, rates, last_eps)
+        scalars = AdagradState(step, None, None, changed, out_of_range, rates, last_eps)
+        return place_scalars(scalars, accumulators)._replace(accumulators=accumulators, masks=held)
 
     def update(
         grads: optax.Updates, state: AdagradState, params: Any = None, **extra_args: Any

@@ -1,5 +1,6 @@
 """Gradients on some rows of a table, and what each kind of id means."""
 
+import numbers
 from typing import Any, NamedTuple
 
 import jax
@@ -38,7 +39,7 @@ def lookup(table: jax.Array, ids: jax.Array, *, padding_id: int | None = None) -
         >>> js.embedding.lookup(jnp.array([[1.0], [2.0]]), jnp.array([1, -1, 2])).tolist()
         [[2.0], [0.0], [0.0]]
     """
-    return _lookup(table, as_ids(ids, "The ids"), padding_id)
+    return _lookup(jnp.asarray(table), as_ids(ids, "The ids"), as_padding_id(padding_id))
 
 
 @jax.jit
@@ -53,7 +54,8 @@ def _lookup(table: jax.Array, ids: jax.Array, padding_id: Any) -> jax.Array:
 
 def as_ids(ids: Any, what: str) -> jax.Array:
     """Signed ids of 32 bits or more. One too large for that stays out of range, and never wraps."""
-    ids = ids if isinstance(ids, jax.Array) else np.asarray(ids)
+    if not isinstance(ids, jax.Array):
+        ids = np.asarray(ids, None if hasattr(ids, "dtype") or np.size(ids) else np.int32)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(
             f"{what} have the dtype {ids.dtype}, but ids are integers. Cast them, and keep "
@@ -64,6 +66,17 @@ def as_ids(ids: Any, what: str) -> jax.Array:
     if have.max > fit.max:
         ids = ids.clip(*np.array([max(have.min, fit.min), fit.max], ids.dtype))
     return jnp.asarray(ids.astype(dtype))
+
+
+def as_padding_id(padding_id: Any) -> Any:
+    """None, or one id, kept in range as `as_ids` keeps those that it is compared with."""
+    if isinstance(padding_id, numbers.Integral) and not isinstance(padding_id, bool):
+        fit = np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
+        return min(max(int(padding_id), -1), fit.max)
+    is_scalar_array = isinstance(padding_id, jax.Array | np.ndarray) and padding_id.ndim == 0
+    if padding_id is None or (is_scalar_array and jnp.issubdtype(padding_id.dtype, jnp.integer)):
+        return padding_id
+    raise TypeError(f"padding_id is {padding_id!r}, but it is one integer id, or None.")
 
 
 def mark_padding(ids: jax.Array, padding_id: Any) -> jax.Array:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxsparse.embedding.rows import lookup
+from jaxsparse.embedding.rows import as_ids, lookup
 from jaxsparse.embedding.steps import step_size
+from jaxsparse.embedding.tables import per_row
 from jaxsparse.tree.leaves import PyTree, flatten, nearest
 
 
@@ -51,7 +52,7 @@ def effective_learning_rate(opt_state: Any, path: str, ids: jax.Array | None = N
     Args:
         opt_state: The state of `adagrad`, or any tree around it.
         path: The leaf.
-        ids: Only these rows, which spares a pass over the table.
+        ids: Only these rows, which spares a pass over the table. Ids outside it get 0.
 
     Example:
         >>> tx, params = js.embedding.adagrad(0.5, eps=0.0), {"w": jnp.zeros(2)}
@@ -65,8 +66,12 @@ def effective_learning_rate(opt_state: Any, path: str, ids: jax.Array | None = N
         raise ValueError(f"This {type(opt_state).__name__} holds no state of js.embedding.adagrad.")
     for state in states:
         if path in state.last_rates:
-            accumulator = flatten(state.accumulators)[path]
-            accumulator = accumulator if ids is None else lookup(accumulator, ids)
-            return step_size(state.last_rates[path], accumulator, state.last_eps)
+            rate, accumulator = state.last_rates[path], flatten(state.accumulators)[path]
+            if ids is not None:
+                ids = as_ids(ids, "The ids")
+                rate = jnp.where((ids >= 0) & (ids < len(accumulator)), rate, 0)
+                accumulator = lookup(accumulator, ids)
+                rate = per_row(rate, accumulator.ndim)
+            return step_size(rate, accumulator, state.last_eps)
     trained = [known for state in states for known in state.last_rates]
     raise ValueError(f"js.embedding.adagrad trains no leaf {path!r}. {nearest(path, trained)}")

@@ -68,6 +68,13 @@ def place_traced(array: jax.Array, table: jax.Array) -> jax.Array:
     return place_like(array, table)
 
 
+def place_scalars(scalars: Any, tables: Any) -> Any:
+    """Puts scalars on the tables' mesh, as a step would, so that the second does not recompile."""
+    found = [] if is_traced(tables) else [sharding_beside(t, ()) for t in jax.tree.leaves(tables)]
+    whole = next((each for each in found if isinstance(each, NamedSharding)), None)
+    return scalars if whole is None else jax.device_put(scalars, whole)
+
+
 def sharding_beside(table: Any, shape: Shape) -> jax.sharding.Sharding | None:
     """The sharding of a concrete table, along each axis where `shape` splits evenly."""
     if not (isinstance(table, jax.Array) and table.committed):

@@ -1,17 +1,21 @@
 """Updates to some rows of a table, and applying them."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from jaxsparse.embedding.rows import RowGrad, as_ids, checked
+from jaxsparse.embedding.rows import RowGrad, checked
 from jaxsparse.embedding.runs import find_runs
 from jaxsparse.embedding.table_masks import kept_in_rows, sweep, zero_outside
 from jaxsparse.embedding.tables import read_rows, write_rows
 from jaxsparse.masks.packing import PackedMask
 from jaxsparse.tree.leaves import PyTree, flatten, map_leaves, nearest
+
+_LARGE_TABLE = 2**22  # From here a pass over the weights costs far more than a step.
 
 
 @jax.tree_util.register_dataclass
@@ -24,12 +28,15 @@ class RowUpdate:
         values: What to add to each row.
         mask: The table's mask, if it has one.
         mask_changed: Whether the mask has yet to be applied to the whole table.
+        seal: Two constants whose types change under arithmetic on every leaf of the tree, which
+            would send the values to other rows.
     """
 
     ids: jax.Array
     values: jax.Array
     mask: PackedMask | None = None
     mask_changed: jax.Array | None = None
+    seal: tuple[Any, Any] = (False, 1.0)
 
     __array_ufunc__ = None  # So that a NumPy table defers to `__radd__` too.
 
@@ -83,14 +90,40 @@ def _merge(table: jax.Array, update: RowGrad) -> RowUpdate:
 
 @jax.jit
 def _add_rows(table: jax.Array, update: RowUpdate) -> jax.Array:
-    ids = as_ids(update.ids, "The ids of a RowUpdate")
-    if update.values.shape[1:] != table.shape[1:]:
-        raise ValueError(
-            f"An update with rows of shape {update.values.shape[1:]} does not fit a table of shape "
-            f"{table.shape}. Apply the updates to the params that the optimizer was made for."
-        )
+    _check_update(table, update)
+    _warn_if_widened(table)
+    ids = update.ids
     rows = read_rows(table, ids).astype(update.values.dtype) + update.values
     if update.mask is None or update.mask_changed is None:
         return write_rows(table, ids, rows)
     table = write_rows(table, ids, zero_outside(rows, kept_in_rows(update.mask, ids)))
     return sweep(table, update.mask, update.mask_changed)
+
+
+def _check_update(table: jax.Array, update: RowUpdate) -> None:
+    # A Python factor promotes the bool; one cast to each leaf's dtype ends the float's weak type.
+    flag, number = map(jax.typeof, update.seal)
+    if flag.dtype != bool or not number.weak_type:
+        raise TypeError(
+            "Something has changed every leaf of a RowUpdate, its ids included. Keep ordinary "
+            "optax transformations away from row updates: give adagrad the rate or the schedule "
+            "itself, and the other leaves their own chain with js.embedding.partition."
+        )
+    if update.values.shape[1:] != table.shape[1:]:
+        raise ValueError(
+            f"An update with rows of shape {update.values.shape[1:]} does not fit a table of shape "
+            f"{table.shape}. Apply the updates to the params that the optimizer was made for."
+        )
+
+
+def _warn_if_widened(table: jax.Array) -> None:
+    """There is no way round: a bitcast to integers is a pass over the table too."""
+    widens = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+    if widens and table.dtype == jnp.bfloat16 and table.size >= _LARGE_TABLE:
+        warnings.warn(
+            f"On a CPU, JAX {jax.__version__} converts the whole bfloat16 table of shape "
+            f"{table.shape} to write any row, so every step passes over all of it. Keep the table "
+            "in float32 or float16 and cast the looked-up rows, or use JAX 0.12.",
+            RuntimeWarning,
+            stacklevel=2,
+        )

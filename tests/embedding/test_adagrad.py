@@ -167,8 +167,10 @@ def test_dense_and_row_gradients_side_by_side_with_a_schedule():
     assert_close(params["table"].value[-1], table.w)
     assert_close(params["kernel"][-1], kernel.w)
     last = jax.tree.map(lambda leaf: leaf[-1], states)
-    rates = js.embedding.effective_learning_rate(last, "table", np.array([4, 1]))
-    assert_close(rates, 0.3 / (np.sqrt(table.h[[4, 1]]) + 1e-4))
+    read = jax.jit(js.embedding.effective_learning_rate, static_argnums=1)
+    rates = np.asarray(read(last, "table", np.array([4, 1, -1, 11])))
+    assert_close(rates[:2], 0.3 / (np.sqrt(table.h[[4, 1]]) + 1e-4))
+    assert not rates[2:].any()
     with pytest.raises(ValueError, match=r"no leaf 'tabel'.*'table'"):
         js.embedding.effective_learning_rate(last, "tabel")
 
@@ -215,6 +217,12 @@ def test_injected_hyperparameters():
     grad = RowGrad(np.array([[1]]), np.ones((1, 1, 8), np.float32))
     params, _ = train(tx, {"t": TABLE}, {"t": grad})
     assert_close(params["t"][0, 1], TABLE[1] - 0.5)
+
+
+def test_options_may_be_concrete_arrays_inside_jit():
+    number = jax.device_put(np.float32(0.5))
+    state = jax.jit(lambda p: adagrad(number, weight_decay=number).init(p))({"t": TABLE})
+    assert state.last_rates["t"] == 0.5
 
 
 def test_tree_map_params_finds_the_accumulators_only():
@@ -288,8 +296,17 @@ def test_update_without_the_params_that_it_needs(options):
         jax.eval_shape(lambda: tx.update({"t": TABLE}, tx.init({"t": TABLE})))
 
 
-def test_a_transformation_that_rescales_row_updates_is_caught():
-    tx, params = optax.chain(adagrad(0.1), optax.scale(0.5)), {"t": TABLE}
+@pytest.mark.parametrize(
+    "links",
+    [
+        (adagrad(0.1), optax.scale(0.5)),
+        (adagrad(0.1), optax.scale(2)),
+        (adagrad(0.1), optax.scale_by_schedule(lambda _: 0.5)),  # It keeps each leaf's dtype.
+        (optax.clip(1.0), adagrad(0.1)),
+    ],
+)
+def test_a_transformation_that_would_change_the_ids_is_caught(links):
+    tx, params = optax.chain(*links), {"t": TABLE}
     with pytest.raises(TypeError, match="ordinary optax transformations"):
         jax.eval_shape(lambda: make_step(tx)(params, tx.init(params), {"t": ROWS}))
 

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen as nn
+from flax import nnx
 
 import jaxsparse as js
 from jaxsparse.embedding import RowGrad, adagrad, lookup, value_and_grad
@@ -46,6 +47,7 @@ READERS = {
     "half": lambda table, ids: linen(table, ids, dtype=jnp.bfloat16).astype(jnp.float32),
     "haiku": haiku,
     "equinox": equinox,
+    "vmap": lambda table, ids: jax.vmap(lambda i: table[i], 1, 1)(ids[None])[0],
 }
 OTHER_READERS = {
     "twice": lambda table, ids: table[ids[0]] * table[ids[1]],
@@ -78,6 +80,14 @@ def test_a_negative_id_stays_negative_and_trains_no_row(name):
     assert jax.jit(gradient)({"t": TABLE}, ids)[1]["t"].ids.tolist() == ids.tolist()
 
 
+def test_padding_in_numpy_ids_trains_no_row_either():
+    gradient = value_and_grad(
+        lambda p, batch, last: (p["t"][batch["ids"]] * p["t"][last]).sum(), "t"
+    )
+    run = jax.jit(lambda p: gradient(p, {"ids": np.array([2, -1])}, last=np.int64(-1)))
+    assert run({"t": TABLE})[1]["t"].ids.tolist() == [2, -1, -1]
+
+
 @pytest.mark.parametrize("name", ["index", "take", "lookup"])
 def test_a_64_bit_id_does_not_wrap_round_to_a_row(name):
     gradient = value_and_grad(lambda table, ids: READERS[name](table["t"], ids).sum(), "t")
@@ -95,6 +105,34 @@ def test_lookup_reads_zeros_for_padding_and_ids_out_of_range():
     value, grads = gradient({"t": TABLE})
     assert_close(value, TABLE[2].sum())
     assert grads["t"].ids.tolist() == [2, -1, 7, -1]
+
+
+def test_lookup_takes_a_variable_and_the_largest_id_as_padding():
+    ids = np.array([1, 2**32 - 1], np.uint32)
+    rows = lookup(nnx.Param(jnp.asarray(TABLE)), ids, padding_id=2**32 - 1)
+    np.testing.assert_array_equal(rows, [TABLE[1], np.zeros(3)])
+    assert jax.eval_shape(lambda: lookup(TABLE, [])).shape == (0, 3)
+    with pytest.raises(TypeError, match="one integer id"):
+        lookup(TABLE, ids, padding_id=np.array([0, 1]))
+
+
+def test_what_the_loss_changes_in_an_nnx_module_is_kept():
+    @jax.jit
+    def run(table):
+        rngs = nnx.Rngs(0)
+        embed = nnx.Embed(7, 3, embedding_init=lambda *_: table, rngs=rngs)
+        norm, dropout = nnx.BatchNorm(3, momentum=0.0, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+        value_and_grad(lambda m: m(IDS).sum(), "embedding")(nnx.Sequential(embed, norm, dropout))
+        return norm.mean[...], dropout.rngs.count[...]
+
+    mean, draws = run(TABLE)
+    assert_close(mean, TABLE[IDS.ravel()].mean(0))
+    assert draws == 1
+
+
+def test_has_aux_needs_a_pair():
+    with pytest.raises(TypeError, match=r"returns \(loss, aux\)"):
+        value_and_grad(lambda p: p["t"][IDS].sum(), "t", has_aux=True)({"t": TABLE})
 
 
 class Recommender(nn.Module):

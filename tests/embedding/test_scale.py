@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +66,16 @@ def test_scratch_memory_does_not_follow_the_table(loss, mask_columns, options):
     assert not re.search(rf"\[({ROWS}|{ROWS // 8}),\d+\]\S* copy\(", compiled.as_text())
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only the CPU compiler widens.")
+def test_a_bfloat16_table_is_written_in_place_or_there_is_a_warning():
+    tx, params = adagrad(0.1), {"t": jax.ShapeDtypeStruct((ROWS, 64), jnp.bfloat16)}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        step = whole_step(tx, squares).lower(params, jax.eval_shape(tx.init, params), np.arange(4))
+    widened = step.compile().memory_analysis().temp_size_in_bytes > ROWS
+    assert ["whole bfloat16 table" in str(each.message) for each in caught] == [True] * widened
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_lowers_for_accelerators(platform):
     params = {"t": normal(16, 8)}
@@ -105,6 +116,8 @@ def test_a_table_sharded_by_row(kind, loss, mask_columns, row_wise, jit_init):
     with jax.set_mesh(mesh) if jit_init else contextlib.nullcontext():
         state = (jax.jit(tx.init) if jit_init else tx.init)(params)
     step = whole_step(tx, loss).lower(params, state, batch).compile()
+    if not jit_init:  # Else the second step of a plain `jit` would compile again.
+        assert all(leaf.sharding.mesh == mesh for leaf in jax.tree.leaves(state))
     assert largest_collective(step.as_text()) <= ids.size * 8
     for _ in range(2):
         for array in (params["t"], state.accumulators["t"], state.masks["t"].bits):

@@ -41,7 +41,12 @@ def test_an_unmarked_encoding_is_asked_for(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [([], "Use a longer text"), (["--sparsity=80"], "0.8"), (["--steps=0"], "less than 1")],
+    [
+        ([], "Use a longer text"),
+        (["--sparsity=80"], "0.8"),
+        (["--steps=0"], "less than 1"),
+        (["--store=no/masks.sqlite"], "a folder that exists"),
+    ],
 )
 def test_bad_input_is_explained(tmp_path, capsys, options, message):
     (tmp_path / "text.txt").write_text("too short")
