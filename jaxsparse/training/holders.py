@@ -11,6 +11,7 @@ from flax import nnx
 from jaxsparse.masks.applying import Masks
 from jaxsparse.masks.packing import unpack
 from jaxsparse.training.stored import Stored, check_replacement, store_like
+from jaxsparse.tree.leaves import flatten
 
 
 @runtime_checkable
@@ -93,6 +94,13 @@ def holders_in(tree: Any) -> Iterator[MaskHolder]:
 def visible(held: Mapping[str, Any]) -> dict[str, Stored]:
     """The masks whose leaves `optax.masked` or `optax.partition` does not hide."""
     return {path: mask for path, mask in held.items() if not isinstance(mask, optax.MaskedNode)}
+
+
+def shown_masks(masks: Mapping[str, Any], params: Any) -> dict[str, Any]:
+    """The masks, less those whose leaves are behind an `optax.MaskedNode` in `params`."""
+    nodes = flatten(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
+    hidden = tuple(path and f"{path}/" for path in nodes.keys() - visible(nodes).keys())
+    return {path: mask for path, mask in masks.items() if not f"{path}/".startswith(hidden)}
 
 
 def _find_holders(opt_state: Any) -> list[MaskHolder]:

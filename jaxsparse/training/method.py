@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ class Snapshot:
     grads: Arrays
     memory: Any
     registry: Registry
-    stored: Mapping[str, Stored]
+    stored: dict[str, Stored]
 
     @property
     def masks(self) -> Arrays:
@@ -87,9 +87,6 @@ class Method:
         [0.0, 1.0]
     """
 
-    regrown_wait: ClassVar[bool] = False
-    """Whether a weight that a refresh brings back stays at zero until the step after."""
-
     def init_masks(self, params: Any, registry: Registry) -> Masks:
         """The first masks. Their paths are the leaves that the method may ever prune."""
         raise NotImplementedError(f"{type(self).__name__} must define init_masks.")
@@ -113,23 +110,21 @@ class Method:
     def advance(self, now: Snapshot, optimize: Optimize) -> Outcome:
         """One whole step: refresh if due, then train the subnetwork.
 
-        Only a method whose optimizer must see something else, as STE's does, overrides this.
+        Only a method whose optimizer must see something else, as STE's must, overrides this.
         """
         now = dataclasses.replace(now, memory=self.remember(now))
-        stored = self._refresh_if_due(now)
-        active = dataclasses.replace(now, stored=stored).masks
-        if self.regrown_wait:
-            active = {path: active[path] & old for path, old in now.masks.items()}
-        grads = {path: choose(active[path], grad) for path, grad in now.grads.items()}
-        weights = {path: choose(active[path], weight) for path, weight in now.weights.items()}
-        updates = optimize(weights, grads, active)
-        return Outcome(confine(updates, now.weights, active), stored, now.memory)
+        stored, due = now.stored, self.due(now.step)
+        if due is not False:
+            stored = jax.lax.cond(due, lambda: now.store(self.refresh(now)), lambda: now.stored)
+        return Outcome(train_subnetwork(now, optimize, stored), stored, now.memory)
 
-    def _refresh_if_due(self, now: Snapshot) -> Mapping[str, Stored]:
-        due = self.due(now.step)
-        if due is False:
-            return now.stored
-        return jax.lax.cond(due, lambda: now.store(self.refresh(now)), lambda: dict(now.stored))
+
+def train_subnetwork(now: Snapshot, optimize: Optimize, stored: Mapping[str, Stored]) -> Arrays:
+    """The updates that train the weights inside the masks, and cancel the rest."""
+    masks = {path: unpack(mask) for path, mask in stored.items()}
+    grads = {path: choose(masks[path], grad) for path, grad in now.grads.items()}
+    weights = {path: choose(masks[path], weight) for path, weight in now.weights.items()}
+    return confine(optimize(weights, grads, masks), now.weights, masks)
 
 
 def confine(updates: Arrays, weights: Arrays, masks: Masks) -> Arrays:

@@ -16,12 +16,15 @@ from jax.tree_util import KeyPath
 from jaxsparse.tree.leaves import flatten
 
 
-def find_mirrors(state: Any, params: Any) -> dict[KeyPath, tuple[str, bool]]:
+def find_mirrors(
+    state: Any, params: Any, *, pooled: bool = False
+) -> dict[KeyPath, tuple[str, bool]]:
     """Maps each leaf of `state` that mirrors a parameter to that parameter's path.
 
     A leaf mirrors a parameter when it stands at the parameter's place in a copy of the params'
     tree, and ends in the parameter's shape (L-BFGS puts its history in front). The flag tells
-    whether it is one field of a record at that place.
+    whether it is one field of a record at that place. With `pooled`, axes may also have size 1,
+    as in an accumulator with one value for each row.
     """
     places = _places(params)
     shapes = {path: np.shape(leaf) for path, leaf in flatten(params).items()}
@@ -32,7 +35,7 @@ def find_mirrors(state: Any, params: Any) -> dict[KeyPath, tuple[str, bool]]:
         for start, stop in () if _is_hidden(leaf) else _runs(keys, places):
             if keys[:start] in copies:
                 path = places[keys[start:stop]]
-                if _ends_with(np.shape(leaf), shapes[path]):
+                if _ends_with(np.shape(leaf), shapes[path], pooled):
                     mirrors[keys] = (path, stop < len(keys))
                 break
     return mirrors
@@ -69,8 +72,9 @@ def _runs(keys: KeyPath, places: dict[KeyPath, str]) -> Iterable[tuple[int, int]
                 yield start, stop
 
 
-def _ends_with(shape: tuple[int, ...], end: tuple[int, ...]) -> bool:
-    return len(shape) >= len(end) and shape[len(shape) - len(end) :] == end
+def _ends_with(shape: tuple[int, ...], end: tuple[int, ...], pooled: bool) -> bool:
+    pairs = zip(reversed(shape), reversed(end), strict=False)
+    return len(shape) >= len(end) and all(a == b or (pooled and a == 1) for a, b in pairs)
 
 
 def _is_hidden(node: Any) -> bool:

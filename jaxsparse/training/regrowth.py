@@ -1,8 +1,9 @@
 """Methods that start sparse, and swap weak weights for new ones: RigL and SET."""
 
+import collections
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +13,17 @@ from jax.tree_util import Partial
 from jaxsparse.masks import scores
 from jaxsparse.masks.applying import Masks
 from jaxsparse.masks.scoring import leaf_key
+from jaxsparse.masks.shares import share_of, to_digits
 from jaxsparse.patterns.counting import count_true
 from jaxsparse.patterns.layout import extent, other_axes
 from jaxsparse.patterns.placement import freely_sharded
-from jaxsparse.patterns.selection import Ranking, keep_highest_each
-from jaxsparse.training.counts import share_of, to_digits
+from jaxsparse.patterns.selection import Ranking, deal, keep_highest_each
 from jaxsparse.training.fixed import Fixed
-from jaxsparse.training.method import Snapshot
+from jaxsparse.training.method import Arrays, Optimize, Outcome, Snapshot, train_subnetwork
 from jaxsparse.training.options import check_fraction, check_key, check_steps
+from jaxsparse.training.stored import Stored
+
+_PARTS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,8 +34,6 @@ class _Regrowth(Fixed):
     end: int
     every: int = 100
     drop: float = 0.3
-
-    regrown_wait: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,8 +58,40 @@ class _Regrowth(Fixed):
             mask, stack = masks[path], stacks[path]
             rankings.append(Ranking(Partial(jnp.abs, now.weights[path]), stay, stack, mask))
             rankings.append(Ranking(Partial(jnp.abs, self._promise(now, path)), come, stack, ~mask))
-        chosen = iter(keep_highest_each(rankings))
+        chosen = iter(keep_highest_each(rankings, seldom=True))
         return {path: next(chosen) | next(chosen) for path in masks}
+
+    def advance(self, now: Snapshot, optimize: Optimize) -> Outcome:
+        stored: dict[str, Stored] = {}
+        staying: dict[str, Stored] = {}
+        due = self.due(now.step)
+        for paths in self._parts(now.weights):
+            part = dataclasses.replace(now, stored={path: now.stored[path] for path in paths})
+            new, old = self._swap_if(due, part)
+            stored |= new
+            staying |= old
+        # Newcomers sit this step out, so they end it at zero and with fresh moments.
+        return Outcome(train_subnetwork(now, optimize, staying), stored, None)
+
+    def _swap_if(self, due: jax.Array, now: Snapshot) -> tuple[Any, Any]:
+        """The new masks, and what they have in common with the old."""
+
+        def swap() -> tuple[Any, Any]:
+            new = now.store(self.refresh(now))
+            return new, jax.tree.map(jnp.bitwise_and, new, now.stored)
+
+        return jax.lax.cond(due, swap, lambda: (now.stored, now.stored))
+
+    @staticmethod
+    def _parts(weights: Arrays) -> list[list[str]]:
+        """A few groups of leaves to swap separately, those of one shape together.
+
+        A branch needs all its operands at once, taken or not, so a single one would keep every
+        gradient in memory until the last is computed. One for each leaf is slow to compile.
+        """
+        paths = sorted(weights, key=lambda path: weights[path].shape)
+        size = max(math.ceil(len(paths) / _PARTS), 1)
+        return [paths[start : start + size] for start in range(0, len(paths), size)]
 
     def _shares(self) -> list[float]:
         end = max(self.end, 1)
@@ -136,31 +170,29 @@ class SET(_Regrowth):
 
 def _swap_counts(
     masks: Masks, stacks: dict[str, tuple[int, ...]], digits: jax.Array
-) -> dict[str, tuple[jax.Array, jax.Array]]:
+) -> dict[str, jax.Array]:
     """How many weights stay and how many come in, in each layer of each leaf's stack."""
-    counts, sizes = [], []
+    # Leaves with stacks of one shape go together, so that the arithmetic is compiled once.
+    alike = collections.defaultdict(list)
     for path, mask in masks.items():
-        size = extent(mask.shape, other_axes(mask.ndim, stacks[path]))
-        if size >= 2**32:
-            raise ValueError(
-                f"{path!r} is one layer of {size} weights, and a swap counts only up to 2³². "
-                "Register one of its axes as a stack, with js.Layout(stack=...)."
-            )
-        counts.append(_count_kept(mask, stacks[path]))
-        sizes.append(np.full(counts[-1].size, size, np.uint32))
-    # All layers in one vector, so that the arithmetic is compiled once.
-    kept = jnp.concatenate([count.ravel() for count in counts]).astype(jnp.uint32)
-    swapped = jnp.minimum(share_of(digits, kept), np.concatenate(sizes) - kept)
-    cuts = np.cumsum([count.size for count in counts])[:-1]
-    parts = zip(
-        masks, counts, jnp.split(kept - swapped, cuts), jnp.split(swapped, cuts), strict=True
-    )
-    return {
-        path: (stay.reshape(count.shape), come.reshape(count.shape))
-        for path, count, stay, come in parts
-    }
+        alike[tuple(mask.shape[axis] for axis in stacks[path])].append(path)
+    counts = {}
+    for paths in alike.values():
+        kept, pruned = jnp.stack([_census(masks[p], stacks[p]) for p in paths], axis=1)
+        swapped = jnp.minimum(share_of(digits, kept), pruned)
+        counts.update(zip(paths, deal(jnp.stack([kept - swapped, swapped], axis=1)), strict=True))
+    return {path: counts[path] for path in masks}
 
 
 @jax.jit(static_argnames="stack")
-def _count_kept(mask: jax.Array, stack: tuple[int, ...]) -> jax.Array:
-    return freely_sharded(lambda mask: count_true(mask, other_axes(mask.ndim, stack)), mask)
+def _census(mask: jax.Array, stack: tuple[int, ...]) -> jax.Array:
+    """The numbers of kept and of pruned weights in each layer of the stack."""
+    axes = other_axes(mask.ndim, stack)
+    size = extent(mask.shape, axes)
+    if size >= 2**32:
+        raise ValueError(
+            f"A weight of shape {mask.shape} is one layer, and a swap counts only up to 2³². "
+            "Register one of its axes as a stack, with js.Layout(stack=...)."
+        )
+    kept = freely_sharded(lambda mask: count_true(mask, axes), mask).astype(jnp.uint32)
+    return jnp.stack([kept, np.uint32(size) - kept])

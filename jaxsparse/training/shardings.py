@@ -36,7 +36,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
     by_path = _shardings_by_path(params, shardings)
     replicated = NamedSharding(next(iter(by_path.values())).mesh, PartitionSpec())
     state = jax.eval_shape(tx.init, params)
-    owners = {keys: path for keys, (path, _) in find_mirrors(state, params).items()}
+    owners = {keys: path for keys, (path, _) in find_mirrors(state, params, pooled=True).items()}
     owners |= _held(state, flatten(params))
     ranks = {path: len(leaf.shape) for path, leaf in flatten(params).items()}
 

@@ -11,7 +11,7 @@ from jaxsparse.masks.applying import Masks, require_flat, validate_masks
 from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.registry import Registry, registry_or_default
 from jaxsparse.training.fixed import Fixed
-from jaxsparse.training.holders import visible
+from jaxsparse.training.holders import shown_masks, visible
 from jaxsparse.training.method import Arrays, Method, Snapshot, confine
 from jaxsparse.training.moments import forget_pruned, place_moments
 from jaxsparse.training.placeholders import STAND_IN, is_placeholder
@@ -182,13 +182,9 @@ def _as_optimizer(inner: Any) -> optax.GradientTransformationExtraArgs:
 def _hold(masks: Masks, params: Any, packed: bool) -> dict[str, Any]:
     """The masks for a new state. Those of leaves that `optax.masked` hides take no room."""
     require_flat(masks)
-    nodes = flatten(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
-    hidden = tuple(
-        path and f"{path}/" for path, node in nodes.items() if isinstance(node, optax.MaskedNode)
-    )
-    shown = {path: mask for path, mask in masks.items() if not f"{path}/".startswith(hidden)}
+    shown, leaves = shown_masks(masks, params), flatten(params)
     validate_masks(shown, params)
-    stored = {path: store(mask, nodes[path], packed=packed) for path, mask in shown.items()}
+    stored = {path: store(mask, leaves[path], packed=packed) for path, mask in shown.items()}
     return {path: stored.get(path, optax.MaskedNode()) for path in masks}
 
 

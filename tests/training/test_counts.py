@@ -3,7 +3,7 @@ import math
 import jax
 import numpy as np
 
-from jaxsparse.training.counts import share_of, to_digits
+from jaxsparse.masks.shares import share_of, to_digits
 
 
 def test_equals_pythons_round_on_ties_near_ties_and_large_counts():

@@ -1,5 +1,7 @@
 """One contract for every optimizer: exact zeros, and the training of the subnetwork."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,24 +74,23 @@ def test_fixed_masks(name):
     assert (trained[-1] != kernel(starts[0])).any()
 
 
+@jax.jit
+def init_all(params):
+    return {name: tx.init(params) for name, tx in OPTIMIZERS.items()}
+
+
+@jax.jit
+def update_all(index, grads, states, params):
+    updates, new = [], {}
+    for name, tx in OPTIMIZERS.items():
+        update, new[name] = tx.update(grads, states[name], params, **extra_arguments(name, params))
+        updates.append(update)
+    return jax.tree.map(lambda *choices: jnp.stack(choices)[index], *updates), new
+
+
 def any_optimizer(index):
     """All the optimizers as one, chosen at run time, so that a method is compiled only once."""
-
-    def init(params):
-        return {name: tx.init(params) for name, tx in OPTIMIZERS.items()}
-
-    def update(grads, states, params):
-        def branch(name):
-            extra = extra_arguments(name, params)
-            return OPTIMIZERS[name].update(grads, states[name], params, **extra)
-
-        results = {name: branch(name) for name in OPTIMIZERS}
-        updates = jax.tree.map(
-            lambda *all: jnp.stack(all)[index], *(u for u, _ in results.values())
-        )
-        return updates, {name: state for name, (_, state) in results.items()}
-
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformation(init_all, functools.partial(update_all, index))
 
 
 @pytest.mark.parametrize("method", make_methods())

@@ -190,6 +190,13 @@ def test_state_shardings_through_wrappers_and_with_a_history_axis():
     assert sparse.sparse_step.spec == P()
 
 
+def test_state_shardings_of_one_value_for_each_row():
+    tx = js.embedding.adagrad(0.1, masks=MASKS, row_wise=True)
+    shardings = js.state_shardings(tx, on(make_mesh(AxisType.Auto), tied(0)))
+    assert shardings.accumulators["both"]["kernel"].spec == P("x", None)
+    assert shardings.masks["rows/kernel"].bits.spec == P("x")
+
+
 def test_state_shardings_of_params_that_are_on_no_mesh():
     with pytest.raises(ValueError, match=r"NamedSharding.*'both/kernel'.*device_put"):
         js.state_shardings(optimizer("fixed"), tied(0))
