@@ -40,6 +40,11 @@ def is_floating(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
+def jax_keeps(dtype: DTypeLike) -> bool:
+    """Whether JAX holds `dtype` as it is. Unless `jax_enable_x64` is on, it stops at 32 bits."""
+    return jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
 def cast_checked(name: str, array: Any, dtype: np.dtype) -> Any:
     """Casts a NumPy or JAX array. Floats may be rounded, but no value may overflow or wrap."""
     if array.dtype == dtype:
@@ -48,18 +53,31 @@ def cast_checked(name: str, array: Any, dtype: np.dtype) -> Any:
         dtype, jnp.complexfloating
     ):
         raise ValueError(f"{name!r} is complex, and {dtype} would lose its imaginary part.")
-    if isinstance(array, jax.Array) and jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        array = np.asarray(array)  # JAX would stop at 32 bits.
-    xp = jnp if isinstance(array, jax.Array) else np
+    if array.dtype == np.uint16 and is_floating(dtype):
+        raise ValueError(
+            f"{name!r} is uint16, in which Paddle keeps the bits of bfloat16, so a cast to {dtype} "
+            "could ruin it. Use `.view(jnp.bfloat16)` on such bits, and `.astype` on whole numbers."
+        )
+    if isinstance(array, jax.Array) and not jax_keeps(dtype):
+        array = np.asarray(array)
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
-        if jnp.issubdtype(dtype, jnp.inexact):
-            ruined = xp.isfinite(array) & ~xp.isfinite(result)
-        else:
-            ruined = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+        ruined = _ruined(array, result)
     if not isinstance(ruined, jax.core.Tracer) and ruined.any():
         raise ValueError(
             f"{name!r} has values that {dtype} cannot hold ({int(ruined.sum())} of {array.size}). "
             "Rescale them, or choose a wider dtype."
         )
     return result
+
+
+def _ruined(array: Any, result: Any) -> Any:
+    """Where a cast did more than round a float."""
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
+        return (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+    xp = jnp if isinstance(array, jax.Array) else np
+    ruined = (xp.isinf(array) != xp.isinf(result)) | (xp.isnan(array) != xp.isnan(result))
+    limits = jnp.finfo(result.dtype)
+    if limits.bits < 8:  # These have no infinity or NaN: they stop at their largest value.
+        ruined |= abs(array.astype(np.float32)) > float(limits.max) * (1 + float(limits.eps) / 2)
+    return ruined

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
+from jaxsparse.tree.dtypes import jax_keeps
+
 Region = tuple[range, ...]
 """A rectangular part of an array: its indices along each axis."""
 
@@ -40,7 +42,7 @@ def assemble(shape: tuple[int, ...], sharding: Sharding | None, read: ReadRegion
     """
     if sharding is None:
         whole = read_whole(shape, read)
-        return jax.device_put(whole) if _jax_keeps(whole.dtype) else whole
+        return jax.device_put(whole) if jax_keeps(whole.dtype) else whole
 
     def region(index: tuple[slice, ...] | None) -> Region:
         return tuple(range(n)[part] for n, part in zip(shape, index or (), strict=True))
@@ -49,7 +51,7 @@ def assemble(shape: tuple[int, ...], sharding: Sharding | None, read: ReadRegion
     regions = list(dict.fromkeys(map(region, indices)))
     parts = dict(zip(regions, read(regions), strict=True))
     for part in parts.values():
-        if not _jax_keeps(part.dtype):
+        if not jax_keeps(part.dtype):
             raise ValueError(f"JAX would narrow {part.dtype}. Turn on `jax_enable_x64`, or cast.")
     return jax.make_array_from_callback(shape, sharding, lambda index: parts[region(index)])
 
@@ -57,7 +59,3 @@ def assemble(shape: tuple[int, ...], sharding: Sharding | None, read: ReadRegion
 def read_whole(shape: tuple[int, ...], read: ReadRegions) -> np.ndarray:
     """All of an array, on the host."""
     return read([tuple(map(range, shape))])[0]
-
-
-def _jax_keeps(dtype: np.dtype) -> bool:
-    return jax.dtypes.canonicalize_dtype(dtype) == dtype

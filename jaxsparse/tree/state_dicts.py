@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxsparse.tree.dtypes import cast_checked, is_floating, parse_dtype
+from jaxsparse.tree.dtypes import cast_checked, is_floating, jax_keeps, parse_dtype
 from jaxsparse.tree.leaves import flatten, nearest, replace_leaves
 from jaxsparse.tree.placement import Region, assemble, read_whole, sharding_of
 
@@ -130,8 +130,9 @@ def load_state_dict(
     wanted = {path: _wanted(leaves[path], floats) for path in entries}
 
     def may_cast(path: str) -> bool:
-        both_float = _is_float_array(leaves[path]) and is_floating(entries[path].dtype)
-        return cast or _is_number(leaves[path]) or (floats is not None and both_float)
+        leaf, found = leaves[path], entries[path].dtype
+        both_float = _is_float_array(leaf) and is_floating(found)
+        return cast or _takes_number(leaf, found) or (floats is not None and both_float)
 
     shapes = {path: (tuple(entries[path].shape), wanted[path].shape) for path in entries}
     dtypes = {p: (entries[p].dtype, wanted[p].dtype) for p in entries if not may_cast(p)}
@@ -161,6 +162,12 @@ def _state_leaves(tree: Any) -> dict[str, Any]:
 
 def _is_number(leaf: Any) -> bool:
     return type(leaf) in _NUMBERS
+
+
+def _takes_number(leaf: Any, dtype: np.dtype) -> bool:
+    """Whether a leaf is a Python number, or what tracing makes of one that was saved in `dtype`."""
+    traced = getattr(leaf, "weak_type", False) and leaf.shape == ()
+    return _is_number(leaf) or (traced and jax.dtypes.canonicalize_dtype(dtype) == leaf.dtype)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -227,10 +234,16 @@ def _as_entry(name: str, value: Any) -> Any:
         return _as_array(value)
     if hasattr(value, "read_regions"):
         return value
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"The entry {name!r} is not an array of numbers: {error}") from error
+    if array.dtype == "V2":  # How NumPy's files keep bfloat16. `jax.numpy.load` does the same.
+        return array.view(jnp.bfloat16)
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        found = f"an array of {array.dtype}" if array is value else f"a {type(value).__name__}"
         raise TypeError(
-            f"The entry {name!r} is not an array of numbers, but a {type(value).__name__}. "
+            f"The entry {name!r} is not an array of numbers, but {found}. "
             "To load from a nested tree, pass `js.state_dict(tree)`."
         )
     return array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -267,7 +280,7 @@ def _restore(path: str, leaf: Any, entry: Any, dtype: np.dtype) -> Any:
             entry if isinstance(entry, jax.Array) else read_whole(shape, read), dtype
         )
         return jax.device_put(jax.random.wrap_key_data(data, dtype=leaf.dtype), sharding)
-    if isinstance(entry, jax.Array) and jax.dtypes.canonicalize_dtype(dtype) == dtype:
+    if isinstance(entry, jax.Array) and jax_keeps(dtype):
         return jax.device_put(cast_checked(path, entry, dtype), sharding)
     return assemble(shape, sharding, read)
 

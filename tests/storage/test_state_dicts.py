@@ -58,6 +58,11 @@ def test_python_numbers_are_restored_but_need_no_entry():
     step = js.load_state_dict(state, js.state_dict(state.replace(step=jnp.int32(5)))).step
     assert (type(step), step) == (int, 5)
     assert js.load_state_dict(state, {"params/w": W}).step == 0
+    traced = jax.eval_shape(lambda: state)
+    step = js.load_state_dict(traced, js.state_dict(state.replace(step=7))).step
+    assert (step.dtype, step) == (np.int32, 7)
+    with pytest.raises(js.StateDictError, match="step is float32"):
+        js.load_state_dict(traced, js.state_dict(state.replace(step=np.float32(7))))
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -146,6 +151,8 @@ class TestNames:
     def test_what_is_not_a_state_dict(self):
         with pytest.raises(TypeError, match=r"'w' is not an array.*js\.state_dict"):
             js.load_state_dict({"w": W}, {"w": {"kernel": W}})
+        with pytest.raises(TypeError, match="'w' is not an array"):
+            js.load_state_dict({"w": W}, {"w": ("linear_0.w_0", W)})
         with pytest.raises(ValueError, match="must map names to names"):
             js.load_state_dict({"w": W}, {"w": W, TABLE: W})
 
@@ -186,6 +193,10 @@ class TestCasts:
         [
             (np.float32(1e6), "float16"),
             (jnp.float32(500), "float8_e4m3fn"),
+            (np.float32(-np.inf), "float8_e4m3fn"),
+            (np.float32(8), "float4_e2m1fn"),
+            (np.float32(np.nan), "float4_e2m1fn"),
+            (np.uint16(0x3F80), "bfloat16"),  # Paddle's 1.0.
             (np.int64(2**40), "int32"),
             (np.int32(-1), "uint32"),
             (np.float32(0.5), "int32"),
@@ -195,3 +206,20 @@ class TestCasts:
     def test_no_cast_ruins_a_value(self, value, dtype):
         with pytest.raises(ValueError, match=f"'w' .*{dtype}"):
             js.load_state_dict({"w": np.zeros((), dtype)}, {"w": value}, cast=True)
+
+    @pytest.mark.parametrize(
+        ("values", "dtype", "expected"),
+        [
+            ([-np.inf, np.nan, 1 + 2**-9], "bfloat16", [-np.inf, np.nan, 1]),
+            ([6.4, -0.6], "float4_e2m1fn", [6, -0.5]),
+        ],
+    )
+    def test_rounding_is_allowed(self, values, dtype, expected):
+        found = js.state_dict({"w": np.float32(values)}, dtype=dtype)["w"]
+        np.testing.assert_array_equal(found.astype("f4"), expected)
+
+    def test_bfloat16_from_an_npz_file(self, tmp_path):
+        tree = {"w": W.astype("bfloat16")}
+        np.savez(tmp_path / "w.npz", **js.state_dict(tree))
+        with np.load(tmp_path / "w.npz") as flat:
+            assert_same(js.load_state_dict(tree, flat), tree)
