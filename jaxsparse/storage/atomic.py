@@ -24,7 +24,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
         raise OSError(errno.EINVAL, "Only an ordinary file can be replaced", os.fspath(path))
     draft = draft_beside(target)
     try:
-        draft.touch(exist_ok=False)
+        # The new content of a private file is private too, even in a draft that a kill leaves.
+        draft.touch(target.stat().st_mode & 0o666 | 0o600 if target.exists() else 0o666, False)
         yield draft
         with draft.open("r+b") as file:
             os.fsync(file.fileno())

@@ -31,7 +31,8 @@ from jaxsparse.tree.leaves import flatten, replace_leaves
 from jaxsparse.tree.placement import assemble, sharding_of
 from jaxsparse.tree.state_dicts import StateDictError, load_state_dict, spellings, state_dict
 
-_DTYPE_NAME = re.compile(r"bool|(u?int|b?float|complex)[0-9]+(_[a-z0-9]+)?")
+# Not float128 or complex256, whose bytes mean different numbers on different processors.
+_DTYPE_NAME = re.compile(r"bool|complex(64|128)|(u?int|b?float)[0-9]{1,2}(_[a-z0-9]+)?")
 
 
 def save(path: PathLike, params: Any, masks: Mapping[str, Any]) -> None:
@@ -53,7 +54,7 @@ def save(path: PathLike, params: Any, masks: Mapping[str, Any]) -> None:
         ...     js.load(f"{folder}/model.safetensors")
         ({'w': Array([0., 2.], dtype=float32)}, {'w': Array([False,  True], dtype=bool)})
     """
-    if (suffix := Path(path).suffix.lower()) in (".npz", ".sqlite"):
+    if (suffix := Path(path).suffix.lower()) in (".npz", ".sqlite", ".sqlite3", ".db"):
         raise ValueError(f"A checkpoint is a safetensors file, so {path} cannot end in {suffix}.")
     tensors = {name: in_memory(name, array) for name, array in state_dict(params).items()}
     outline = _outline(params)
@@ -70,8 +71,8 @@ def load(
     Args:
         path: A file that `save` or `jaxsparse prune --compress` wrote.
         like: A tree of arrays or `jax.ShapeDtypeStruct`s, whose containers and shardings the
-            params get. Without it, dicts and lists come back as such, and any other container as a
-            dict of its paths.
+            params get. Without it, dicts come back with strings for keys, lists and tuples as
+            lists, and any other container as a dict of its paths.
         cast: Whether to cast to the dtypes of `like`. Otherwise they must be the saved ones.
         max_bytes: The most that the dense params and the masks may take in memory.
 
@@ -160,12 +161,13 @@ def _tensor(manifest: Manifest, name: str, expander: Expander) -> Stored:
     about = manifest.tensors[name]
     shape = parse_shape(manifest.path, name, about.get("shape"))
     dtype, found = _dtype(manifest, name), manifest.payload(name, "values")
-    if found.dtype != (dtype if dtype in CODES else BYTE):
+    # The file says which of the two it has: safetensors may have learnt the dtype since.
+    if found.dtype not in (dtype, BYTE):
         raise corrupted(manifest.path, f"{name!r} is stored as {found.dtype}, not as described")
     count, rest = divmod(found.nbytes, dtype.itemsize)
     if rest or ("mask" not in about and count != math.prod(shape)):
         raise corrupted(manifest.path, f"{name!r} does not have the values for the shape {shape}")
-    values = found if dtype in CODES else from_bytes((count,), dtype, found.read)
+    values = found if found.dtype == dtype else from_bytes((count,), dtype, found.read)
     return expander.expand(name, values) if "mask" in about else Stored(shape, dtype, values.read)
 
 

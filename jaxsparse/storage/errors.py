@@ -14,7 +14,8 @@ MAX_BYTES = 64 * 2**30
 MAX_HEADER_BYTES = 100_000_000
 """The longest header, which is also the limit of the safetensors format."""
 
-MAX_AXES = 32
+MAX_AXES = 64
+"""NumPy's own limit, so that whatever can be saved can be loaded."""
 
 
 class FileFormatError(ValueError):

@@ -56,7 +56,7 @@ def load_masks(
     Args:
         path: A `.safetensors`, `.npz` or `.sqlite` file.
         like: The params, or their `jax.ShapeDtypeStruct`s. Each mask is checked against its weight
-            and gets its sharding, and a process reads only the part for its own devices.
+            and gets its sharding. A process reads only the rows that its own devices need.
         names: The masks to read, and no others: a name, several, or a dict from each path to its
             name in the store.
         kind: `"safetensors"`, `"npz"` or `"sqlite"`, if the extension does not say.
@@ -73,12 +73,16 @@ def load_masks(
     if axis is not None and not packed:
         raise ValueError("axis= says how to pack the masks, so it needs packed=True.")
     weights = None if like is None else flatten(like)
-    with open_container(path, kind_of(path, kind)) as container:
+    kind = kind_of(path, kind)
+    with open_container(path, kind) as container:
         store = Store(container)
         chosen = _choose(store, names, suffix or "", weights or ())
         masks = {target: store.mask(name) for target, name in chosen.items()}
         if weights is not None:
             _check_fit(store, chosen, masks, weights)
+        if kind == "npz" and store.manifest is None:
+            for name in chosen.values():  # It is read whole, at up to 64 times its packed size.
+                check_limit(store.path, repr(name), container.arrays[name].nbytes, max_bytes)
         shardings = {target: sharding_of((weights or {}).get(target)) for target in masks}
         if not packed:
             check_limit(store.path, "its masks", sum(m.size for m in masks.values()), max_bytes)
@@ -149,20 +153,23 @@ class Store:
         )
 
 
-def _choose(store: Store, names: Names | None, suffix: str, paths: Iterable[str]) -> dict[str, str]:
+def _choose(
+    store: Store, names: Names | None, suffix: str, paths: Collection[str]
+) -> dict[str, str]:
     """For each mask to load, its path and its name in the store."""
+    path_of = {spellings(path)[-1]: path for path in paths} | {path: path for path in paths}
     if names is None:
         found = [name for name in store.names if name.endswith(suffix)]
         if suffix and not found:
             raise ValueError(f"No name in {store.path} ends in {suffix!r}.")
-        exact = {path: path for path in paths}
-        path_of = {spellings(path)[-1]: path for path in paths} | exact
         chosen = {path_of.get(n.removesuffix(suffix), n.removesuffix(suffix)): n for n in found}
         if len(chosen) < len(found):
             raise ValueError(f"Two names in {store.path} spell one path. Choose with names=.")
         return chosen
     if not isinstance(names, Mapping):
-        names = {name: name for name in ([names] if isinstance(names, str) else names)}
+        names = {
+            path_of.get(name, name): name for name in ([names] if isinstance(names, str) else names)
+        }
     chosen = {}
     for path, name in names.items():
         present = [each + suffix for each in spellings(name) if each + suffix in store.names]

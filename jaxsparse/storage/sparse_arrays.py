@@ -9,6 +9,7 @@ import numpy as np
 from jaxsparse.storage import bits
 from jaxsparse.storage.compression import survivors
 from jaxsparse.storage.streams import in_memory
+from jaxsparse.tree.dtypes import jax_keeps
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO, BCSR
@@ -58,7 +59,7 @@ def to_bcsr(weight: Any, mask: Any = None) -> "BCSR":
 def _entries(weight: Any, mask: Any) -> tuple[jax.Array, np.ndarray]:
     """The values to store, in row-major order, and where they are."""
     dense = in_memory("weight", weight).load()
-    if jax.dtypes.canonicalize_dtype(dense.dtype) != dense.dtype:
+    if not jax_keeps(dense.dtype):
         raise ValueError(f"JAX would narrow {dense.dtype}. Turn on `jax_enable_x64`, or cast.")
     keep = dense != 0 if mask is None else bits.from_memory("mask", mask).load()
     if keep.shape != dense.shape:
@@ -69,6 +70,6 @@ def _entries(weight: Any, mask: Any) -> tuple[jax.Array, np.ndarray]:
 def _indices(indices: np.ndarray) -> jax.Array:
     if indices.max(initial=0) <= np.iinfo(np.int32).max:
         return jnp.asarray(indices.astype(np.int32))
-    if jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+    if not jax_keeps(np.int64):
         raise ValueError("The indices need 64 bits. Turn on `jax_enable_x64`, or split the weight.")
     return jnp.asarray(indices)

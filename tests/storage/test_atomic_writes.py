@@ -43,13 +43,15 @@ def test_the_old_file_outlives_a_full_disk_and_a_kill(tmp_path, file):
     for store in stores:
         js.save_masks(store, OLD)
     js.save(file, {"w": OLD["w"].astype("f4")}, OLD)
+    (tmp_path / "masks.sqlite").chmod(0o600)
     before = {path: path.read_bytes() for path in sorted([*stores, file])}
     command = [sys.executable, "-B", "-c", WRITER, str(tmp_path)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == -signal.SIGXFSZ, result.stderr
     assert result.stdout.splitlines() == [f"{path} 4" for path in before]
     assert {path: path.read_bytes() for path in before} == before
-    assert [draft.stat().st_size > 0 for draft in tmp_path.glob(".*.partial")] == [True]
+    (draft,) = tmp_path.glob(".*.partial")
+    assert (draft.stat().st_size > 0, draft.stat().st_mode & 0o777) == (True, 0o600)
     assert_same(js.load_masks(tmp_path / "masks.sqlite"), OLD)
 
 

@@ -9,6 +9,7 @@ from flax import nnx
 
 import jaxsparse as js
 from jaxsparse.masks.packing import pack
+from jaxsparse.storage.containers.safetensors_file import CODES
 from tests.storage.helpers import (
     assert_same,
     random_mask,
@@ -42,6 +43,19 @@ def test_every_bit_pattern_comes_back(file, small_pieces, dtype):
     assert_same(read_by_specification(file)[0], params)
     with safetensors.safe_open(file, "numpy") as opened:
         assert {"dense", "w"} < set(opened.keys())
+
+
+def test_files_stay_readable_when_safetensors_learns_a_dtype(file, monkeypatch):
+    weight, mask = pruned((4, 4), "float8_e3m4")
+    js.save(file, {"w": weight}, {"w": mask})
+    monkeypatch.setitem(CODES, weight.dtype, "F8_E3M4")
+    assert_same(js.load(file)[0], {"w": weight})
+
+
+@pytest.mark.skipif(np.longdouble().itemsize != 16, reason="no float128 here")
+def test_a_dtype_that_differs_between_processors_is_refused(file):
+    with pytest.raises(ValueError, match="float128, which cannot be saved"):
+        js.save(file, {"w": np.ones(2, np.longdouble)}, {})
 
 
 def test_without_like_no_dtype_is_narrowed(file):
@@ -119,6 +133,7 @@ def test_awkward_arrays_and_names(file, small_pieces):
         "\ud800\n": np.zeros((0, 3), np.float32),
         "": np.float32(2),
         "emptied": np.zeros((4, 4), np.float32),
+        "many axes": np.ones((1,) * 40, np.float64),
     }
     masks = {"__metadata__": mask.T, "": np.True_, "emptied": np.zeros((4, 4), bool)}
     masks["\ud800\n"] = np.zeros((0, 3), bool)

@@ -274,6 +274,9 @@ class TestSizes:
         np.savez_compressed(tmp_path / "m.npz", w=zeros)
         with refused_without_allocating("4,194,304 bytes, over the limit of 1,000.*max_bytes"):
             js.load_masks(tmp_path / "m.npz", max_bytes=1000)
+        np.savez_compressed(tmp_path / "m.npz", w=np.zeros(2**18))
+        with refused_without_allocating("'w' would take 2,097,152 bytes"):
+            js.load_masks(tmp_path / "m.npz", packed=True, max_bytes=2**15)
         js.save(file, {"w": zeros.astype("f2")}, {"w": zeros})
         with refused_without_allocating("12,582,912 bytes, over the limit"):
             js.load(file, max_bytes=10**7)

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 import jaxsparse as js
 from jaxsparse.masks.packing import PackedMask, pack
+from jaxsparse.storage import containers
 from jaxsparse.storage.containers import kind_of, open_container
 from jaxsparse.storage.mask_stores import Store
 from tests.storage.helpers import (
@@ -39,6 +40,13 @@ def test_round_trip_at_one_bit_a_weight(store, small_pieces):
     sizes = sorted(map(len, read_container(store)[1].values()))
     assert sizes == sorted(-(-mask.size // 8) for mask in masks.values())
     assert js.list_masks(store) == {name: mask.shape for name, mask in masks.items()}
+
+
+def test_what_could_not_be_read_back_is_not_written(store, monkeypatch):
+    monkeypatch.setattr(containers, "MAX_HEADER_BYTES", 1000)
+    with pytest.raises(ValueError, match="several files"):
+        js.save_masks(store, {"w" * 1000: random_mask((4,))})
+    assert not store.exists()
 
 
 def test_no_masks(store):
@@ -279,6 +287,9 @@ class TestOtherTools:
         like, expected = {"layers": [{"weight": np.ones((4, 8))}]}, {"layers/0/weight": mask}
         assert_same(js.load_masks(path, like=like, suffix=suffix), expected)
         assert_same(js.load_masks(path, like=like, names={"layers/0/weight": name}), expected)
+        assert_same(
+            js.load_masks(path, like=like, names="layers.0.weight", suffix=suffix), expected
+        )
         assert_same(js.load_masks(path, names="layers/0/weight", suffix=suffix), expected)
         assert_same(js.load_masks(path, suffix=suffix), {"layers.0.weight": mask})
         with pytest.raises(js.FileFormatError, match=r"'layers\.0\.bias' is not a mask.*suffix="):

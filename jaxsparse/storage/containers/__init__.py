@@ -1,13 +1,14 @@
 """The kinds of file that hold named arrays and some text: safetensors, npz and SQLite."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from jaxsparse.storage.atomic import replacing
 from jaxsparse.storage.containers import npz_file, safetensors_file, sqlite_file
 from jaxsparse.storage.containers.common import Container, recognise
-from jaxsparse.storage.errors import FileFormatError, PathLike
+from jaxsparse.storage.errors import MAX_HEADER_BYTES, FileFormatError, PathLike
 from jaxsparse.storage.streams import Outgoing
 
 __all__ = ["Container", "kind_of", "open_container", "write_container"]
@@ -58,6 +59,11 @@ def write_container(
     `metadata` is asked again after the arrays, so that it can hold their checksums. Its length
     must not change.
     """
+    if (length := len(json.dumps(dict(metadata())))) > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"The metadata would take {length:,} bytes, over the {MAX_HEADER_BYTES:,} that a "
+            "reader accepts. Save the arrays in several files."
+        )
     if kind == "sqlite":
         sqlite_file.refuse_to_replace_foreign(Path(path))
     with replacing(path) as draft:

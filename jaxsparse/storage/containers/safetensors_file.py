@@ -1,7 +1,9 @@
 """Safetensors files, streamed.
 
-The `safetensors` package writes only tensors that are all in memory at once, and does not read
-float8 into NumPy.
+The `safetensors` package (0.8) cannot do this job. It writes only tensors that are all in memory
+at once. It does not read float8 into NumPy, nor tell where a tensor's bytes are. For a part of a
+tensor it either reads all of it or maps the file, and `bytes_at` says why a map will not do. The
+tests exchange files with that package in both directions.
 """
 
 import contextlib
