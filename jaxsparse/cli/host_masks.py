@@ -1,7 +1,8 @@
 """The masks of `make_masks` for the common cases, bit for bit, in NumPy.
 
 A command meets each shape only a few times and its tensors are on the host, so compiling a program
-for each would take longer than all the rest of its work.
+for each would take longer than all the rest of its work. `make_masks` remains the definition: it
+takes every case that is declined here, NaN included, and the tests hold the two to the same masks.
 """
 
 import math

@@ -96,9 +96,8 @@ def _nonzero(tensor: Stored) -> np.ndarray:
     for start, stop in spans(0, tensor.size):
         values = tensor.read(start, stop)
         if is_floating(values.dtype) and values.itemsize == 2:
-            values = (
-                values.view(np.uint16) << 1
-            )  # Without the sign; NumPy is slow at 16-bit floats.
+            # The bits but the sign: NumPy is slow at 16-bit floats.
+            values = values.view(np.uint16) << 1
         with np.errstate(invalid="ignore"):
             np.not_equal(values, 0, out=keep[start:stop])
     return keep.reshape(tensor.shape)

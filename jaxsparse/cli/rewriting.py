@@ -138,7 +138,7 @@ def _write_shard(
         write_container(path, weights_kind(path), arrays, lambda: shard.metadata)
     else:  # What was compressed and is not pruned again stays compressed.
         own = (shard.masks or {}) | {name: masks[name] for name in tensors if name in masks}
-        write_checkpoint(path, tensors, own, metadata=shard.metadata)
+        write_checkpoint(path, tensors, own, outline=shard.outline, metadata=shard.metadata)
 
 
 def _watched(tensor: Stored, advance: Advance) -> Stored:
@@ -156,8 +156,8 @@ def _report_pruning(
     size = sum(checkpoint.tensors[name].size for name in selection.layouts)
     total = sum(tensor.size for tensor in checkpoint.tensors.values())
     say(
-        f"Pruned {counted(len(selection.layouts), 'tensor')} to {pattern_name(selection.pattern)}. "
-        f"They hold {size:,} of the {total:,} values."
+        f"Pruned {counted(len(selection.layouts), 'tensor')} to {pattern_name(selection.pattern)}, "
+        f"covering {size:,} of the {total:,} values."
     )
     for line in selection.notes():
         say(line)

@@ -24,7 +24,8 @@ from jaxsparse.tree.selectors import exact, match, segments
 _IN_OUT, _OUT_IN = Layout(inputs=0, outputs=1), Layout(inputs=1, outputs=0)
 
 # Models that name their matrices as GPT-2 does: some use its Conv1D, and the rest a Linear.
-_GPT2_NAMES = match(["c_attn.weight", "q_attn.weight", "c_fc.weight", "c_proj.weight"])
+_GPT2_LAYERS = ("c_attn", "q_attn", "c_fc", "c_proj")
+_GPT2_NAMES = match([f"{layer}.{leaf}" for layer in _GPT2_LAYERS for leaf in ("weight", "kernel")])
 _GPT2_LAYOUTS = {
     **dict.fromkeys(("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer"), _IN_OUT),
     **dict.fromkeys(("gpt_bigcode", "gpt_neo", "starcoder2", "qwen", "exaone"), _OUT_IN),
@@ -167,9 +168,10 @@ def _matching(option: str, selector: str, shapes: dict[str, Any]) -> set[str]:
     selected = match(selector)
     found = {name for name in shapes if selected(name, None)}
     if not found:
-        dotted = {name.replace(".", "/"): name for name in shapes}
-        hint = nearest(selector.replace(".", "/"), dotted)
-        hint = re.sub(r"'([^']*)'", lambda quoted: repr(dotted.get(quoted[1], quoted[1])), hint)
+        width = len(segments(selector))
+        names = [segments(name) for name in shapes]
+        runs = {".".join(parts[i : i + width]) for parts in names for i in range(len(parts))}
+        hint = nearest(".".join(segments(selector)), sorted(runs))
         raise ValueError(f"{option} {selector!r} matches no tensor. {hint}")
     return found
 
@@ -202,9 +204,19 @@ def _configured(checkpoint: Checkpoint, name: str, info: LeafInfo) -> LeafInfo:
     config = checkpoint.config or {}
     section = config.get(segments(name)[0])
     model = (section if isinstance(section, dict) else config).get("model_type")
-    if layout := _GPT2_LAYOUTS.get(str(model).strip().lower()):
+    layout = _GPT2_LAYOUTS.get(str(model).strip().lower())
+    if name.endswith("kernel"):
+        return _flax_conv1d(checkpoint, info) if layout == _IN_OUT else info
+    if layout:
         return _declared(info, layout)
     if info.doubt is None:
         return info
     found = f"config.json has model_type {model!r}" if model else "no config.json names the model"
     return dataclasses.replace(info, doubt=f"{info.doubt}, and {found}")
+
+
+def _flax_conv1d(checkpoint: Checkpoint, info: LeafInfo) -> LeafInfo:
+    """A `kernel` of GPT-2. The Flax model of transformers has it transposed; other ports do not."""
+    if checkpoint.shards[0].metadata.get("format") == "flax":
+        return _declared(info, _OUT_IN)
+    return dataclasses.replace(info, doubt="GPT-2's kernels are stored either way round")

@@ -33,6 +33,8 @@ class Shard:
     metadata: dict[str, str]
     masks: dict[str, Stored] | None
     """The masks of a compressed file, and None for a plain one."""
+    outline: Any
+    """How the tensors are nested, if `js.save` recorded that."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,11 +172,12 @@ def _check_index(index: Path, listed: dict[str, str], shards: list[Shard]) -> No
 @contextlib.contextmanager
 def _open_shard(path: Path, max_bytes: int) -> Iterator[Shard]:
     with open_container(path, weights_kind(path)) as container:
-        tensors, masks = container.arrays, None
+        tensors, masks, outline = container.arrays, None, None
         if manifest := read_manifest(container):
             if manifest.format != "checkpoint":
                 raise FileFormatError(path, "this is a mask store, which holds no weights")
             tensors, masks = read_tensors(manifest), Store(container).masks()
+            outline = manifest.content.get("tree")
         for name, tensor in tensors.items():
             if tensor.nbytes > max_bytes:
                 raise FileFormatError(
@@ -182,4 +185,4 @@ def _open_shard(path: Path, max_bytes: int) -> Iterator[Shard]:
                     f"{name!r} takes {tensor.nbytes:,} bytes, over the limit of {max_bytes:,}. "
                     "If you trust the file and have the memory, raise --max-bytes.",
                 )
-        yield Shard(path, tensors, own_metadata(container), masks)
+        yield Shard(path, tensors, own_metadata(container), masks, outline)

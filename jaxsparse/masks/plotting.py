@@ -116,6 +116,8 @@ def draw(
     figure.set_size_inches(12, sum(heights))
     top, *strips = figure.subfigures(1 + rows, squeeze=False, height_ratios=heights).ravel()
     _draw_bars(top.subplots(), sketches)
+    if strips:
+        figure.supxlabel("In the pictures, kept weights are dark and zeros are white.", fontsize=8)
     panels = [panel for strip in strips for panel in strip.subfigures(1, _COLUMNS)]
     for panel, place in zip(panels, places, strict=False):
         panel.suptitle(_label(pruned[place].path, 44), fontsize=8)
@@ -152,7 +154,7 @@ def _draw_bars(axes: "Axes", sketches: Sequence[Sketch]) -> None:
     axes.set(xlim=(0, 1), ylim=(len(sketches) - 0.5, -0.5), xlabel="sparsity")
     axes.xaxis.set_major_formatter("{x:.0%}")
     size, zeros = sum(s.size for s in sketches), sum(s.size * s.sparsity for s in sketches)
-    axes.set_title(f"{zeros / max(size, 1):.1%} of {size:,} weights are zero (white below)")
+    axes.set_title(f"{zeros / max(size, 1):.1%} of the {size:,} values in these layers are zero")
 
 
 def _draw_pictures(pair: Sequence["Axes"], layer: Sketch) -> None:

@@ -49,10 +49,8 @@ def test_patterns(text, pattern):
         ("prune llama -o out --pattern 0,9", "like 2:4, 0.9 or 90%"),
         ("prune llama -o out --pattern 2:16", "only 8 inputs"),
         (f"{PRUNE} -o ''", "path is empty"),
-        (
-            f"{PRUNE} -o out --where mlp q_prj",
-            "nearest are 'model.layers.0.self_attn.q_proj.weight'",
-        ),
+        (f"{PRUNE} -o out --where mlp q_prj", "nearest are 'q_proj'"),
+        (f"{PRUNE} -o out --where layer/10", "nearest are 'layers.10'"),
         (f"{PRUNE} -o out --exclude lm-head", "--exclude 'lm-head' matches no tensor"),
         (f"{PRUNE} -o out --where input_layernorm", "never pruned"),
         (f"{PRUNE} -o out --exclude layers", "no tensor to take"),

@@ -95,11 +95,11 @@ def test_convolutions_odd_shapes_and_dtypes(run):
         assert line in result.out
 
 
-def test_float8(run):
+def test_a_saved_tree_of_float8_stays_a_tree(run):
     weight = tensors_of({"w": (4, 8)}, "float8_e4m3fn")["w"]
-    js.save("in.safetensors", {"a.weight": weight}, {})
+    js.save("in.safetensors", [{"weight": weight}], {})
     run("prune in.safetensors --pattern 2:4 --compress -o out.safetensors")
-    assert_same(js.load("out.safetensors")[0], {"a.weight": keep_largest(weight, 2, 4, 1)})
+    assert_same(js.load("out.safetensors")[0][0], {"weight": keep_largest(weight, 2, 4, 1)})
 
 
 @pytest.mark.parametrize(
@@ -134,6 +134,14 @@ class TestLayouts:
         write_folder(Path("in"), tensors, config)
         run("prune in --pattern 2:4 -o out")
         assert_same(read_tensors(OUT), at_2_4(tensors, [f"decoder.{n}" for n in GPT2_WEIGHTS], 0))
+
+    def test_the_flax_gpt2_of_transformers_is_transposed(self, run, refused):
+        tensors = tensors_of({"h.0.attn.c_attn.kernel": (24, 8), "h.0.attn.c_proj.kernel": (8, 8)})
+        write_folder(Path("in"), tensors, {"model_type": "gpt2"})
+        assert "either way round" in refused("prune in --pattern 2:4 -o out")
+        safetensors.numpy.save_file(tensors, "in/model.safetensors", {"format": "flax"})
+        run("prune in --pattern 2:4 -o out")
+        assert_same(read_tensors(OUT), at_2_4(tensors, tensors, axis=1))
 
     @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
     def test_json_as_windows_saves_it(self, run, encoding):
