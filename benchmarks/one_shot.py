@@ -20,8 +20,8 @@ from examples.language_models import checkpoints, gpt2
 SOLVERS = {"Wanda": (js.Wanda(), 3), "SparseGPT": (js.SparseGPT(), 5), "ADMM": (js.ADMM(), 14)}
 HALF = js.Unstructured(0.5)
 METHOD = (
-    "The whole of one `one_shot` call at 50% on distilgpt2, with 32 windows of 512 random tokens in "
-    "batches of two, from empty caches, so with all its compilation. The baseline is the jitted "
+    "The whole of one `one_shot` call at 50% on distilgpt2, with 32 windows of 512 random tokens "
+    "in batches of two, from empty caches, so with all its compilation. The baseline is the jitted "
     "blocks over the same batches, already compiled. The depth row is ADMM on a GPT-2 of width 64, "
     "with the solver already compiled."
 )

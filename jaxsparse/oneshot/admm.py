@@ -74,7 +74,7 @@ class ADMM(MatrixSolver):
         factor = inverse_factor(hessian + shift * jnp.eye(len(hessian), dtype=hessian.dtype))
         inverse = factor.T @ factor
 
-        def step(state: tuple[jax.Array, ...], rho: jax.Array) -> tuple[Any, None]:
+        def step(state: Any, rho: Any) -> tuple[Any, None]:
             change, dual, *_ = state
             pulled = dense + change + dual / rho
             mask = pattern.mask(jnp.abs(pulled), Layout(), prior=prior)

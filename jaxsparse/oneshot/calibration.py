@@ -33,7 +33,7 @@ class Statistics(NamedTuple):
     tokens: jax.Array
     gram: jax.Array
     cross: jax.Array | None
-    residual: jax.Array | None
+    residual: Any
 
 
 Parts = dict[tuple[int, ...], Statistics]
@@ -62,7 +62,7 @@ def read_batches(batches: Iterable[Any], valid: Callable[[Any], Any] | None) -> 
             "batches is empty, so there is nothing to calibrate on. If it is a generator, it may "
             "have been used up: make a new one."
         )
-    if valid is not None and not any(np.any(batch.valid) for batch in result):  # type: ignore[arg-type]
+    if all(batch.valid is not None and not batch.valid.any() for batch in result):
         raise ValueError("valid marks no token of any batch. It must be True at the real tokens.")
     return result
 
@@ -133,7 +133,8 @@ def _signature(batch: Batch) -> Hashable:
     for _, _, setting in skeleton.settings:
         if not isinstance(setting, Hashable):
             raise TypeError(f"A batch holds a {type(setting).__name__}. Keep only what fn reads.")
-    return skeleton, tuple(map(jax.typeof, arrays)), np.shape(batch.valid)  # type: ignore[arg-type]
+    valid_shape = None if batch.valid is None else batch.valid.shape
+    return skeleton, tuple(map(jax.typeof, arrays)), valid_shape
 
 
 class _Stream:

@@ -94,7 +94,8 @@ def find_residual(
         others, result = [each for each in op.inputs if each is not value], op.outputs[0]
         if op.name in ("add", "add_any") and others and result.shape == value.shape:
             if others[0] in data:
-                earlier = order.get(program.producers.get(others[0]), -1) < order[use.op]  # type: ignore[arg-type]
+                maker = program.producers.get(others[0])
+                earlier = maker is None or order[maker] < order[use.op]
                 return (others[0], views) if earlier and others[0].shape == value.shape else None
         elif op.name == "transpose":
             views = ((result.shape, tuple(np.argsort(op.params["permutation"]).tolist())), *views)

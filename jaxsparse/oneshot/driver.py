@@ -204,7 +204,7 @@ class _Job:
         for layer in stage:
             start = time.perf_counter()
             weight, prior = self.model.take(layer)
-            pattern = self._pattern(self._plan.targets[layer.path], layer.index)
+            pattern = self._pattern(self._plan.targets[layer.path], layer.number)
             result = fit(layer.path, weight, statistics.pop(layer), pattern, prior, self._solver)
             self.model.put(layer, result.weight, result.mask)
             fallback = None
@@ -214,17 +214,18 @@ class _Job:
                 fallback = "padding may be counted: its tokens cannot be matched to those of valid"
             seconds = shared + time.perf_counter() - start
             outcome = _Outcome(result.lost, result.total, result.tokens, seconds, fallback)
-            self._outcomes.setdefault(layer.path, {})[layer.index] = outcome
+            self._outcomes.setdefault(layer.path, {})[layer.number] = outcome
             _log.info("%s, slice %d: error %.3g in %.1f s", *layer, outcome.error or 0, seconds)
 
     def _pattern(self, target: Target, index: int) -> Pattern:
-        pattern, folding = target.pattern, self._foldings[target.path]
-        if target.rule.spread != "uniform":
-            one = folding.one_slice
-            mask = one.unfold(take(self._budgets[target.path], index, folding))
-            kept = np.asarray(cast(RankedPattern, pattern).ranking(mask, one.layout, mask).prior)
-            pattern = dataclasses.replace(pattern, sparsity=1 - np.count_nonzero(kept) / kept.size)  # type: ignore[type-var]
-        return for_matrix(pattern, folding)
+        folding = self._foldings[target.path]
+        if target.rule.spread == "uniform":
+            return for_matrix(target.pattern, folding)
+        pattern, one = cast(RankedPattern, target.pattern), folding.one_slice
+        mask = one.unfold(take(self._budgets[target.path], index, folding))
+        kept = np.asarray(pattern.ranking(mask, one.layout, mask).prior)
+        sparsity = 1 - np.count_nonzero(kept) / kept.size
+        return for_matrix(dataclasses.replace(pattern, sparsity=sparsity), folding)
 
 
 def _report(by_index: Mapping[int, _Outcome]) -> LayerReport:

@@ -38,19 +38,20 @@ def fit(
     path: str, weight: jax.Array, parts: Parts, pattern: Pattern, prior: Any, solver: Solver
 ) -> Fit:
     """Prunes the matrix of one layer."""
-    if not all_finite(list(parts.values())):
+    energies = {columns: np.asarray(_diagonal(each.gram)) for columns, each in parts.items()}
+    if not all(np.isfinite(each).all() for each in energies.values()):
         raise ValueError(
             f"The inputs of {path!r} hold NaN or infinity. Check the batches, and that fn gives "
             "finite results for them. If the padding is at fault, mark it with valid=."
         )
-    parts = {columns: each for columns, each in parts.items() if _saw_inputs(each.gram)}
+    parts = {columns: each for columns, each in parts.items() if energies[columns].any()}
     if not parts:
         mask = _checked_mask(
             path, pattern.mask(jnp.abs(weight), Layout(), prior=prior), weight, prior
         )
         return Fit(jnp.where(mask, weight, 0), mask)
-    if len(next(iter(parts))) == weight.shape[1]:
-        return _fit_part(path, weight, *parts.values(), pattern, prior, solver)
+    if whole := parts.get(tuple(range(weight.shape[1]))):
+        return _fit_part(path, weight, whole, pattern, prior, solver)
     return _fit_groups(path, np.asarray(weight), parts, pattern, prior, solver)
 
 
@@ -88,7 +89,7 @@ def _fit_groups(
     The pattern spans the groups, so it ranks them together by weight × input norm. The solver then
     refits each group to that mask.
     """
-    norms = {c: np.sqrt(np.diagonal(np.asarray(s.gram)) / int(s.tokens)) for c, s in parts.items()}
+    norms = {c: np.sqrt(np.asarray(_diagonal(s.gram)) / int(s.tokens)) for c, s in parts.items()}
     scale = np.full(weight.shape, np.mean(list(norms.values())))
     for columns, norm in norms.items():
         scale[:, columns] = norm[:, None]
@@ -99,7 +100,7 @@ def _fit_groups(
     new, fits = np.where(mask, weight, np.zeros((), weight.dtype)), []
     for columns, each in parts.items():
         if each.residual is not None:
-            each = each._replace(residual=np.asarray(each.residual)[:, columns])  # type: ignore[arg-type]
+            each = each._replace(residual=np.asarray(each.residual)[:, columns])
         fits.append(
             _fit_part(path, weight[:, columns], each, Unstructured(0), mask[:, columns], solver)
         )
@@ -118,9 +119,7 @@ def _checked_mask(path: str, mask: Any, weight: Any, prior: Any) -> jax.Array:
     return mask if prior is None else mask & prior
 
 
-@jax.jit
-def _saw_inputs(gram: jax.Array) -> jax.Array:
-    return jnp.diagonal(gram).any()
+_diagonal = jax.jit(jnp.diagonal)
 
 
 @jax.jit

@@ -34,13 +34,13 @@ class Block(NamedTuple):
 
     Attributes:
         group: The group or the expert.
-        index: The slice of the weight's stack.
+        number: The slice of the weight's stack.
         rows: The matrix's row for each input of the product, or -1 for none.
         columns: The matrix's column for each output of the product, or -1 for none.
     """
 
     group: int
-    index: int
+    number: int
     rows: np.ndarray
     columns: np.ndarray
 
@@ -72,46 +72,60 @@ class _Numbers(NamedTuple):
     columns: np.ndarray
 
 
+class _Choice(NamedTuple):
+    """Indices that choose experts as the program runs, and the slice that each expert is."""
+
+    indices: Value
+    experts: np.ndarray
+
+
 def read_site(use: Use, leaf: Value, folding: Folding) -> Site:
     """Works out one use of a weight, or raises `NotCalibratable`."""
     for scope in use.scopes:
         if not isinstance(scope, Scan) and scope.name != "cond":
             raise NotCalibratable(f"its inputs stay inside the {scope.name} at {scope.source}")
-    stack, window, inputs, outputs = folding.axes
-    numbers = _Numbers(*map(folding.numbering, (stack, window + inputs, outputs)))
-    experts, route = None, None
-    for op, operand, result in _steps(use, leaf):
-        _check_linear(op, operand, numbers)
-        moved = [labels.move(op, operand, each, result) for each in numbers]
-        if all(each is not None for each in moved):
-            numbers = _Numbers(*moved)  # type: ignore[arg-type]
-        elif op.name in ("gather", "dynamic_slice") and route is None:
-            experts, route = numbers.slices.ravel(), op.inputs[1]
-            numbers = _chosen(op, numbers)
-        else:
-            raise NotCalibratable(f"it cannot be followed through the {op.name} at {op.source}")
+    numbers, choice = _follow(use, leaf, folding)
+    reader, numbers = _rows(use), _by_group(use, numbers)
     exact = all(op.name in UNCHANGED or op.name not in axes.ELEMENTWISE for op in use.steps)
-    slices, rows, columns = _by_group(use, numbers)
-    if experts is not None:
-        if route is not None and use.scopes and not _in_same_body(use, route):
-            raise NotCalibratable(f"its expert is chosen outside the loop round {use.op.source}")
-        if (rows != rows[0]).any() or (slices < 0).any() or use.op.name != "dot_general":
-            raise NotCalibratable(f"the product at {use.op.source} mixes its experts with others")
-        picks = tuple(map(tuple, np.unique(slices, axis=1).tolist()))
-        blocks = [Block(e, int(index), rows[0], columns[0]) for e, index in enumerate(experts)]
-        return Site(_rows(use), blocks, Routing(len(experts), picks), route, exact)
+    if choice is not None:
+        return Site(reader, *_chosen_blocks(use, numbers, choice), choice.indices, exact)
+    slices, rows, columns = numbers
     blocks = [
         Block(group, int(index), rows[group], np.where(slices[group] == index, columns[group], -1))
         for group in range(len(slices))
         for index in np.unique(slices[group][slices[group] >= 0])
     ]
     if use.op.name == "ragged_dot_general":
-        return Site(_rows(use), blocks, Routing(len(slices)), use.op.inputs[2], exact)
-    return Site(_rows(use), blocks, None, None, exact)
+        return Site(reader, blocks, Routing(len(slices)), use.op.inputs[2], exact)
+    return Site(reader, blocks, None, None, exact)
 
 
-def _in_same_body(use: Use, route: Value) -> bool:
-    return any(use.op in body.ops and route in body.consumers for body in use.scopes[-1].bodies)
+def _follow(use: Use, leaf: Value, folding: Folding) -> tuple[_Numbers, _Choice | None]:
+    """Numbers the weight's entries, and takes the numbers along to the product's operand."""
+    stack, window, inputs, outputs = folding.axes
+    numbers = _Numbers(*map(folding.numbering, (stack, window + inputs, outputs)))
+    choice = None
+    for op, operand, result in _steps(use, leaf):
+        _check_linear(op, operand, numbers, gathered=choice is not None)
+        moved = (labels.move(op, operand, each, result) for each in numbers)
+        if len(known := [each for each in moved if each is not None]) == len(numbers):
+            numbers = _Numbers(*known)
+        elif op.name in ("gather", "dynamic_slice") and choice is None:
+            choice, numbers = _Choice(op.inputs[1], numbers.slices.ravel()), _chosen(op, numbers)
+        else:
+            raise NotCalibratable(f"it cannot be followed through the {op.name} at {op.source}")
+    return numbers, choice
+
+
+def _chosen_blocks(use: Use, numbers: _Numbers, choice: _Choice) -> tuple[list[Block], Routing]:
+    places, rows, columns = numbers
+    bodies = use.scopes[-1].bodies if use.scopes else ()
+    if bodies and not any(choice.indices in body.consumers for body in bodies):
+        raise NotCalibratable(f"its expert is chosen outside the loop round {use.op.source}")
+    if (rows != rows[0]).any() or (places < 0).any() or use.op.name != "dot_general":
+        raise NotCalibratable(f"the product at {use.op.source} mixes its experts with others")
+    blocks = [Block(e, int(index), rows[0], columns[0]) for e, index in enumerate(choice.experts)]
+    return blocks, Routing(len(blocks), tuple(map(tuple, np.unique(places, axis=1).tolist())))
 
 
 def _steps(use: Use, leaf: Value) -> Iterator[tuple[Op, int, int]]:
@@ -138,7 +152,7 @@ def _steps(use: Use, leaf: Value) -> Iterator[tuple[Op, int, int]]:
         yield op, operand, result
 
 
-def _check_linear(op: Op, operand: int, numbers: _Numbers) -> None:
+def _check_linear(op: Op, operand: int, numbers: _Numbers, *, gathered: bool) -> None:
     """Refuses what changes a weight by more than an offset, or a factor for each output."""
     if op.name not in axes.ELEMENTWISE or op.name in UNCHANGED | axes.ADDITIVE:
         return
@@ -146,7 +160,7 @@ def _check_linear(op: Op, operand: int, numbers: _Numbers) -> None:
         others = [value for index, value in enumerate(op.inputs) if index != operand]
         by_row = [axis for axis, size in enumerate(numbers.rows.shape) if size > 1]
         # `jnp.take` fills in for indices that are out of range with a `select_n`.
-        filled = op.name == "select_n" and numbers.slices.size > 1
+        filled = op.name == "select_n" and gathered
         if filled or all(v.ndim == 0 or v.shape[axis] == 1 for v in others for axis in by_row):
             return
     raise NotCalibratable(f"the {op.name} at {op.source} changes it entry by entry")

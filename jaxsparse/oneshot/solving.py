@@ -130,7 +130,8 @@ def inverse_factor(matrix: jax.Array) -> jax.Array:
 
 def check_positive(solver: str, name: str, value: Any) -> None:
     """Refuses a setting that is not a finite number above zero."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 0 < value < math.inf:
         raise ValueError(f"{solver} got {name}={value!r}. Give a number above 0.")
 
 
@@ -163,6 +164,6 @@ def _check_problem(weight: Any, gram: Any, pattern: Any, prior: Any) -> None:
 
 
 @jax.jit
-def all_finite(tree: Any) -> jax.Array:
+def all_finite(array: jax.Array) -> jax.Array:
     """Whether there is neither a NaN nor an infinity."""
-    return jnp.array([jnp.isfinite(array).all() for array in jax.tree.leaves(tree)]).all()
+    return jnp.isfinite(array).all()

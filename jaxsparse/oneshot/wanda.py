@@ -5,13 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsparse.oneshot.matrices import unwrap
 from jaxsparse.oneshot.solving import MatrixSolver, Pruned
 from jaxsparse.patterns.base import Pattern
+from jaxsparse.patterns.counting import count_true, last_true
+from jaxsparse.patterns.keys import key_space, order_keys
 from jaxsparse.patterns.layout import Layout
 from jaxsparse.patterns.ranked import Unstructured
-from jaxsparse.patterns.selection import keep_highest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,19 +38,25 @@ class Wanda(MatrixSolver):
         scores = jnp.abs(weight) * jnp.sqrt(jnp.diagonal(gram))[:, None]
         inner = unwrap(pattern)
         if self.per_output and isinstance(inner, Unstructured) and not inner.per_output:
-            keep = scores.size - round(inner.sparsity * scores.size)
-            room = jnp.full(scores.shape[1], len(scores)) if prior is None else prior.sum(0)
-            return weight, keep_highest(scores, _share(keep, room), stack=(1,), prior=prior)
+            total = scores.size - round(inner.sparsity * scores.size)
+            outputs = scores.shape[1]
+            even = (total + outputs - 1 - np.arange(outputs)) // outputs
+            keep = even if prior is None else _share(total, prior.sum(0))
+            return weight, _highest_of_each_output(scores, keep, prior)
         return weight, pattern.mask(scores, Layout(), prior=prior)
+
+
+def _highest_of_each_output(scores: jax.Array, keep: Any, prior: Any) -> jax.Array:
+    """Plain bisection. It compiles in a quarter of `keep_highest`'s time, and runs just once."""
+    keys, space = order_keys(scores, prior), key_space(scores.dtype)
+    bounds = (np.full(scores.shape[1], key) for key in (space.pruned, space.beyond - 1))
+    cut = last_true(lambda key: count_true(keys >= key[None], [0]) >= keep, *bounds)[None]
+    room = keep - count_true(keys > cut, [0])
+    return (keys > cut) | ((keys == cut) & (jnp.cumsum(keys == cut, 0) <= room[None]))
 
 
 def _share(total: int, room: jax.Array) -> jax.Array:
     """Shares a total as evenly as each one's room allows."""
-
-    def refine(step: jax.Array, level: jax.Array) -> jax.Array:
-        higher = level + (1 << (29 - step))
-        return jnp.where(jnp.minimum(room, higher).sum() <= total, higher, level)
-
-    level = jax.lax.fori_loop(0, 30, refine, 0)
+    level = last_true(lambda n: jnp.minimum(room, n).sum() <= total, np.int32(0), np.int32(total))
     shares, has_room = jnp.minimum(room, level), room > level
     return shares + (has_room & (jnp.cumsum(has_room) <= total - shares.sum()))

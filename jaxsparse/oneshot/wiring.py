@@ -21,7 +21,7 @@ class Layer(NamedTuple):
     """One slice of a weight's stack, which is all of it if it has none."""
 
     path: str
-    index: int  # type: ignore[assignment]
+    number: int
 
 
 class Feed(NamedTuple):
@@ -74,7 +74,7 @@ def wire(traced: Traced, foldings: Mapping[str, Folding], *, residuals: bool) ->
     layers_in: dict[Op, set[Layer]] = {}
     for use, site in sorted(sites, key=lambda pair: tapper.position(pair[0])):
         tap = tapper.tap(use, site)
-        layers = [Layer(use.path, block.index) for block in site.blocks]
+        layers = [Layer(use.path, block.number) for block in site.blocks]
         for layer, block in zip(layers, site.blocks, strict=True):
             feeds.setdefault(layer, []).append(Feed(tap, block))
         top = _outermost(use)
@@ -137,17 +137,25 @@ class _Tapper:
         reader = Reader(site.rows, loops, site.routing, views)
         key = use.scopes, self._source(use.activation), site.route, residual, reader
         if key not in self._taps:
-            values = [use.activation] + [site.route] * (site.route is not None)
-            comparable = site.routing is None and use.activation not in self._rerouted
-            if use.scopes:
-                probe = expose(use.scopes, use.op, values)  # type: ignore[arg-type]
-                self.probes.setdefault(use.scopes[0], []).append(probe)
-                values = list(probe.outputs[-len(values) :])
-                comparable &= loops == len(use.scopes)
-                comparable &= self._rerouted.isdisjoint(use.scopes[0].outputs)
-            route = values[1] if site.route is not None else None
-            self._taps[key] = Tap(reader, values[0], route, residual, comparable)  # type: ignore[arg-type]
+            values = [use.activation] if site.route is None else [use.activation, site.route]
+            activation, *routes = self._exposed(use, values)
+            route = routes[0] if routes else None
+            self._taps[key] = Tap(reader, activation, route, residual, self._comparable(use, site))
         return self._taps[key]
+
+    def _exposed(self, use: Use, values: list[Value]) -> list[Value]:
+        """Values that the product reads, as values of the outermost program."""
+        if not use.scopes:
+            return values
+        probe = expose(use.scopes, use.op, values)
+        self.probes.setdefault(use.scopes[0], []).append(probe)
+        return list(probe.outputs[-len(values) :])
+
+    def _comparable(self, use: Use, site: Site) -> bool:
+        # The dense model may choose another expert or another branch.
+        if site.routing or not all(isinstance(scope, Scan) for scope in use.scopes):
+            return False
+        return self._rerouted.isdisjoint(use.scopes[0].outputs if use.scopes else [use.activation])
 
     def _source(self, value: Value) -> Hashable:
         """Equal for the copies that several layers make of one input, by casting or reshaping."""

@@ -1,5 +1,4 @@
 import dataclasses
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxsparse as js
 from tests.oneshot.helper import HALF, correlated, gram_of, normal, relative_error
+from tests.reference import cases
 
+REFERENCE = cases("layerwise")
 SOLVERS = [js.Wanda(), js.SparseGPT(), js.ADMM()]
 FITTING = SOLVERS[1:]
 X, W = correlated(96, 32), normal(32, 16)
@@ -26,17 +27,10 @@ def error(weight):
     return relative_error(X @ np.asarray(weight), X @ W)
 
 
-@pytest.fixture(scope="module")
-def reference():
-    with np.load(Path(__file__).parents[1] / "data" / "layerwise.npz") as file:
-        return dict(file)
-
-
-@pytest.mark.parametrize("case", range(3))
+@pytest.mark.parametrize("case", REFERENCE, ids=lambda case: case.index)
 @pytest.mark.parametrize(("key", "pattern"), [("50", HALF), ("2_4", js.NM(2, 4))])
-def test_wanda_and_sparsegpt_match_the_authors_programs(reference, case, key, pattern):
-    theirs = {k.removeprefix(f"case{case}/"): v for k, v in reference.items()}
-    x, w = theirs["X"], theirs["W"]
+def test_wanda_and_sparsegpt_match_the_authors_programs(case, key, pattern):
+    x, w, theirs = case.X, case.W, vars(case)
     weight, mask = js.Wanda().solve(w, x.T @ x / len(x), pattern)
     np.testing.assert_array_equal(mask, theirs[f"wanda_{key}_mask"])
     np.testing.assert_array_equal(weight, theirs[f"wanda_{key}_weight"])
@@ -50,11 +44,11 @@ def test_wanda_and_sparsegpt_match_the_authors_programs(reference, case, key, pa
 
 
 @pytest.mark.parametrize(("key", "pattern"), [("50", HALF), ("2_4", js.NM(2, 4))])
-def test_admm_has_a_third_less_error_than_the_authors_sparsegpt(reference, key, pattern):
-    x, w = reference["case0/X"], reference["case0/W"]
+def test_admm_has_a_third_less_error_than_the_authors_sparsegpt(key, pattern):
+    x, w = REFERENCE[0].X, REFERENCE[0].W
     weight, mask = map(np.asarray, js.ADMM().solve(w, x.T @ x / len(x), pattern))
     assert mask.sum() == w.size // 2
-    assert relative_error(x @ weight, x @ w) < 0.67 * reference[f"case0/sparsegpt_{key}_err"]
+    assert relative_error(x @ weight, x @ w) < 0.67 * vars(REFERENCE[0])[f"sparsegpt_{key}_err"]
 
 
 @dataclasses.dataclass
@@ -105,6 +99,14 @@ def test_the_count_is_exact_under_an_uneven_prior(solver):
     _, mask = solver.solve(W[:10, :3], GRAM[:10, :10], js.Unstructured(0.57), prior)
     assert np.sum(mask) == 30 - 17
     assert not np.asarray(mask)[~prior].any()
+
+
+def test_wanda_shares_an_uneven_count_among_the_outputs_and_keeps_the_first_of_ties():
+    weight, gram = np.array([[1, 2, 3]] * 3, "f"), np.eye(3, dtype="f")
+    _, mask = js.Wanda().solve(weight, gram, js.Unstructured(5 / 9))
+    assert np.asarray(mask, int).tolist() == [[1, 1, 1], [1, 0, 0], [0, 0, 0]]
+    _, mask = js.Wanda(per_output=False).solve(weight, gram, js.Unstructured(5 / 9))
+    assert np.asarray(mask, int).tolist() == [[0, 1, 1], [0, 0, 1], [0, 0, 1]]
 
 
 def test_sparsegpt_ranks_each_output_on_its_own_when_asked():
