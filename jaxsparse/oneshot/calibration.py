@@ -27,6 +27,20 @@ class Batch(NamedTuple):
     valid: np.ndarray | None
 
 
+class Options(NamedTuple):
+    """How to calibrate.
+
+    Attributes:
+        correct_drift: Whether the dense model runs alongside.
+        sketch: Whether only the diagonal of a Gram matrix has to be exact.
+        offload: Whether activations wait in host memory.
+    """
+
+    correct_drift: bool
+    sketch: bool
+    offload: bool
+
+
 class Statistics(NamedTuple):
     """`Moments` of a layer's own rows, over all its uses and all the batches."""
 
@@ -86,9 +100,7 @@ class Calibration:
         params: Any,
         batches: Sequence[Batch],
         foldings: Mapping[str, Folding],
-        *,
-        correct_drift: bool,
-        offload: bool,
+        options: Options,
     ) -> None:
         alike: dict[Hashable, list[Batch]] = {}
         for batch in batches:
@@ -98,8 +110,8 @@ class Calibration:
         self._streams = []
         for group in alike.values():
             traced = trace(fn, params, group[0].data, inline=ALL_CALLS)
-            wiring = wire(traced, foldings, residuals=correct_drift)
-            self._streams.append(_Stream(wiring, group, compiled, correct_drift, offload))
+            wiring = wire(traced, foldings, residuals=options.correct_drift)
+            self._streams.append(_Stream(wiring, group, compiled, options))
 
     def problems(self) -> dict[str, str]:
         """The weights that cannot be calibrated, and why."""
@@ -141,9 +153,9 @@ class _Stream:
     """The batches of one shape, which share a program."""
 
     def __init__(
-        self, wiring: Wiring, batches: list[Batch], compiled: Compiled, dense: bool, offload: bool
+        self, wiring: Wiring, batches: list[Batch], compiled: Compiled, options: Options
     ) -> None:
-        self.wiring = wiring
+        self.wiring, self._sketch = wiring, options.sketch
         self._schedule = Schedule(wiring, compiled)
         self._valid = [batch.valid for batch in batches]
         self._places = {}
@@ -153,8 +165,9 @@ class _Stream:
 
         def start(batch: Batch) -> Frontier:
             arrays = zip(wiring.traced.args, Skeleton.split(batch.data)[0], strict=True)
-            return Frontier(dict(arrays), offload=offload)
+            return Frontier(dict(arrays), offload=options.offload)
 
+        dense = options.correct_drift
         self._frontiers = [(start(batch), start(batch) if dense else None) for batch in batches]
 
     def counts_padding(self, layer: Layer) -> bool:
@@ -173,7 +186,9 @@ class _Stream:
             for tap in stage_taps:
                 real = None if valid is None else self._places[tap].real(valid)
                 reference = _sample(tap, dense_arrays) if dense_arrays and tap.comparable else None
-                moments = taps.measure(tap.reader, _sample(tap, arrays), reference, real)
+                moments = taps.measure(
+                    tap.reader, self._sketch, _sample(tap, arrays), reference, real
+                )
                 totals[tap] = taps.add(totals[tap], moments) if tap in totals else moments
         return totals
 

@@ -23,7 +23,7 @@ from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.scoring import Scorer
 from jaxsparse.oneshot.admm import ADMM
-from jaxsparse.oneshot.calibration import Calibration, read_batches
+from jaxsparse.oneshot.calibration import Calibration, Options, read_batches
 from jaxsparse.oneshot.fitting import fit
 from jaxsparse.oneshot.matrices import Folding, for_matrix
 from jaxsparse.oneshot.report import LayerReport, OneShotResult
@@ -101,10 +101,9 @@ def one_shot(
         for path, target in plan.targets.items()
         if target.prune_fn is None
     }
-    correct_drift = bool(getattr(solver, "correct_drift", False))
-    calibration = Calibration(
-        fn, params, data, foldings, correct_drift=correct_drift, offload=offload
-    )
+    correct_drift = getattr(solver, "correct_drift", False)
+    sketch = getattr(solver, "diagonal_only", False)
+    calibration = Calibration(fn, params, data, foldings, Options(correct_drift, sketch, offload))
     job = _Job(plan, dense, prior, foldings, calibration, solver)
     reports = job.run(progress)
 

@@ -13,7 +13,7 @@ class LayerReport:
     Attributes:
         error: ‖X (new − W)‖² / ‖X W‖² on the calibration inputs X, as the pruned model gives them.
             W is the weight that the solver was given: with `correct_drift`, the refitted one. None
-            if it was not calibrated.
+            if it was not calibrated. For `Wanda` on more than 1,024 inputs it is an estimate.
         time: Seconds to collect its statistics and to solve, compilation included.
         fallback: What was done instead of a plain calibration, and why. None if all went well.
         tokens: The rows of X, over all the slices of a stack.

@@ -20,8 +20,9 @@ Pruned = tuple[jax.Array, jax.Array]
 class Solver(Protocol):
     """Prunes one matrix, given the statistics of its inputs. Your own needs only `solve`.
 
-    If it has a true attribute `correct_drift`, `one_shot` first refits each weight to the dense
-    model's outputs, as it does for `ADMM`.
+    `one_shot` also reads two attributes, if it has them. With `correct_drift`, each weight is first
+    refitted to the dense model's outputs, as for `ADMM`. With `diagonal_only`, the rest of a wide
+    layer's Gram matrix is only estimated, as for `Wanda`.
     """
 
     def solve(self, weight: Any, gram: Any, pattern: Pattern, prior: Any = None) -> Pruned:

@@ -18,6 +18,8 @@ from jaxsparse.patterns.placement import freely_sharded
 
 _NARROWEST_BAND = 192
 _MOST_BANDS = 6
+_WIDEST_EXACT = 1024
+_SKETCH_RATIO = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,11 +174,18 @@ class Moments(NamedTuple):
         return jnp.where(jnp.tri(width, dtype=bool), upper.T, upper)
 
 
-@jax.jit(static_argnums=0)
-def measure(reader: Reader, pruned: Sample, dense: Sample | None, real: Any) -> Moments:
-    """The moments of one batch. `real` marks the entries that are not padding, or is None."""
+@jax.jit(static_argnums=(0, 1))
+def measure(reader: Reader, sketch: bool, *arrays: Any) -> Moments:
+    """The moments of one batch.
+
+    Args:
+        reader: The tap's reader.
+        sketch: Whether a wide layer's Gram matrix may be an estimate, but for its diagonal.
+        *arrays: The pruned model's `Sample`, the dense one's or None, and a bool array that marks
+            what is not padding or None.
+    """
     with jax.default_matmul_precision("highest"):
-        return freely_sharded(functools.partial(_measure, reader), pruned, dense, real)
+        return freely_sharded(functools.partial(_measure, reader, sketch), *arrays)
 
 
 @jax.jit(donate_argnums=0)
@@ -185,7 +194,9 @@ def add(total: Any, more: Any) -> Any:
     return jax.tree.map(jnp.add, total, more)
 
 
-def _measure(reader: Reader, pruned: Sample, dense: Sample | None, real: Any) -> Moments:
+def _measure(
+    reader: Reader, sketch: bool, pruned: Sample, dense: Sample | None, real: Any
+) -> Moments:
     dtype = working_dtype(pruned.activation.dtype)
 
     def rows(activation: jax.Array) -> jax.Array:
@@ -204,7 +215,7 @@ def _measure(reader: Reader, pruned: Sample, dense: Sample | None, real: Any) ->
     if dense is not None and dense.residual is not None and pruned.residual is not None:
         change = dense.residual.astype(dtype) - pruned.residual.astype(dtype)
         residual = jnp.where(counted[..., None], reader.read_residual(change)[None], 0)
-    return _moments(x, counted, drift, residual)
+    return _moments(x, counted, drift, residual, sketch=sketch and dense is None)
 
 
 def _by_expert(reader: Reader, x: jax.Array, counted: jax.Array, route: Any) -> Moments:
@@ -221,12 +232,30 @@ def _by_expert(reader: Reader, x: jax.Array, counted: jax.Array, route: Any) -> 
     return lax.map(of_expert, jnp.arange(routing.experts))
 
 
-def _moments(x: jax.Array, counted: jax.Array, drift: Any, residual: Any) -> Moments:
-    x = jnp.where(counted[..., None], x, 0).mT
+def _moments(
+    x: jax.Array, counted: jax.Array, drift: Any, residual: Any, *, sketch: bool = False
+) -> Moments:
+    x = jnp.where(counted[..., None], x, 0)
+    if sketch and x.shape[-1] > _WIDEST_EXACT and x.shape[-2] >= _SKETCH_RATIO**2:
+        x = _sketched(x)
     # XᵀX is symmetric, so the bands spare almost half of the work.
-    width = x.shape[-2]
+    width = x.shape[-1]
     count = min(max(width // _NARROWEST_BAND, 1), _MOST_BANDS)
     edges = itertools.pairwise(width * index // count for index in range(count + 1))
-    bands = [x[..., start:stop, :] @ x[..., start:, :].mT for start, stop in edges]
-    cross, residual = jax.tree.map(lambda change: x @ change, (drift, residual))
+    bands = [x[..., start:stop].mT @ x[..., start:] for start, stop in edges]
+    cross, residual = jax.tree.map(lambda change: x.mT @ change, (drift, residual))
     return Moments(counted.sum(-1, dtype=jnp.int32), bands, cross, residual)
+
+
+def _sketched(x: jax.Array) -> jax.Array:
+    """Fewer rows with about the same Gram matrix, and the very same column norms.
+
+    Each is a sum of rows with random signs, so unlike in a sample no outlier is missed.
+    """
+    groups, _, width = x.shape
+    runs = jnp.pad(x, [(0, 0), (0, -x.shape[1] % _SKETCH_RATIO), (0, 0)])
+    runs = runs.reshape(groups, -1, _SKETCH_RATIO, width)
+    signs = np.random.default_rng(0).choice([-1, 1], (_SKETCH_RATIO, 1, runs.shape[1], 1))
+    sums = sum(sign.astype(x.dtype) * runs[:, :, index] for index, sign in enumerate(signs))
+    sums = jnp.where(jnp.any(sums, 1, keepdims=True), sums, 1)  # A column may cancel out.
+    return sums * jnp.sqrt(jnp.sum(x * x, 1, keepdims=True) / jnp.sum(sums**2, 1, keepdims=True))

@@ -1,7 +1,7 @@
 """Wanda: pruning by weights and activations, with no refit."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ class Wanda(MatrixSolver):
     """
 
     per_output: bool = True
+    diagonal_only: ClassVar[bool] = True
 
     def _prune(self, weight: jax.Array, gram: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
         scores = jnp.abs(weight) * jnp.sqrt(jnp.diagonal(gram))[:, None]

@@ -115,6 +115,17 @@ def test_a_wide_layer_gets_its_whole_gram_matrix_from_bands():
     assert_close(spy.grams[0], gram_of(x))
 
 
+def test_wanda_on_a_wide_layer_has_exact_norms_and_a_close_error():
+    x, w = normal(1001, 1028) + 0.1, normal(1028, 16)
+    x[:, 0] = 0
+    result = js.one_shot(lambda p, x: x @ p["w"], {"w": w}, [x], js.NM(2, 4), solver=js.Wanda())
+    scores = (abs(w) * np.linalg.norm(x.astype("d"), axis=0)[:, None]).reshape(-1, 4, 16)
+    expected = scores > np.median(scores, 1, keepdims=True)
+    np.testing.assert_array_equal(result.masks["w"], expected.reshape(w.shape))
+    true_error = relative_error(x @ result.params["w"], x @ w)
+    assert result.layers["w"].error == pytest.approx(true_error, 0.1)
+
+
 def test_groups_of_a_convolution_stay_within_one_window_position():
     x, params = correlated(2, 5, 5, 6), {"kernel": normal(2, 2, 6, 3)}
     solver = js.SparseGPT()
@@ -165,6 +176,7 @@ def test_an_equinox_layer_has_its_groups_along_its_inputs():
             lambda w, x: lax.while_loop(lambda x: x.sum() > 9, lambda x: x @ w, x),
             "inside the while",
         ),
+        (lambda w, x: x @ jnp.where(np.tri(8, dtype=bool), w, 0), "select_n at .* entry by entry"),
         (lambda w, x: 0 * x @ w, "no input but zeros"),
     ],
 )
