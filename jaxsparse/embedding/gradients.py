@@ -82,7 +82,7 @@ def _keep_padding(argument: Any) -> Any:
     def is_padded(leaf: Any) -> bool:
         if not (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind == "i"):
             return False
-        return bool((leaf < 0).any() and (leaf.astype(np.int32) == leaf).all())
+        return bool(np.less(leaf, 0).any() and (leaf.astype(np.int32) == leaf).all())
 
     if not any(map(is_padded, jax.tree.leaves(argument))):
         return argument

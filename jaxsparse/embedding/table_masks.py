@@ -16,6 +16,7 @@ from jaxsparse.patterns.layout import Shape
 from jaxsparse.patterns.placement import freely_sharded, is_traced
 from jaxsparse.storage import load_masks
 from jaxsparse.storage.errors import MAX_BYTES
+from jaxsparse.training.holders import shown_masks
 from jaxsparse.tree.leaves import PyTree, flatten, map_leaves
 
 MaskSource = Mapping[str, Any] | str | os.PathLike[str] | None
@@ -40,14 +41,10 @@ def hold_masks(source: MaskSource, names: Any, kind: str | None, params: PyTree)
         masks, what = _load(source, names, kind, params), f"mask from {os.fspath(source)} for"
     else:
         masks, what = dict(source or {}), "mask"
-    nodes = flatten(params, lambda node: isinstance(node, optax.MaskedNode))
-    hidden = tuple(
-        path and f"{path}/" for path, node in nodes.items() if isinstance(node, optax.MaskedNode)
-    )
-    shown = {path: mask for path, mask in masks.items() if not f"{path}/".startswith(hidden)}
+    shown, tables = shown_masks(masks, params), flatten(params)
     _validate(shown, params, what)
     return {
-        path: _hold(mask, nodes[path]) if path in shown else optax.MaskedNode()
+        path: _hold(mask, tables[path]) if path in shown else optax.MaskedNode()
         for path, mask in masks.items()
     }
 
