@@ -63,7 +63,7 @@ def value_and_grad(
             result = fn(params, *args, **kwargs)
             return _loss_in(result, has_aux), (result, _changed_variables(params, before))
 
-        traced = trace(call, params, inline={"jit"})
+        traced = trace(call, params, inline={"jit"}, keep_effects=True)
         inputs = _table_inputs(traced, selected_paths(params, is_table, "tables"))
         arrays, run = traced.arrays(params), functools.partial(_run, traced, inputs)
         # Outside `jit`, an operation on the ids alone would not find the devices of the mesh.

@@ -95,7 +95,11 @@ class Traced:
 
 @collection_paused()
 def trace(
-    fn: Callable[..., Any], params: Any, *args: Any, inline: Collection[str] = PLAIN_CALLS
+    fn: Callable[..., Any],
+    params: Any,
+    *args: Any,
+    inline: Collection[str] = PLAIN_CALLS,
+    keep_effects: bool = False,
 ) -> Traced:
     """Traces `fn(params, *args)` from shapes alone, and drops what its result does not need.
 
@@ -105,6 +109,7 @@ def trace(
         *args: Further arguments.
         inline: The calls to replace by their bodies, at every depth. By default the program has
             no `jit` or `remat` left. With `loading.ALL_CALLS` it has no custom derivative either.
+        keep_effects: Whether to keep prints and callbacks that the result does not need.
     """
     weights = _traced_leaves(params)
     data, skeleton = Skeleton.split(args)
@@ -116,7 +121,8 @@ def trace(
         results.append(result)
         return outputs
 
-    program = drop_dead_code(load(jax.make_jaxpr(flat_fn)(*weights.values(), *data), inline))
+    program = load(jax.make_jaxpr(flat_fn)(*weights.values(), *data), inline)
+    program = drop_dead_code(program, keep_effects=keep_effects)
     by_path = dict(zip(weights, program.inputs, strict=False))
     return Traced(program, by_path, program.inputs[len(weights) :], results[0])
 

@@ -47,7 +47,7 @@ def make_masks(
         registry: Which leaves are weights, and their axes. By default, `default_registry()`.
 
     Returns:
-        `{path: bool array}`, True where a weight is kept, for the pruned leaves only.
+        A dict of bool arrays by path, True where a weight is kept, for the pruned leaves only.
 
     >>> params = {"kernel": jnp.array([[1.0, -4.0], [3.0, 2.0]]), "bias": jnp.ones(2)}
     >>> js.make_masks(params, js.Unstructured(0.5))

@@ -130,6 +130,20 @@ def test_what_the_loss_changes_in_an_nnx_module_is_kept():
     assert draws == 1
 
 
+def test_prints_and_callbacks_in_the_loss_run_once():
+    seen = []
+
+    def loss(params):
+        total = params["t"][IDS].sum()
+        jax.debug.callback(seen.append, total)
+        return total
+
+    jax.jit(value_and_grad(loss, "t"))({"t": TABLE})
+    jax.effects_barrier()
+    assert len(seen) == 1
+    assert_close(seen[0], TABLE[IDS].sum())
+
+
 def test_has_aux_needs_a_pair():
     with pytest.raises(TypeError, match=r"returns \(loss, aux\)"):
         value_and_grad(lambda p: p["t"][IDS].sum(), "t", has_aux=True)({"t": TABLE})
