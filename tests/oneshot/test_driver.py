@@ -133,6 +133,34 @@ def test_attention_shares_one_gram_matrix_and_stays_bfloat16(monkeypatch):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(result.params)} == {"bfloat16"}
 
 
+def test_a_flax_scan_with_remat_a_tied_head_and_padding():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return x + nn.Dense(8, use_bias=False)(jnp.tanh(x)), None
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, ids):
+            words = nn.Embed(8, 8, name="words")
+            layers = nn.scan(
+                nn.remat(Layer), variable_axes={"params": 1}, split_rngs={"params": True}, length=2
+            )
+            return words.attend(layers(name="layers")(words(ids[:, :-1]), None)[0])
+
+    ids, table = np.arange(28).reshape(4, 7) % 8, normal(8, 8)
+    params = {"words": {"embedding": table}, "layers": {"Dense_0": {"kernel": normal(8, 2, 8)}}}
+    spec = [js.Rule(HALF, where="embedding"), HALF]
+    result, spy = spied(Net().apply, {"params": params}, [ids], spec, valid=lambda ids: ids != 0)
+    x = table[ids[:, :-1][ids[:, :-1] != 0]]
+    for index, kernel in enumerate(
+        result.params["params"]["layers"]["Dense_0"]["kernel"].swapaxes(0, 1)
+    ):
+        assert_close(spy.grams[index], gram_of(np.tanh(x)))
+        x = x + np.tanh(x) @ kernel
+    assert_close(spy.grams[2], gram_of(x))
+
+
 def test_a_weight_that_feeds_itself_is_calibrated_on_both_uses():
     def fn(p, x):
         return jnp.tanh(jnp.tanh(x @ p["shared"]) @ p["shared"]) @ p["last"]
