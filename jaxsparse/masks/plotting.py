@@ -137,9 +137,13 @@ def _as_weight(mask: Any) -> jax.ShapeDtypeStruct:
 
 
 def _overview(matrix: np.ndarray) -> np.ndarray:
-    bands = np.array_split(matrix, min(_OVERVIEW, len(matrix)))
-    rows = np.stack([band.mean(0) for band in bands])
-    return np.stack([b.mean(1) for b in np.array_split(rows, min(_OVERVIEW, rows.shape[1]), 1)], 1)
+    return _band_means(_band_means(matrix).T).T
+
+
+def _band_means(matrix: np.ndarray) -> np.ndarray:
+    """Means of bands of 1, 2, 4, … rows. Uneven bands, or ones that cut groups, would show."""
+    height = 1 << ((len(matrix) - 1) // _OVERVIEW).bit_length()
+    return np.stack([matrix[top : top + height].mean(0) for top in range(0, len(matrix), height)])
 
 
 def _label(path: str, longest: int = _LONGEST_LABEL) -> str:

@@ -115,13 +115,13 @@ class TestPlots:
         assert "--force" in refused("inspect llama --plot figures/p.png")
 
     def test_bars_and_pictures_show_the_masks(self):
-        masks = {"a/kernel": n_of_m(1, 4, 0), "b$/weight": n_of_m(2, 4, 1, (200, 40))}
+        masks = {"a/kernel": n_of_m(1, 4, 0), "b$/weight": n_of_m(2, 4, 1, (40, 200))}
         figure = plot_sparsity(masks | {"a/kernel": pack(masks["a/kernel"])})
         bars, _, corner_a, whole_b, corner_b = figure.axes
         assert [bar.get_width() for bar in bars.patches] == [0.75, 0.5]
         assert np.array_equal(corner_a.images[0].get_array(), masks["a/kernel"].T[:32, :32])
         assert np.array_equal(corner_b.images[0].get_array(), masks["b$/weight"][:32, :32])
-        assert whole_b.images[0].get_array().mean() == pytest.approx(0.5)
+        assert np.array_equal(whole_b.images[0].get_array(), np.full((40, 50), 0.5))
 
     def test_params(self, tmp_path):
         params = {"a": {"kernel": np.eye(4), "bias": np.zeros(4)}, "causal": np.tri(4) > 0}
