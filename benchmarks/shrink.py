@@ -17,7 +17,10 @@ Model = Callable[[Any, jax.Array], jax.Array]
 
 
 class ResNet18(nn.Module):
-    width: int = 64
+    """For ImageNet, or with the 3×3 stem and ten classes that are usual for CIFAR-10."""
+
+    width: int
+    imagenet: bool
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -25,12 +28,15 @@ class ResNet18(nn.Module):
             x = nn.Conv(width, (window, window), stride, use_bias=False)(x)
             return nn.BatchNorm(use_running_average=True)(x)
 
-        x = nn.max_pool(nn.relu(layer(x, self.width, 7, 2)), (3, 3), (2, 2), "SAME")
+        if self.imagenet:
+            x = nn.max_pool(nn.relu(layer(x, self.width, 7, 2)), (3, 3), (2, 2), "SAME")
+        else:
+            x = nn.relu(layer(x, self.width, 3))
         for block in range(8):
             width, stride = self.width << block // 2, 2 if block in (2, 4, 6) else 1
             shortcut = x if stride == 1 else layer(x, width, 1, stride)
             x = nn.relu(layer(nn.relu(layer(x, width, 3, stride)), width, 3) + shortcut)
-        return nn.Dense(1000)(x.mean((1, 2)))
+        return nn.Dense(1000 if self.imagenet else 10)(x.mean((1, 2)))
 
 
 def compare(
@@ -52,18 +58,19 @@ def compare(
     return rows, small_fn.report
 
 
-def resnet_rows() -> list[Row]:
+def resnet_rows(name: str, shape: tuple[int, ...], imagenet: bool) -> list[Row]:
     rng = np.random.default_rng(0)
-    images = jax.device_put(rng.normal(size=(4, 224, 224, 3)).astype(np.float32))
+    images = jax.device_put(rng.normal(size=shape).astype(np.float32))
 
     def draw(leaf: jax.ShapeDtypeStruct) -> jax.Array:
         kernel = rng.standard_normal(leaf.shape, np.float32) / (leaf.size / leaf.shape[-1]) ** 0.5
         return jax.device_put(kernel if leaf.ndim > 1 else 1 + np.tanh(kernel) / 2)
 
-    variables = jax.tree.map(draw, jax.eval_shape(ResNet18().init, jax.random.key(0), images))
-    rows, report = compare("ResNet-18", ResNet18().apply, ResNet18(32).apply, variables, images, 2)
+    model, by_hand = ResNet18(64, imagenet), ResNet18(32, imagenet)
+    variables = jax.tree.map(draw, jax.eval_shape(model.init, jax.random.key(0), images))
+    rows, report = compare(name, model.apply, by_hand.apply, variables, images, 2)
     after, before = report.size_after / 1e6, report.size_before / 1e6
-    return [Row("ResNet-18, size", after, "before", before, "million numbers", 0.3), *rows]
+    return [Row(f"{name}, size", after, "before", before, "million numbers", 0.3), *rows]
 
 
 def gpt2_rows() -> list[Row]:
@@ -80,11 +87,16 @@ def main() -> None:
     harness.record(
         "shrink",
         "Removing half the channels",
-        "`channel_masks` at 0.5, then `shrink`; jitted float32 inference, median of 15. ResNet-18 "
-        "has random weights and four 224×224 images. distilgpt2 loses half its heads and MLP "
-        "units, and runs 256 tokens without the output layer. Each is checked against the masked "
-        "model first.",
-        resnet_rows() + gpt2_rows(),
+        "`channel_masks` at 0.5, then `shrink`; jitted float32 inference, median of 15. The "
+        "ResNets have random weights, and take 16 images of 32×32 or four of 224×224. distilgpt2 "
+        "loses half its heads and MLP units, and runs 256 tokens without the output layer. Each "
+        "is checked against the masked model first. On a CPU, JAX 0.10.2 runs the ImageNet stem's "
+        "convolution over three times slower with 32 outputs than with 64; JAX 0.12.1 does not.",
+        [
+            *resnet_rows("CIFAR ResNet-18", (16, 32, 32, 3), imagenet=False),
+            *resnet_rows("ImageNet ResNet-18", (4, 224, 224, 3), imagenet=True),
+            *gpt2_rows(),
+        ],
     )
 
 
