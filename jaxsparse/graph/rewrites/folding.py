@@ -45,7 +45,7 @@ def fold_batch_norm(fn: Callable[..., Any], params: PyTree, *args: Any) -> tuple
         >>> jax.tree.map(lambda leaf: leaf.item(), folded)
         {'bias': 0.5, 'kernel': 3.0, 'mean': None, 'var': None}
     """
-    traced = trace(fn, params, *args)
+    traced = trace(fn, params, *args, keep_effects=True)
     leaves = {path: leaf for path, leaf in flatten(params).items() if path in traced.params}
     require_concrete(leaves, "params", "fold_batch_norm")
     folds = Folds(traced)
@@ -101,7 +101,7 @@ class Folded(Rewritten):
     def _run(
         self, fn: Callable[..., Any], original: PyTree, weights: Mapping[str, Any], call: Any
     ) -> tuple[list[Any], Skeleton]:
-        traced = trace(fn, original, call)
+        traced = trace(fn, original, call, keep_effects=True)
         folds = Folds(traced)
         program = folds.folded(self._baked)
         read = [p for p, used in zip(traced.params, used_inputs(program), strict=False) if used]

@@ -93,7 +93,8 @@ class Folds:
                     "add", tuple(operands), term.op.outputs, term.op.eqn, axis=term.axis
                 )
         ops = tuple(edits.get(op, op) for op in self.program.ops)
-        return drop_dead_code(Program(self.program.inputs, ops, self.program.outputs))
+        edited = Program(self.program.inputs, ops, self.program.outputs)
+        return drop_dead_code(edited, keep_effects=True)
 
     def obstacles(self) -> tuple[Obstacle, ...]:
         """Every batch norm that stays, with the reason."""

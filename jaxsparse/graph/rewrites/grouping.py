@@ -156,7 +156,7 @@ def channel_groups(
         ),
         embeddings={path for path, info in infos.items() if info.role == "embedding"},
     )
-    traced = trace(fn, params, *args, inline=INLINED)
+    traced = trace(fn, params, *args, inline=INLINED, keep_effects=True)
     flow = Flow(traced.program)
     fixed = flow.independent_of(traced.args)
     weights = {path: value for path, value in traced.params.items() if can_be_pruned(leaves[path])}

@@ -54,7 +54,7 @@ def shrink(
     """
     validate_masks(masks, params)
     require_concrete(masks, "masks", "shrink")
-    traced = trace(fn, params, *args, inline=INLINED)
+    traced = trace(fn, params, *args, inline=INLINED, keep_effects=True)
     remains = Remains(traced, {path: np.asarray(unpack(mask)) for path, mask in masks.items()})
     if remains.masks and remains.report.size_after == remains.report.size_before:
         summary = "shrink removed nothing, as the masks leave no whole channel dead. "
@@ -107,7 +107,7 @@ class Shrunk(Rewritten):
     def _run(
         self, fn: Callable[..., Any], original: PyTree, weights: Mapping[str, Any], call: Any
     ) -> tuple[list[Any], Skeleton]:
-        traced = trace(fn, original, call, inline=INLINED)
+        traced = trace(fn, original, call, inline=INLINED, keep_effects=True)
         zeros = {traced.params[path]: slices for path, slices in self._remains.zeros.items()}
         wanted = list(map(whole, traced.program.outputs))
         if self._cuts_state:

@@ -98,6 +98,16 @@ def test_other_layers(layer):
     assert arithmetic(*folded(model.apply, init(model, IMAGES), IMAGES), IMAGES) == ["add"]
 
 
+def test_a_callback_still_runs():
+    seen = []
+    fn = lambda p, x: jax.debug.callback(seen.append, norm(p, x @ p["kernel"]))  # noqa: E731
+    folded_fn, new = js.fold_batch_norm(fn, LAYER, X)
+    folded_fn(new, X)
+    jax.effects_barrier()
+    assert new["var"] is None
+    assert_close(seen, [norm(LAYER, X @ LAYER["kernel"])])
+
+
 def test_half_precision():
     model = nn.Sequential([nn.Dense(5, dtype="bfloat16"), nn.BatchNorm(True, dtype="bfloat16")])
     assert arithmetic(*folded(model.apply, init(model, X), X, tolerance=0.03), X) == ["add"]

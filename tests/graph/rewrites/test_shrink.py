@@ -340,6 +340,15 @@ def test_a_derivative_rule_that_reads_removed_channels_is_reported():
         jax.eval_shape(jax.grad(lambda p: small_fn(p, X).sum()), small)
 
 
+def test_a_callback_still_runs_and_sees_every_channel():
+    seen = []
+    fn = through(lambda h: (jax.debug.callback(seen.append, h), h)[1])
+    small_fn, small = js.shrink(fn, MLP, DEAD, X)
+    jax.block_until_ready(small_fn(small, X))
+    jax.effects_barrier()
+    assert_close(seen, [X @ MLP["up"] + MLP["bias"]])
+
+
 def test_shapes_alone_give_the_small_shapes():
     abstract = jax.eval_shape(lambda: MLP)
     small_fn, template = js.shrink(mlp, abstract, DEAD, jax.ShapeDtypeStruct(X.shape, X.dtype))
