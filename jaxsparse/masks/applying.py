@@ -105,7 +105,7 @@ def require_fit(arrays: Mapping[str, Any], leaves: Mapping[str, Any], *, what: s
         if path not in leaves:
             raise ValueError(
                 f"The {what} {path!r} has no leaf of that path in the params. "
-                f"{_other_root(path, leaves) or nearest(path, leaves)}"
+                f"{_other_root(path, leaves, what) or nearest(path, leaves)}"
             )
         shape = tuple(getattr(leaves[path], "shape", ()))
         if tuple(array.shape) != shape:
@@ -116,7 +116,17 @@ def require_fit(arrays: Mapping[str, Any], leaves: Mapping[str, Any], *, what: s
             )
 
 
-def _other_root(path: str, leaves: Mapping[str, Any]) -> str | None:
+def require_values(arrays: Mapping[str, Any]) -> None:
+    """Refuses shapes in the place of arrays."""
+    for path, array in arrays.items():
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise TypeError(
+                f"{path!r} is a ShapeDtypeStruct, which has no values. Pass arrays, or to see "
+                "shapes alone, use jax.eval_shape or js.summary(params, spec=spec)."
+            )
+
+
+def _other_root(path: str, leaves: Mapping[str, Any], what: str) -> str | None:
     """The remedy, if the path is a leaf's but for its root."""
     for leaf in leaves:
         if leaf.endswith(f"/{path}"):
@@ -125,5 +135,6 @@ def _other_root(path: str, leaves: Mapping[str, Any]) -> str | None:
             change = f"strip={path.removesuffix(f'/{leaf}')!r}"
         else:
             continue
-        return f"They have {leaf!r}, under another root: use js.rebase(masks, {change})."
+        arrays = {"gradient": "js.state_dict(grads)", "score": "scores"}.get(what, "masks")
+        return f"They have {leaf!r}, under another root: use js.rebase({arrays}, {change})."
     return None

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxsparse.masks import budgets
+from jaxsparse.masks.applying import require_values
 from jaxsparse.masks.plan import Target, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
@@ -60,6 +61,7 @@ def check(params: PyTree, spec: Spec, *, registry: Registry | None = None) -> Ch
     if is_traced(weights):
         raise TypeError("js.check needs the weights' values. Under jit, use pattern.check(array).")
     plan = make_plan(params, spec, registry, warn=False)
+    require_values({path: weights[path] for path in plan.targets})
     failures: dict[str, str] = {}
     alone = dict(plan.targets)
     for targets in plan.by_rule():

@@ -1,13 +1,18 @@
-"""What the names of Flax, Haiku, Equinox and PyTorch say about a leaf."""
+"""What the names of Flax, Haiku, Equinox and PyTorch say about a leaf.
 
+A name is a claim, and the shapes of the leaves around it are a check. Where they contradict the
+name, the weight is in doubt: they do not say enough to put another layout in its place.
+"""
+
+import collections
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import jax.numpy as jnp
-
-from jaxsparse.patterns.layout import Layout
+from jaxsparse.patterns.layout import Layout, Shape
+from jaxsparse.tree.dtypes import is_floating
 from jaxsparse.tree.leaves import PyTree, flatten
 from jaxsparse.tree.selectors import segments
 
@@ -36,24 +41,50 @@ class LeafInfo:
     prune_fn: Callable[..., Any] | None = None
 
 
+class _Named(NamedTuple):
+    """A leaf's name and shape, the shape of its bias or `()`, and whether its block is stacked."""
+
+    parents: list[str]
+    name: str
+    shape: Shape
+    bias: Shape = ()
+    stacked: bool = False
+
+    @property
+    def layer(self) -> str:
+        return next((parent for parent in reversed(self.parents) if not parent.isdigit()), "")
+
+
 def _words(expression: str) -> Callable[[str], Any]:
     return re.compile(expression, re.IGNORECASE).fullmatch
 
 
 _is_non_weight = _words(
-    r"b|(.*_)?bias(_.*)?|scale|offset|gamma|beta|(running_|moving_)?(mean|var|variance)"
-    r"|average|hidden|cached_(key|value)"
+    r"(?-i:b)(_?\d+)?|(.*_)?(bias|scale)(_.*)?|offset|gamma|beta"
+    r"|(running_|moving_)?(mean|var|variance)|cached_(key|value)"
 )
-_is_norm = _words(r".*norm[a-z]?_?\d*d?|.*norms|norm_.*|(.*_)?(ln|bn|gn)(_?\d+|_.*|f)?")
+_is_norm = _words(
+    r"(?!.*(conv|dense|linear|proj|fc|mlp|weight|spectral))"
+    r"(.*norm[a-z]?_?\d*d?|.*norms|norm_.*|(.*_)?(ln|bn|gn)(_?\d+|_.*|f)?)"
+)
 _is_embedding = _words(
-    r"(?!.*(unembed|proj)).*(embed.*|(^|_)embs?)|wte|wpe|shared|relative_attention_bias"
+    r"(?!.*(unembed|proj|embed_out))"
+    r"(.*embed.*|(.*_)?embs?|wte|wpe|shared|relative_attention_bias)"
 )
 _is_torch_weight = _words(r"weight(_(ih|hh|hr)(_l\d+)?(_reverse)?)?|(in|q|k|v)_proj_weight")
 _is_dense = _words(r"(Scan|Vmap|Checkpoint|Remat)*Dense_\d+")
 _is_general = _words(r".*(DenseGeneral|Einsum)_\d+")
 _is_convolution = _words(r".*conv.*")
-_is_transposed = _words(r".*(conv.*transpose|deconv).*")
+_is_transposed = _words(r".*(conv.*transpose|transposed?_?conv|deconv|convtr).*")
+_is_product = _words(r".*(dense|linear|einsum|expert).*")
+_FLAX_WEIGHTS = ("kernel", "w", "w_i", "w_h")
+_INTO_HEADS = {"query", "key", "value"}
+_ATTENTION = {*_INTO_HEADS, "out"}
+_GPT2_LAYERS = {"c_attn", "q_attn", "c_fc", "c_proj"}
 _STATE_COLLECTIONS = {"batch_stats", "cache", "intermediates"}
+_NARROWEST_MODEL = 16
+_ANY_KIND = "it could be a convolution, a stack or attention"
+_TRANSPOSED_BIAS = "its bias fits the axis that its name calls the inputs"
 _EQUINOX_ROLES: dict[str, Role] = {
     "Linear": "weight",
     "Conv": "weight",
@@ -70,14 +101,13 @@ _EQUINOX_ROLES: dict[str, Role] = {
 
 def can_be_pruned(leaf: Any) -> bool:
     """Whether a leaf is a floating array of two or more axes."""
-    is_array = hasattr(leaf, "dtype") and hasattr(leaf, "shape")
-    return is_array and len(leaf.shape) >= 2 and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return _is_floating(leaf) and len(leaf.shape) >= 2
 
 
 def by_convention(tree: PyTree) -> dict[str, LeafInfo]:
     """What conventions say of each leaf of a tree."""
     leaves = flatten(tree)
-    infos = {path: by_name(path, leaf, leaves) for path, leaf in leaves.items()}
+    infos = by_names(leaves)
     # Equinox calls every parameter `weight`, but its trees keep the class of each layer.
     for prefix, layer in flatten(tree, lambda node: _equinox_class(node) is not None).items():
         if kind := _equinox_class(layer):
@@ -87,20 +117,17 @@ def by_convention(tree: PyTree) -> dict[str, LeafInfo]:
     return infos
 
 
-def by_name(path: str, leaf: Any, leaves: Mapping[str, Any]) -> LeafInfo:
-    """What a leaf's path says of it. The shape of its bias, if among `leaves`, is a check."""
-    *parents, name = segments(path) or [""]
-    layer = next((parent for parent in reversed(parents) if not parent.isdigit()), "")
-    if not can_be_pruned(leaf) or _is_non_weight(name) or _STATE_COLLECTIONS & set(parents):
-        return LeafInfo("other")
-    if name in ("embedding", "embeddings"):
-        return LeafInfo("embedding", _stacked(len(leaf.shape) - 2))
-    if name in ("kernel", "w", "w_i", "w_h"):
-        bias = leaves.get(path.removesuffix(name) + "bias") if name == "kernel" else None
-        return _flax(layer, name, tuple(leaf.shape), tuple(getattr(bias, "shape", ())))
-    if _is_torch_weight(name):
-        return _torch(layer, len(leaf.shape))
-    return LeafInfo("unknown")
+def by_names(leaves: Mapping[str, Any]) -> dict[str, LeafInfo]:
+    """What the paths and shapes of some leaves say of each."""
+    named = {path: _named(path, leaves) for path, leaf in leaves.items() if _is_floating(leaf)}
+    stacked = _in_stacked_blocks(named)
+    infos = dict.fromkeys(leaves, LeafInfo("other"))
+    for path, leaf in named.items():
+        if leaf.name == "b" and path.removesuffix("b") + "a" in leaves and len(leaf.shape) > 1:
+            infos[path] = LeafInfo("unknown")  # The second factor of a LoRA, and no bias.
+        elif _may_be_weight(leaf):
+            infos[path] = _by_name(leaf._replace(stacked=path in stacked))
+    return infos
 
 
 def in_doubt(reason: str, rank: int) -> LeafInfo:
@@ -112,43 +139,138 @@ def _stacked(depth: int, inputs: int = -2, outputs: int = -1) -> Layout:
     return Layout(inputs, outputs, 0 if depth == 1 else tuple(range(depth)))
 
 
-def _flax(layer: str, name: str, shape: tuple[int, ...], bias: tuple[int, ...]) -> LeafInfo:
-    rank = len(shape)
+def _is_floating(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and hasattr(leaf, "shape") and is_floating(leaf.dtype)
+
+
+def _named(path: str, leaves: Mapping[str, Any]) -> _Named:
+    *parents, name = segments(path) or [""]
+    bias = None
+    if name in ("kernel", "w", "weight"):
+        prefix = path.removesuffix(name)
+        bias = leaves.get(prefix + "bias", leaves.get(prefix + "b"))
+    return _Named(parents, name, tuple(leaves[path].shape), tuple(getattr(bias, "shape", ())))
+
+
+def _may_be_weight(leaf: _Named) -> bool:
+    if len(leaf.shape) < 2 or _is_non_weight(leaf.name) or _STATE_COLLECTIONS & {*leaf.parents}:
+        return False
+    if leaf.name in ("average", "hidden"):
+        return not leaf.layer.endswith("ema")  # Haiku's moving statistics.
+    # Some norms call their scale `weight` or `kernel`. Their bias, if any, has the scale's shape.
+    if leaf.bias:
+        return leaf.bias != leaf.shape or not (leaf.name == "weight" or _is_norm(leaf.layer))
+    return len(leaf.shape) > 3 or not _is_norm(leaf.layer)
+
+
+def _in_stacked_blocks(named: Mapping[str, _Named]) -> set[str]:
+    """The paths under any node that looks like the work of `scan` or `vmap`."""
+    blocks = collections.defaultdict(list)
+    for path, leaf in named.items():
+        for depth in range(len(leaf.parents) + 1):
+            blocks[tuple(leaf.parents[:depth])].append(path)
+    stacked = (paths for paths in blocks.values() if _is_stack([named[path] for path in paths]))
+    return {path for paths in stacked for path in paths}
+
+
+def _is_stack(block: list[_Named]) -> bool:
+    """Whether all leaves share their first axis, and one of them would not have it otherwise."""
+    first = block[0].shape[:1]
+    if first in ((), (1,)) or any(leaf.shape[:1] != first for leaf in block):
+        return False
+    # Attention's biases are (heads, dim), and a convolution's may be (channels, 1).
+    vectors = [leaf for leaf in block if not _may_be_weight(leaf) and leaf.layer not in _INTO_HEADS]
+    if any(len(leaf.shape) == 2 and leaf.shape[1] > 1 for leaf in vectors):
+        return True
+    # In true attention, the query starts with the inputs and the last projection with the heads.
+    layers = {leaf.layer for leaf in block if leaf.name in _FLAX_WEIGHTS and len(leaf.shape) == 3}
+    return len(layers) > 1 and bool(layers & _ATTENTION) and bool(layers - _INTO_HEADS)
+
+
+def _by_name(leaf: _Named) -> LeafInfo:
+    if leaf.name in ("embedding", "embeddings"):
+        return LeafInfo("embedding", _stacked(len(leaf.shape) - 2))
+    if leaf.name in _FLAX_WEIGHTS:
+        return _flax(leaf)
+    return _torch(leaf) if _is_torch_weight(leaf.name) else LeafInfo("unknown")
+
+
+def _flax(leaf: _Named) -> LeafInfo:
+    layer, shape, bias, rank = leaf.layer, leaf.shape, leaf.bias, len(leaf.shape)
     if rank == 2:
-        return LeafInfo("weight")
+        return LeafInfo("weight", doubt=_transposed_bias(bias, *shape))
     if _is_general(layer):
         return in_doubt(f"{layer} can contract any of its axes", rank)
-    if layer in ("query", "key", "value", "out"):
-        layout, biased = (Layout((0, 1), 2), 2) if layer == "out" else (Layout(0, (1, 2)), 1)
-        if rank == 3 and bias in ((), shape[biased:]):
-            return LeafInfo("weight", layout)
-        if rank == 3 or layer != "out" or len(bias) != 1:
-            return in_doubt("it is named like attention, but seems to be stacked", rank)
+    if layer in _ATTENTION and (rank == 3 or bias != shape[-1:]):
+        return _attention(leaf)
     if _is_dense(layer):
         if bias in ((), (*shape[:-2], shape[-1])):
             return LeafInfo("weight", _stacked(rank - 2))
         return in_doubt("its bias shows that it is not stacked on the leading axes", rank)
-    if name == "w" and _is_transposed(layer):
-        return LeafInfo("weight", Layout(inputs=-1, outputs=-2))
-    depth = max(len(bias) - 1, 0)
-    if _is_convolution(layer) and bias[:depth] == shape[:depth] and depth <= rank - 2:
-        return LeafInfo("weight", _stacked(depth))
-    if rank > 3 and depth == 0:
-        return LeafInfo("weight")
-    return in_doubt("it could be a convolution, a stack or attention", rank)
+    if _is_convolution(layer) or (rank > 3 and _passes_for_convolution(leaf)):
+        return _convolution(leaf)
+    return in_doubt(_ANY_KIND, rank)
 
 
-def _torch(layer: str, rank: int) -> LeafInfo:
-    if _is_norm(layer) and not _is_convolution(layer):
-        return LeafInfo("other")
-    if rank == 2 and _is_embedding(layer):
+def _attention(leaf: _Named) -> LeafInfo:
+    layout, biased = (Layout((0, 1), 2), 2) if leaf.layer == "out" else (Layout(0, (1, 2)), 1)
+    unstacked = leaf.bias == leaf.shape[biased:] if leaf.bias else not leaf.stacked
+    if len(leaf.shape) == 3 and unstacked:
+        return LeafInfo("weight", layout)
+    return in_doubt("it is named like attention, but seems to be stacked", len(leaf.shape))
+
+
+def _passes_for_convolution(leaf: _Named) -> bool:
+    """Whether nothing speaks against a kernel of four or more axes being one convolution."""
+    if leaf.bias:
+        return len(_channel_bias(leaf)) == 1
+    # Scanned attention is (layers, width, heads, dim), and windows that long are square.
+    sides = {side for side in leaf.shape[:-2] if side > 1}
+    oblong = len(sides) > 1 and max(sides) >= _NARROWEST_MODEL
+    return not (leaf.stacked or oblong or _is_product(leaf.layer))
+
+
+def _convolution(leaf: _Named) -> LeafInfo:
+    shape, bias, rank = leaf.shape, _channel_bias(leaf), len(leaf.shape)
+    depth = len(bias) - 1 if bias else int(leaf.stacked and rank > 3)
+    if bias and (depth > rank - 2 or bias[:depth] != shape[:depth]):
+        return in_doubt(_ANY_KIND, rank)
+    # Of the two libraries, only Haiku always swaps the channels of a transposed convolution.
+    inputs, outputs = (-1, -2) if leaf.name == "w" and _is_transposed(leaf.layer) else (-2, -1)
+    doubt = _transposed_bias(bias[depth:], shape[inputs], shape[outputs])
+    return LeafInfo("weight", _stacked(depth, inputs, outputs), doubt)
+
+
+def _channel_bias(leaf: _Named) -> Shape:
+    """The shape of a convolution's bias, without the ones that broadcast it over an image."""
+    size, is_image = math.prod(leaf.bias), len(leaf.bias) >= len(leaf.shape) - 1
+    return (size,) if is_image and size in leaf.bias and size in leaf.shape[-2:] else leaf.bias
+
+
+def _transposed_bias(bias: Shape, inputs: int, outputs: int) -> str | None:
+    return _TRANSPOSED_BIAS if bias == (inputs,) != (outputs,) and inputs > 1 else None
+
+
+def _torch(leaf: _Named) -> LeafInfo:
+    layer, shape, bias, rank = leaf.layer, leaf.shape, leaf.bias, len(leaf.shape)
+    if rank == 2 and _is_embedding(layer) and not bias:
         return LeafInfo("embedding")
-    if layer in ("c_attn", "c_fc", "c_proj"):
+    if layer in _GPT2_LAYERS:
         return in_doubt("GPT-2's matrices are stored either way round", rank)
-    if _is_transposed(layer):
-        reason = "a transposed convolution is stored either way round"
-        return LeafInfo("weight", Layout(inputs=0, outputs=1), reason)
-    return LeafInfo("weight", Layout(inputs=1, outputs=0))
+    if rank > 2 and _seems_stacked(leaf):
+        return in_doubt("it could be a convolution or a stack", rank)
+    doubt = _transposed_bias(bias, shape[1], shape[0])
+    if rank > 2 and _is_transposed(layer):
+        doubt = "a transposed convolution is stored either way round"
+    return LeafInfo("weight", Layout(0, 1) if doubt else Layout(inputs=1, outputs=0), doubt)
+
+
+def _seems_stacked(leaf: _Named) -> bool:
+    """Whether an `(out, in, *window)` weight is more likely `(layers, out, in, ...)`."""
+    if leaf.bias:
+        return leaf.bias[:2] == leaf.shape[:2] and leaf.shape[1] > 1
+    named_matrix = _is_product(leaf.layer) and not _is_convolution(leaf.layer)
+    return leaf.stacked or leaf.name != "weight" or (named_matrix and len(leaf.shape) == 3)
 
 
 def _equinox_class(node: Any) -> str | None:

@@ -7,13 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsparse.masks.applying import Masks, apply_masks, require_fit, require_flat, validate_masks
+from jaxsparse.masks.applying import (
+    Masks,
+    apply_masks,
+    require_fit,
+    require_flat,
+    require_values,
+    validate_masks,
+)
 from jaxsparse.masks.budgets import Ramp
 from jaxsparse.masks.executing import execute
 from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.plan import Plan, PruningWarning, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Rule, Spec
+from jaxsparse.masks.scores import as_score
 from jaxsparse.masks.scoring import Scorer
 from jaxsparse.patterns.counting import total_true
 from jaxsparse.patterns.keys import is_nonzero
@@ -115,7 +123,7 @@ def masks_from_zeros(
     if is_traced(leaves):
         raise TypeError("Which leaves get a mask depends on their values. Call this outside jit.")
     plan = make_plan(params, Rule(Unstructured(0), where), registry)
-    _refuse_nan(plan, leaves)
+    _refuse_nan({path: leaves[path] for path in plan.targets})
     masks = {}
     for path in plan.targets:
         mask = _nonzero(leaves[path])
@@ -145,7 +153,11 @@ def _pruned(
     if grads is not None:
         grads = {path: grad for path, grad in flatten(grads).items() if hasattr(grad, "shape")}
         require_fit(grads, weights, what="gradient")
-    _refuse_nan(plan, weights)
+        read = [path for path, each in plan.targets.items() if as_score(each.rule.score).needs_grad]
+        _refuse_nan({path: grads[path] for path in read if path in grads}, "The gradient of ")
+    if key is not None and not hasattr(key, "dtype"):
+        raise TypeError(f"key={key!r} is not a random key. Give jax.random.key(seed).")
+    _refuse_nan({path: weights[path] for path in plan.targets})
     prior = _placed(prior, weights)
     masks, new_weights = execute(plan, Scorer(weights, grads, key, scores), prior)
     masks = prior | masks
@@ -170,18 +182,11 @@ def _validate_scores(scores: Arrays, plan: Plan, weights: Arrays) -> None:
             )
 
 
-def _refuse_nan(plan: Plan, weights: Arrays) -> None:
-    for path in plan.targets:
-        weight = weights[path]
-        if isinstance(weight, jax.ShapeDtypeStruct):
-            raise TypeError(
-                f"{path!r} is a ShapeDtypeStruct, which has no values to rank. "
-                "Pass arrays, or get the masks' shapes with jax.eval_shape."
-            )
-        if is_traced(weight):
-            continue
-        if count := total_true(weight, jnp.isnan):
+def _refuse_nan(arrays: Arrays, what: str = "") -> None:
+    require_values(arrays)
+    for path, array in arrays.items():
+        if not is_traced(array) and (count := total_true(array, jnp.isnan)):
             raise ValueError(
-                f"{path!r} holds {count} NaN, so its weights cannot be ranked. Training may have "
-                "diverged: go back to an earlier checkpoint, or replace them with jnp.nan_to_num."
+                f"{what}{path!r} holds {count} NaN, so its weights cannot be ranked. Training may "
+                "have diverged: go back to an earlier checkpoint, or use jnp.nan_to_num."
             )

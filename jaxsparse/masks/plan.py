@@ -1,8 +1,9 @@
 """Which rule has which leaf, worked out from paths and shapes alone."""
 
 import dataclasses
+import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxsparse.masks.conventions import LeafInfo, can_be_pruned
@@ -15,6 +16,8 @@ from jaxsparse.tree.leaves import PyTree, flatten
 from jaxsparse.tree.selectors import match, require_matches
 
 _SHOWN = 5
+_UNKNOWN = "unknown name: only on request"
+_NOTABLE_SIZE = 2**16
 
 
 class PruningWarning(UserWarning):
@@ -63,16 +66,19 @@ def make_plan(
     params: PyTree, spec: Spec, registry: Registry | None = None, *, warn: bool = True
 ) -> Plan:
     """Gives each leaf to the first rule that takes it, refusing rules that match nothing."""
-    rules, leaves = as_rules(spec), flatten(params)
-    infos = registry_or_default(registry).describe_tree(params)
+    leaves = _leaves_of(params)
+    rules, infos = as_rules(spec), registry_or_default(registry).describe_tree(params)
     left_dense = {path: why_not_a_weight(leaves[path], infos[path]) for path in leaves}
     owners: dict[str, Rule] = {}
     shortfalls = []
-    for rule in rules:
+    for index, rule in enumerate(rules):
         wanted, passed_over = _wanted(rule, leaves, infos)
         left_dense |= dict.fromkeys(passed_over, "excluded by the rule")
-        if rule.where is not None and wanted and owners.keys() >= set(wanted):
-            shortfalls.append(f"{rule} has no effect: earlier rules took its leaves. Put it first.")
+        if wanted and owners.keys() >= set(wanted) and not _is_fallback(rule, rules[:index]):
+            shortfalls.append(
+                f"{rule} has no effect: earlier rules took its leaves. Put it first, or to combine "
+                "two patterns, prune twice with prior=."
+            )
         owners = dict.fromkeys(wanted, rule) | owners
     if not owners:
         raise ValueError(
@@ -88,23 +94,70 @@ def make_plan(
             unfit[path] = _why_unfit(target)
     if unfit:
         shortfalls.append(f"Left dense: {_reasons(unfit)}. Exclude them to accept that.")
+    dense = {path: why for path, why in (left_dense | unfit).items() if path not in targets}
+    shortfalls += _overlooked(rules, leaves, dense, sum(_size(leaves[path]) for path in owners))
     for message in shortfalls if warn else ():
         warnings.warn(message, PruningWarning, stacklevel=3)
-    dense = {path: why for path, why in (left_dense | unfit).items() if path not in targets}
     return Plan(targets, dense, tuple(shortfalls))
 
 
 def why_not_a_weight(leaf: Any, info: LeafInfo) -> str:
     """Why a leaf has no mask, as far as the registry can tell."""
+    if len(getattr(leaf, "shape", ())) >= 2 and not can_be_pruned(leaf):
+        return f"{leaf.dtype}, not floating"
     if not can_be_pruned(leaf) or info.role == "other":
         return "not a weight"
     if info.excluded:
         return "excluded in the registry"
-    reasons = {
-        "embedding": "embedding: only on request",
-        "unknown": "unknown name: only on request",
-    }
+    reasons = {"embedding": "embedding: only on request", "unknown": _UNKNOWN}
     return reasons.get(info.role, "not selected")
+
+
+def fitting(layout: Layout, path: str, shape: Shape) -> Layout:
+    """The layout of a leaf, once it is known to name axes that the leaf has."""
+    try:
+        layout.resolve(len(shape))
+    except ValueError as error:
+        raise ValueError(f"The layout of {path!r} {shape} does not fit it: {error}") from None
+    return layout
+
+
+def _leaves_of(params: PyTree) -> dict[str, Any]:
+    leaves = flatten(params)
+    if "" in leaves and not hasattr(leaves[""], "shape"):
+        raise TypeError(
+            f"The params are a {type(params).__name__}, which is no tree of arrays. Pass the "
+            "weights first, such as model.init(...) or nnx.state(model) gives, and then the spec."
+        )
+    return leaves
+
+
+def _is_fallback(rule: Rule, earlier: Sequence[Rule]) -> bool:
+    """Whether a rule is there for what others leave, which may well be nothing."""
+    return rule.where is None and all(
+        each.where is not None or each.exclude is not None for each in earlier
+    )
+
+
+def _overlooked(
+    rules: Sequence[Rule], leaves: Mapping[str, Any], dense: Mapping[str, str], taken: int
+) -> list[str]:
+    """A sentence, if a spec for the whole model misses most of it for want of known names."""
+    whole = [rule for rule in rules if rule.where is None]
+    excluded = match([rule.exclude for rule in whole if rule.exclude is not None])
+    unknown = {p: why for p, why in dense.items() if why == _UNKNOWN and not excluded(p, leaves[p])}
+    size = sum(_size(leaves[path]) for path in unknown)
+    if not whole or size <= max(taken, _NOTABLE_SIZE):
+        return []
+    return [
+        f"The spec takes {taken:,} weights, but leaves {size:,} dense: {_reasons(unknown)}. Select "
+        "them with where= and layout=, or pass registry=js.trace_registry(fn, params, *args). "
+        "Exclude them to accept that."
+    ]
+
+
+def _size(leaf: Any) -> int:
+    return math.prod(leaf.shape)
 
 
 def _wanted(
@@ -142,11 +195,7 @@ def _target(path: str, shape: Shape, rule: Rule, info: LeafInfo) -> Target:
             "registry=js.trace_registry(fn, params, *args). Or give "
             "layout=js.Layout(inputs, outputs, stack), in a rule or the registry."
         )
-    try:
-        layout.resolve(len(shape))
-    except ValueError as error:
-        raise ValueError(f"The layout of {path!r} {shape} does not fit it: {error}") from None
-    return Target(path, shape, rule, layout, info.prune_fn)
+    return Target(path, shape, rule, fitting(layout, path, shape), info.prune_fn)
 
 
 def _why_unfit(target: Target) -> str:

@@ -114,7 +114,7 @@ class Registry:
 
     def describe(self, path: str, leaf: Any) -> LeafInfo:
         """What is known of a leaf on its own. `describe_tree` also sees its neighbours."""
-        return self._amend(conventions.by_name(path, leaf, {}), path, leaf)
+        return self._amend(conventions.by_names({path: leaf})[path], path, leaf)
 
     def describe_tree(self, params: PyTree) -> dict[str, LeafInfo]:
         """What is known of each leaf of a tree, by path."""

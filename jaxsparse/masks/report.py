@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxsparse.masks.applying import validate_masks, zero_pruned
 from jaxsparse.masks.conventions import LeafInfo
 from jaxsparse.masks.packing import unpack
-from jaxsparse.masks.plan import Plan, make_plan, why_not_a_weight
+from jaxsparse.masks.plan import Plan, fitting, make_plan, why_not_a_weight
 from jaxsparse.masks.registry import Registry, registry_or_default
 from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.sparsity import is_numeric, nonzeros
@@ -166,7 +166,7 @@ def _row(
     shape, mask = tuple(leaf.shape), unpack((masks or {}).get(path))
     target = plan.targets.get(path) if plan else None
     given = target.rule.layout if target else None
-    layout = None if info.role == "other" else given or info.layout
+    layout = None if info.role == "other" else fitting(given or info.layout, path, shape)
     settled = given or (info.doubt is None and (info.declared or info.role != "unknown"))
     counted = leaf if mask is None else mask
     pruned = math.prod(shape) - nonzeros(counted) if _has_values(counted) else None
@@ -193,7 +193,7 @@ def _why_no_mask(leaf: Any, info: LeafInfo, has_masks: bool) -> str:
 
 def _faults(weight: Any, mask: Any, layout: Layout | None) -> str:
     """What is amiss with a masked leaf."""
-    if not _has_values(mask):
+    if not _has_values(mask) or mask.size == 0:
         return ""
     faults = []
     stack = layout.stack_axes(mask.ndim) if layout else ()

@@ -1,6 +1,7 @@
 """Rules: a pattern, the leaves it is for, and how they are scored."""
 
 import dataclasses
+import inspect
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
@@ -51,8 +52,11 @@ class Rule:
             # An empty list of exclusions is a natural way to have none.
             nothing = selector is None or (name == "exclude" and selector in ([], ()))
             object.__setattr__(self, name, None if nothing else match(selector))
-        if not callable(self.score):
-            raise TypeError(f"score={self.score!r} is no function. Give one, as js.scores.lamp is.")
+        if not _is_score(self.score):
+            raise TypeError(
+                f"score={self.score!r} cannot be called as score(weight, *, grad, key, layout). "
+                "Give one such as js.scores.lamp, or `lambda weight, **_: ...`."
+            )
         if not isinstance(self.layout, Layout | None):
             raise TypeError(f"layout={self.layout!r} is not one. Give js.Layout(inputs, outputs).")
         self._check_spread()
@@ -96,3 +100,13 @@ def as_rules(spec: Spec) -> tuple[Rule, ...]:
 
 def _is_pattern(value: Any) -> bool:
     return isinstance(value, Pattern) and not isinstance(value, type)
+
+
+def _is_score(value: Any) -> bool:
+    try:
+        inspect.signature(value).bind(None, grad=None, key=None, layout=None)
+    except TypeError:
+        return False
+    except ValueError:  # A compiled function may have no signature to read.
+        pass
+    return True

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.masks.applying import require_values
 from jaxsparse.masks.packing import PackedMask, unpack
 from jaxsparse.patterns.counting import column_axes, count_true, total_true
 from jaxsparse.patterns.keys import is_nonzero
@@ -22,8 +23,9 @@ def density(array_or_tree: PyTree) -> Any:
     >>> js.density(jnp.array([0.0, 1.0, 2.0, 3.0]))
     0.75
     """
-    leaves = flatten(array_or_tree, lambda node: isinstance(node, PackedMask)).values()
-    arrays = [leaf for leaf in leaves if is_numeric(leaf)]
+    leaves = flatten(array_or_tree, lambda node: isinstance(node, PackedMask))
+    require_values(leaves)
+    arrays = [leaf for leaf in leaves.values() if is_numeric(leaf)]
     size = sum(math.prod(np.shape(array)) for array in arrays)
     if size == 0:
         raise ValueError("There are no numbers here to count. Pass an array or a tree of arrays.")

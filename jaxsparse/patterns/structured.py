@@ -94,7 +94,8 @@ class Block(_Structured):
         tiling = Tiling(scores.shape, layout, self.shape)
         # Scaling up only the edge's sums leaves those of whole tiles unrounded.
         scale = (math.prod(self.shape) / tiling.sizes).astype(scores.dtype)
-        return tiling.to_flat_order(tiling.split(scores, 0).sum((-2, -1)) * scale)
+        sums = tiling.split(scores, 0).sum((-2, -1))
+        return tiling.to_flat_order(sums * jnp.broadcast_to(scale, sums.shape))
 
     def _any(self, flags: jax.Array, layout: Layout) -> jax.Array:
         tiling = Tiling(flags.shape, layout, self.shape)

@@ -28,7 +28,8 @@ def paths(tree: PyTree) -> list[str]:
 def flatten(tree: PyTree, is_leaf: IsLeaf = None) -> dict[str, Any]:
     """The leaves by path, out of their boxes."""
     names, leaves, _ = flatten_with_paths(tree, is_leaf)
-    return {names[index]: leaves[index] for index in _first_places(tree, is_leaf, len(names))}
+    aliases = _aliases(tree)
+    return {name: leaf for name, leaf in zip(names, leaves, strict=True) if name not in aliases}
 
 
 def flatten_with_paths(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[str], list[Any], Any]:
@@ -115,21 +116,17 @@ def _leaf_paths(tree: PyTree, is_leaf: IsLeaf, prefix: tuple[str, ...]) -> list[
     return names
 
 
-def _first_places(tree: PyTree, is_leaf: IsLeaf, size: int) -> Iterable[int]:
-    """The indices of the leaves, without the later places of a module's shared variables."""
-    if not _has_modules(tree):
-        return range(size)
-    places: list[int] = []
-    start = 0
-    for part in jax.tree.leaves(tree, lambda n: _is_module(n) or bool(is_leaf and is_leaf(n))):
-        seen = set()
-        for _, node in _nodes(part, is_leaf):
-            stop = start + len(jax.tree.leaves(node, is_leaf))
-            if not (isinstance(node, nnx.Variable) and id(node) in seen):
-                places += range(start, stop)
-            seen.add(id(node))
-            start = stop
-    return places
+def _aliases(tree: PyTree) -> set[str]:
+    """The paths of each module's shared variables, but for the one that `nnx.state` gives."""
+    aliases: set[str] = set()
+    for keys, part in jax.tree.leaves_with_path(tree, _is_module):
+        if not _is_module(part):
+            continue
+        variables = [id(node) for _, node in _nodes(part, None) if isinstance(node, nnx.Variable)]
+        if len(set(variables)) < len(variables):
+            own = set(_leaf_paths(nnx.state(part), None, _segments(keys)))
+            aliases |= set(_leaf_paths(part, None, _segments(keys))) - own
+    return aliases
 
 
 def _map_around_modules(fn: Callable[[str, Any], Any], tree: PyTree, is_leaf: IsLeaf) -> PyTree:

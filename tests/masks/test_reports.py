@@ -95,3 +95,14 @@ def test_the_summary_is_an_escaped_table_in_a_notebook():
     assert page.count("<tr>") == 2
     assert "&lt;b&gt;/kernel" in page
     assert ">50.0%<" in page
+
+
+@pytest.mark.parametrize("report", [js.density, lambda params: js.check(params, NM)])
+def test_shapes_have_no_zeros_to_count(report):
+    with pytest.raises(TypeError, match=r"'kernel' is a ShapeDtypeStruct.*js.summary"):
+        report({"kernel": jax.ShapeDtypeStruct((8, 4), "float32")})
+
+
+def test_the_summary_names_the_leaf_that_a_layout_does_not_fit():
+    with pytest.raises(ValueError, match="layout of 'mixer/a'"):
+        js.summary(model(), registry=js.Registry().add("mixer", js.Layout(2)))

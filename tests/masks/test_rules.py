@@ -33,6 +33,17 @@ def test_the_first_rule_has_a_leaf_and_an_excluded_one_falls_through():
 def test_a_rule_that_earlier_ones_leave_nothing_is_reported():
     with pytest.warns(js.PruningWarning, match="where='Dense_1'.*no effect"):
         js.make_masks(model(), [HALF, js.Rule(NM, where="Dense_1")])
+    with pytest.warns(js.PruningWarning, match="NM.*no effect.*prior="):
+        js.make_masks(model(), [HALF, NM])
+    assert len(js.make_masks(model(), [js.Rule(NM, where="kernel"), HALF])) == 2
+
+
+def test_a_model_whose_weights_mostly_have_unknown_names_is_reported():
+    params = weights({"router/kernel": (8, 4), "experts/up_proj": (8, 128, 128)})
+    with pytest.warns(js.PruningWarning, match="32 weights.*131,072 dense: 'experts/up_proj'"):
+        js.make_masks(params, NM)
+    for rule in (js.Rule(NM, exclude="experts"), js.Rule(NM, where="router")):
+        assert list(js.make_masks(params, rule)) == ["router/kernel"]
 
 
 def test_n_of_m_runs_along_a_convolutions_inputs():
@@ -175,6 +186,7 @@ def masks_of(*rule, spec=None, params=None, options=None, **rule_options):
 
 
 ONES = np.ones((8, 4), np.float32)
+NANS = ONES * np.nan
 
 
 @pytest.mark.parametrize(
@@ -194,6 +206,18 @@ ONES = np.ones((8, 4), np.float32)
         (lambda: js.Rule(HALF, spread="ERK"), "'uniform', 'global' or 'erk'"),
         (lambda: js.Rule(js.Unstructured(0.5, True), spread="global"), "Choose one"),
         (lambda: js.Rule(HALF, score="lamp"), "js.scores.lamp"),
+        (lambda: js.Rule(HALF, score=jnp.abs), r"score\(weight, \*, grad, key, layout\)"),
+        (lambda: js.prune(NM, model()), "params are a NM.*weights first"),
+        (masks_of(NM, params={"kernel": ONES.astype(np.int8)}), "int8, not floating"),
+        (masks_of(NM, options={"key": 0}), "key=0.*jax.random.key"),
+        (
+            masks_of(NM, score=js.scores.taylor, options={"grads": {"Dense_1/kernel": NANS}}),
+            "gradient of 'Dense_1/kernel' holds 32 NaN",
+        ),
+        (
+            masks_of(NM, options={"grads": {"params": model()}}),
+            r"rebase\(js.state_dict\(grads\), strip='params'\)",
+        ),
         (masks_of(NM, score=js.scores.random), "random needs a random key"),
         (masks_of(NM, score=js.scores.taylor), "taylor needs gradients"),
         (masks_of(NM, score=js.scores.taylor, options={"grads": {"mixer/a": ONES}}), "'Dense_0/"),
@@ -201,7 +225,7 @@ ONES = np.ones((8, 4), np.float32)
         (masks_of(NM, options={"scores": {"mixer/a": ONES}}), "'mixer/a'.*does not prune"),
         (masks_of(NM, options={"scores": {"Dense_0/kernel": ONES.T}}), r"shape \(4, 8\)"),
         (masks_of(NM, options={"prior": {"kernel": ONES > 0}}), "prior mask 'kernel' has no leaf"),
-        (masks_of(NM, params={"a/kernel": ONES * np.nan}), "'a/kernel' holds 32 NaN.*checkpoint"),
+        (masks_of(NM, params={"a/kernel": NANS}), "'a/kernel' holds 32 NaN.*checkpoint"),
         (masks_of(NM, params={"kernel": jax.ShapeDtypeStruct((4, 4), "f4")}), "eval_shape"),
     ],
 )

@@ -70,6 +70,14 @@ def test_no_pattern_sorts(pattern):
     assert "top_k" not in program
 
 
+@pytest.mark.parametrize("pattern", PATTERNS, ids=repr)
+def test_no_pattern_relies_on_promotion(pattern):
+    scores = jax.ShapeDtypeStruct((2, 8, 8), jnp.bfloat16)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        mask = jax.eval_shape(lambda scores: pattern.mask(scores, js.Layout(stack=0)), scores)
+    assert (mask.shape, mask.dtype) == (scores.shape, bool)
+
+
 def test_patterns_are_values():
     assert len({js.NM(2, 4), js.NM(np.int64(2), 4), js.TransposableNM(2, 4)}) == 2
     assert js.Block(0.5, [2, 2]) == js.Block(np.float32(0.5), (2, 2))

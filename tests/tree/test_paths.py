@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 
 import flax.linen as nn
@@ -64,6 +65,15 @@ def test_shared_variables_have_one_path_and_stay_shared(prefix):
     assert pruned.first is pruned.second
     assert js.density(pruned.second.kernel) == 0.5
     assert js.density(model) == 1
+
+
+def test_a_shared_variable_has_the_path_that_nnx_gives_it_in_any_container():
+    model = nnx.Module()
+    shared = nnx.Param(ONE)
+    model.tables = nnx.data(collections.OrderedDict(z=shared, a=shared))
+    (path,) = js.paths(nnx.state(model))
+    assert js.paths(model) == [path]
+    assert replace_leaves(model, {path: 2 * ONE}).tables["z"][0, 0] == 2
 
 
 def test_replacing_an_unknown_path():
