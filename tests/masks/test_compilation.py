@@ -30,7 +30,7 @@ def test_eager_calls_compile_for_each_shape_and_not_each_leaf(spec, caplog):
             js.prune(jax.device_put(params), spec)
         return sum(message.startswith("Compiling") for message in caplog.messages)
 
-    assert 0 < compilations(layers(2, (12, 13)))
+    assert compilations(layers(2, (12, 13))) > 0
     assert compilations(layers(7, (12, 13))) == (spec is GLOBAL)
 
 

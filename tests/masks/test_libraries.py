@@ -88,7 +88,7 @@ def test_a_scanned_block_has_only_its_kernels_pruned_slice_by_slice(layer):
     ],
 )
 def test_stacks_that_names_cannot_settle_are_refused(layer, axis):
-    with pytest.raises(ValueError, match="kernel.*trace_registry.*layout="):
+    with pytest.raises(ValueError, match=r"kernel.*trace_registry.*layout="):
         js.make_masks(scanned(layer, axis), js.NM(2, 4))
 
 

@@ -57,12 +57,14 @@ def test_the_summary_gives_every_reason():
     assert str(js.summary(*js.prune(params, spec), spec=spec)).splitlines() == [
         "path               shape    layout                  sparsity  note",
         "-" * (62 + len(doubt)),
-        "Conv_0/kernel      2×2×3×4  window×window×in×out        0.0%  only 3 inputs, fewer than m=4",
+        "Conv_0/kernel      2×2×3×4  window×window×in×out        0.0%  "
+        + "only 3 inputs, fewer than m=4",
         "Dense_0/kernel     8×4      in×out                     50.0%",
         "Dense_1/kernel     8×4      in×out                      0.0%  excluded by the rule",
         "Embed_0/embedding  8×4      in×out                      0.0%  embedding: only on request",
         "LayerNorm_0/scale  8×4                                  0.0%  not a weight",
-        "mixer/a            8×4      in×out (assumed)            0.0%  unknown name: only on request",
+        "mixer/a            8×4      in×out (assumed)            0.0%  "
+        + "unknown name: only on request",
         "moe/kernel         2×4×4    stack×in×out (assumed)     25.0%  " + doubt,
         "-" * (62 + len(doubt)),
         "Masked: 64 values in 2 arrays, 37.5% sparse",

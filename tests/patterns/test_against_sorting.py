@@ -1,4 +1,4 @@
-"""Every pattern against a plain sort: ties, infinities, NaN, negative scores, odd shapes, stacks."""
+"""Every pattern against a sort: ties, infinities, NaN, negative scores, odd shapes, stacks."""
 
 import jax
 import jax.numpy as jnp

@@ -77,5 +77,5 @@ def test_a_shared_variable_has_the_path_that_nnx_gives_it_in_any_container():
 
 
 def test_replacing_an_unknown_path():
-    with pytest.raises(ValueError, match="no leaf 'kernal'.*'kernel'"):
+    with pytest.raises(ValueError, match=r"no leaf 'kernal'.*'kernel'"):
         replace_leaves({"kernel": ONE}, {"kernal": ONE})
