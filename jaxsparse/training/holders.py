@@ -79,7 +79,7 @@ def set_masks(opt_state: Any, masks: Masks) -> Any:
     check_replacement(masks, current, "set_masks was given")
 
     leaves = jax.tree.leaves(_replace(_unbox(opt_state), masks))
-    return jax.tree.structure(opt_state).unflatten(leaves)  # Back into their boxes.
+    return jax.tree.unflatten(jax.tree.structure(opt_state), leaves)  # Back into their boxes.
 
 
 def holders_in(tree: Any) -> Iterator[MaskHolder]:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxsparse.masks.applying import Masks
 from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.registry import Registry
+from jaxsparse.patterns.placement import is_traced
 from jaxsparse.training.placement import choose
 from jaxsparse.training.stored import Stored, check_replacement, store_like
 
@@ -113,10 +114,15 @@ class Method:
         Only a method whose optimizer must see something else, as STE's must, overrides this.
         """
         now = dataclasses.replace(now, memory=self.remember(now))
-        stored, due = now.stored, self.due(now.step)
-        if due is not False:
-            stored = jax.lax.cond(due, lambda: now.store(self.refresh(now)), lambda: now.stored)
+        stored = if_due(self.due(now.step), lambda: now.store(self.refresh(now)), now.stored)
         return Outcome(train_subnetwork(now, optimize, stored), stored, now.memory)
+
+
+def if_due(due: ArrayLike, refresh: Callable[[], Any], otherwise: Any) -> Any:
+    """`lax.cond`, except that a known answer is taken at once: eager steps must not recompile."""
+    if is_traced(due):
+        return jax.lax.cond(due, refresh, lambda: otherwise)
+    return refresh() if due else otherwise
 
 
 def train_subnetwork(now: Snapshot, optimize: Optimize, stored: Mapping[str, Stored]) -> Arrays:

@@ -48,7 +48,7 @@ def _as_masks(source: Any) -> Masks:
     if isinstance(source, Mapping) and all(
         getattr(value, "dtype", None) == np.bool_ for value in source.values()
     ):
-        return source
+        return dict(source)
     return get_masks(source)
 
 

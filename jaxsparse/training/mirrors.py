@@ -44,7 +44,7 @@ def find_mirrors(
 def _places(params: Any) -> dict[KeyPath, str]:
     """The path of each leaf, by the keys that JAX reaches it with."""
     numbered, treedef = jax.tree.flatten_with_path(params)
-    numbers = flatten(treedef.unflatten(range(len(numbered))))
+    numbers = flatten(jax.tree.unflatten(treedef, range(len(numbered))))
     return {numbered[number][0]: path for path, number in numbers.items()}
 
 

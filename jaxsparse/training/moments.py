@@ -35,6 +35,8 @@ def forget_pruned(
     Initial values, and not zeros, because Adagrad's accumulator and Rprop's step size start
     elsewhere. Statistics that weights share, such as Adafactor's rows and columns, stay.
     """
+    if not masks:
+        return state
     fresh_state = optimizer.init(params)
     fresh = dict(jax.tree.leaves_with_path(fresh_state))
     owners = _owners(optimizer, fresh_state, params, masks)
@@ -42,11 +44,11 @@ def forget_pruned(
     total = sum(np.size(weight) for weight in weights.values())
 
     def forget(keys: KeyPath, value: Any) -> Any:
-        if keys not in fresh or jnp.result_type(value) == jnp.bool_:
-            return value
+        if keys not in fresh or getattr(value, "dtype", None) == np.bool_:
+            return value  # Bools are the masks of a transformation inside.
         if keys in owners:
             mask = masks[owners[keys]]
-        elif masks and np.shape(value) == (total,):
+        elif np.shape(value) == (total,):
             mask = _ravel(masks, weights)  # The state of `optax.flatten`.
         else:
             return value

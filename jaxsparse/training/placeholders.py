@@ -12,5 +12,5 @@ STAND_IN = False
 def is_placeholder(params: Any) -> bool:
     """Whether `optax.tree_map_params` is asking where the state keeps its copies of the params."""
     builtin = params is None or isinstance(params, Mapping | tuple | list)
-    treedef = jax.tree.structure(params)
+    treedef: Any = jax.tree.structure(params)
     return not builtin and treedef.num_leaves == 0 and treedef.num_nodes == 1

@@ -19,7 +19,7 @@ from jaxsparse.patterns.layout import extent, other_axes
 from jaxsparse.patterns.placement import freely_sharded
 from jaxsparse.patterns.selection import Ranking, deal, keep_highest_each
 from jaxsparse.training.fixed import Fixed
-from jaxsparse.training.method import Arrays, Optimize, Outcome, Snapshot, train_subnetwork
+from jaxsparse.training.method import Arrays, Optimize, Outcome, Snapshot, if_due, train_subnetwork
 from jaxsparse.training.options import check_fraction, check_key, check_steps
 from jaxsparse.training.stored import Stored
 
@@ -80,7 +80,7 @@ class _Regrowth(Fixed):
             new = now.store(self.refresh(now))
             return new, jax.tree.map(jnp.bitwise_and, new, now.stored)
 
-        return jax.lax.cond(due, swap, lambda: (now.stored, now.stored))
+        return if_due(due, swap, (now.stored, now.stored))
 
     @staticmethod
     def _parts(weights: Arrays) -> list[list[str]]:
@@ -176,7 +176,7 @@ def _swap_counts(
     alike = collections.defaultdict(list)
     for path, mask in masks.items():
         alike[tuple(mask.shape[axis] for axis in stacks[path])].append(path)
-    counts = {}
+    counts: dict[str, jax.Array] = {}
     for paths in alike.values():
         kept, pruned = jnp.stack([_census(masks[p], stacks[p]) for p in paths], axis=1)
         swapped = jnp.minimum(share_of(digits, kept), pruned)

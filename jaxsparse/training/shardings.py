@@ -52,6 +52,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
 
 def _shardings_by_path(params: Any, shardings: Any) -> dict[str, NamedSharding]:
     leaves = flatten(params)
+    found: dict[str, Any]
     if shardings is None:
         found = {path: getattr(leaf, "sharding", None) for path, leaf in leaves.items()}
     elif isinstance(shardings, Sharding):
@@ -72,7 +73,7 @@ def _held(state: Any, leaves: Mapping[str, Any]) -> dict[KeyPath, str]:
     """The owners of what mask holders keep by path: masks, and a method's memory."""
     places, treedef = jax.tree.flatten_with_path(state)
     owners = {}
-    for holder in holders_in(treedef.unflatten(range(len(places)))):
+    for holder in holders_in(jax.tree.unflatten(treedef, range(len(places)))):
         masks = visible(holder.held_masks())
         # Leaves are numbered here, so that a part of the state tells where it is in the whole.
         numbers = dict(jax.tree.leaves_with_path(holder))

@@ -208,6 +208,44 @@ def test_a_packed_run_has_the_same_bits_one_trace_and_no_transfers(name):
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(state)) == 10 + 192 * (name == "STE")
 
 
+@pytest.mark.parametrize("name", ["Gradual", "RigL"])
+def test_eager_steps_equal_jitted_ones_and_do_not_compile_each_time(name, caplog):
+    tx = js.sparsify(optax.sgd(0.125), make_methods()[name])
+    params, grads = make_params(), make_params(seed=1)
+    state, jitted = tx.init(params), stepper(tx)
+    for step in range(6):
+        expected = jitted(params, state, grads)
+        with jax.log_compiles(step > 3):
+            updates, state = tx.update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+        assert_same_bits((params, state), expected)
+    assert "Compiling" not in caplog.text
+
+
+def test_rigl_over_several_shapes_and_stacks_is_rigl_on_each():
+    shapes = {"a": (8, 6), "b": (6, 8), "c": (8, 6), "d": (8, 6), "e": (8, 6), "Dense_0": (2, 8, 6)}
+    rng = np.random.default_rng(0)
+    params, grads = (
+        {name: {"kernel": np.float32(rng.normal(size=shape))} for name, shape in shapes.items()}
+        for _ in range(2)
+    )
+    masks = {f"{name}/kernel": rng.random(shape) < 0.4 for name, shape in shapes.items()}
+    new = js.get_masks(swap_once(masks, params, grads, drop=0.4)[1])
+    share = 0.4 * (1 + math.cos(math.pi / 1000)) / 2
+    for name, shape in shapes.items():
+        path = f"{name}/kernel"
+        arrays = params[name]["kernel"], grads[name]["kernel"], masks[path], new[path]
+        for w, g, old, got in zip(*(np.reshape(x, (-1, *shape[-2:])) for x in arrays), strict=True):
+            swapped = round(share * int(old.sum()))
+            stay = top(np.where(old, np.abs(w), -1), old.sum() - swapped)
+            np.testing.assert_array_equal(got, stay | top(np.where(old, -1, np.abs(g)), swapped))
+
+
+def test_rigl_refuses_per_example_gradients():
+    with pytest.raises(ValueError, match=r"'w'.*\(3, 2\).*per-example"):
+        swap_once({"w": np.array([True, False])}, {"w": np.ones(2)}, {"w": np.ones((3, 2))})
+
+
 class Movement(js.Method):
     def init_masks(self, params, registry):
         return make_masks()

@@ -1,0 +1,121 @@
+"""What sparse training costs beside dense training: a step, compiling it, and the state."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxsparse as js
+from benchmarks import harness
+
+NEVER = 10**4
+"""An interval between refreshes that no measurement here reaches."""
+
+
+def network(widths: Sequence[int]) -> Any:
+    rng = np.random.default_rng(0)
+    layers = [
+        {"kernel": rng.normal(0, size**-0.5, (size, outputs)), "bias": np.zeros(outputs)}
+        for size, outputs in itertools.pairwise(widths)
+    ]
+    return jax.tree.map(lambda array: jnp.asarray(array.astype(np.float32)), layers)
+
+
+def optimizers(params: Any) -> dict[str, optax.GradientTransformation]:
+    adamw, spec = optax.adamw(1e-4), js.Unstructured(0.5)
+    masks, schedule = js.make_masks(params, spec), {"end": 30 * NEVER, "every": NEVER}
+    return {
+        "dense": adamw,
+        "fixed masks": js.sparsify(adamw, masks),
+        "fixed masks, packed": js.sparsify(adamw, masks, packed=True),
+        "Gradual": js.sparsify(adamw, js.Gradual(spec, **schedule)),
+        "RigL": js.sparsify(adamw, js.RigL(masks, **schedule)),
+        "STE, 2:4": js.sparsify(adamw, js.STE(js.NM(2, 4))),
+    }
+
+
+def train_step(tx: optax.GradientTransformation) -> Any:
+    def loss(params: Any, x: jax.Array) -> jax.Array:
+        for layer in params:
+            x = jnp.tanh(x @ layer["kernel"] + layer["bias"])
+        return jnp.mean(x**2)
+
+    def step(params: Any, state: Any, x: jax.Array) -> tuple[Any, Any]:
+        updates, state = tx.update(jax.grad(loss)(params, x), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return jax.jit(step, donate_argnums=(0, 1))
+
+
+def running(tx: optax.GradientTransformation, params: Any) -> Callable[[], object]:
+    """A function that takes one more step each time."""
+    step, carry = train_step(tx), [jax.tree.map(jnp.copy, params), tx.init(params)]
+    x = jax.random.normal(jax.random.key(0), (256, 1024))
+
+    def advance() -> object:
+        carry[:] = step(*carry, x)
+        return carry
+
+    return advance
+
+
+def step_rows() -> list[harness.Row]:
+    params = network([1024] * 9)
+    contenders = optimizers(params)
+    times = harness.race(*(running(tx, params) for tx in contenders.values()), rounds=31)
+    (_, dense), *sparse = zip(contenders, times, strict=True)
+    targets = dict.fromkeys(("fixed masks", "Gradual", "RigL"), 1.05)
+    return [
+        harness.Row(f"Step, {name}", time, "dense AdamW", dense, target=targets.get(name))
+        for name, time in sparse
+    ]
+
+
+def compile_rows() -> list[harness.Row]:
+    params = network([512, 512, 1024, 256] * 25 + [512])
+    x = jax.ShapeDtypeStruct((256, 512), jnp.float32)
+
+    def seconds(tx: optax.GradientTransformation) -> float:
+        state = jax.eval_shape(tx.init, params)
+        jax.clear_caches()
+        return harness.once(lambda: train_step(tx).lower(params, state, x).compile()) / 1e3
+
+    times = {name: seconds(tx) for name, tx in optimizers(params).items() if "packed" not in name}
+    dense = times.pop("dense")
+    return [
+        harness.Row(f"Compiling, {name}", time, "dense AdamW", dense, "s", target=4)
+        for name, time in times.items()
+    ]
+
+
+def memory_rows() -> list[harness.Row]:
+    params = network([1024] * 9)
+
+    def mebibytes(tx: optax.GradientTransformation) -> float:
+        leaves = jax.tree.leaves(jax.eval_shape(tx.init, params))
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) / 2**20
+
+    sizes = {name: mebibytes(tx) for name, tx in optimizers(params).items()}
+    dense = sizes.pop("dense")
+    return [
+        harness.Row(f"State, {name}", x, "dense AdamW", dense, "MiB") for name, x in sizes.items()
+    ]
+
+
+def main() -> None:
+    harness.record(
+        "training",
+        "Sparse training",
+        "A whole jitted and donated training step between refreshes, and the optimizer's state: "
+        "8 layers of 1024×1024, batch 256, AdamW, median of 31 steps taken in turns. Compiling, "
+        "tracing included: the same step with 100 kernels of 4 shapes.",
+        [*step_rows(), *compile_rows(), *memory_rows()],
+    )
+
+
+if __name__ == "__main__":
+    main()
