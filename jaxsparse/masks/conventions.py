@@ -42,13 +42,17 @@ class LeafInfo:
 
 
 class _Named(NamedTuple):
-    """A leaf's name and shape, the shape of its bias or `()`, and whether its block is stacked."""
+    """A leaf's name and shape, the shape of its bias or `()`, and its block's stack axis."""
 
     parents: list[str]
     name: str
     shape: Shape
     bias: Shape = ()
-    stacked: bool = False
+    stack_axis: int | None = None
+
+    @property
+    def stacked(self) -> bool:
+        return self.stack_axis is not None
 
     @property
     def layer(self) -> str:
@@ -120,13 +124,13 @@ def by_convention(tree: PyTree) -> dict[str, LeafInfo]:
 def by_names(leaves: Mapping[str, Any]) -> dict[str, LeafInfo]:
     """What the paths and shapes of some leaves say of each."""
     named = {path: _named(path, leaves) for path, leaf in leaves.items() if _is_floating(leaf)}
-    stacked = _in_stacked_blocks(named)
+    stack_axes = _stack_axes(named)
     infos = dict.fromkeys(leaves, LeafInfo("other"))
     for path, leaf in named.items():
         if leaf.name == "b" and path.removesuffix("b") + "a" in leaves and len(leaf.shape) > 1:
             infos[path] = LeafInfo("unknown")  # The second factor of a LoRA, and no bias.
         elif _may_be_weight(leaf):
-            infos[path] = _by_name(leaf._replace(stacked=path in stacked))
+            infos[path] = _by_name(leaf._replace(stack_axis=stack_axes.get(path)))
     return infos
 
 
@@ -163,20 +167,27 @@ def _may_be_weight(leaf: _Named) -> bool:
     return len(leaf.shape) > 3 or not _is_norm(leaf.layer)
 
 
-def _in_stacked_blocks(named: Mapping[str, _Named]) -> set[str]:
-    """The paths under any node that looks like the work of `scan` or `vmap`."""
+def _stack_axes(named: Mapping[str, _Named]) -> dict[str, int]:
+    """The stack axis of each leaf under a node that looks like the work of `scan` or `vmap`."""
     blocks = collections.defaultdict(list)
     for path, leaf in named.items():
         for depth in range(len(leaf.parents) + 1):
             blocks[tuple(leaf.parents[:depth])].append(path)
-    stacked = (paths for paths in blocks.values() if _is_stack([named[path] for path in paths]))
-    return {path for paths in stacked for path in paths}
+    axes: dict[str, int] = {}
+    # Outer nodes come last and win: the more leaves share an axis, the less likely by chance.
+    for _, paths in sorted(blocks.items(), key=lambda item: -len(item[0])):
+        block = [named[path] for path in paths]
+        if found := [axis for axis in (0, 1) if _is_stack(block, axis)]:
+            axes |= dict.fromkeys(paths, found[0])
+    return axes
 
 
-def _is_stack(block: list[_Named]) -> bool:
-    """Whether all leaves share their first axis, and one of them would not have it otherwise."""
-    first = block[0].shape[:1]
-    if first in ((), (1,)) or any(leaf.shape[:1] != first for leaf in block):
+def _is_stack(block: list[_Named], axis: int) -> bool:
+    """Whether all leaves share an axis, and one of them would not have it otherwise."""
+    sizes = {leaf.shape[axis : axis + 1] for leaf in block}
+    if len(sizes) > 1 or sizes & {(), (1,)}:
+        return False
+    if any(len(leaf.shape) == 2 and _by_name(leaf).role == "embedding" for leaf in block):
         return False
     # Attention's biases are (heads, dim), and a convolution's may be (channels, 1).
     vectors = [leaf for leaf in block if not _may_be_weight(leaf) and leaf.layer not in _INTO_HEADS]
@@ -184,7 +195,7 @@ def _is_stack(block: list[_Named]) -> bool:
         return True
     # In true attention, the query starts with the inputs and the last projection with the heads.
     layers = {leaf.layer for leaf in block if leaf.name in _FLAX_WEIGHTS and len(leaf.shape) == 3}
-    return len(layers) > 1 and bool(layers & _ATTENTION) and bool(layers - _INTO_HEADS)
+    return axis == 0 and len(layers) > 1 and bool(layers & _ATTENTION and layers - _INTO_HEADS)
 
 
 def _by_name(leaf: _Named) -> LeafInfo:
@@ -199,6 +210,8 @@ def _flax(leaf: _Named) -> LeafInfo:
     layer, shape, bias, rank = leaf.layer, leaf.shape, leaf.bias, len(leaf.shape)
     if rank == 2:
         return LeafInfo("weight", doubt=_transposed_bias(bias, *shape))
+    if leaf.stack_axis == 1 and not bias:
+        return LeafInfo("weight", Layout(0, -1, stack=1), "its block seems to be stacked on axis 1")
     if _is_general(layer):
         return in_doubt(f"{layer} can contract any of its axes", rank)
     if layer in _ATTENTION and (rank == 3 or bias != shape[-1:]):

@@ -69,6 +69,9 @@ FLAX = [
     ("stack ?", {"h/attn/query/kernel": (3, 8, 8), "h/norm/scale": (3, 8)}),
     ("stack ?", {"layers/q_proj/kernel": (3, 64, 4, 16)}),
     ("stack ?", {"layers/q_proj/kernel": (3, 8, 2, 4), "layers/norm/scale": (3, 8)}),
+    ("stack ?", {"Dense_0/kernel": (8, 3, 16), "Dense_1/kernel": (16, 3, 8), "n/scale": (8, 3)}),
+    ("stack ?", {"Conv_0/kernel": (3, 5, 3, 8, 8), "BatchNorm_0/scale": (8, 5)}),
+    ("stack in out", {"h/Dense_0/kernel": (3, 8, 8), "h/n/scale": (3, 8), "e/embedding": (32, 8)}),
     ("stack ?", {"experts/kernel": (4, 4, 8, 16)}),
 ]
 HAIKU_AND_DICTS = [
