@@ -179,7 +179,8 @@ def _row(
     else:
         note = _why_no_mask(leaf, info, masks is not None)
     blank = mask is None and layout is not None and pruned == math.prod(shape)
-    note = "; ".join(filter(None, [blank and "all zeros", note, not given and info.doubt]))
+    notes = ["all zeros" if blank else None, note, None if given else info.doubt]
+    note = "; ".join(filter(None, notes))
     return SummaryRow(
         path, shape, layout, bool(layout and not settled), pruned, mask is not None, note
     )
