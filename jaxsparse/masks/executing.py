@@ -15,7 +15,7 @@ from jaxsparse.masks.scoring import Scorer
 from jaxsparse.masks.shares import share_of, to_digits
 from jaxsparse.patterns.counting import Count, count_true
 from jaxsparse.patterns.layout import Layout, other_axes
-from jaxsparse.patterns.n_m import NM
+from jaxsparse.patterns.n_m import NM, highest_in_groups
 from jaxsparse.patterns.placement import freely_sharded, is_traced, place_like
 from jaxsparse.patterns.ranked import RankedPattern
 from jaxsparse.patterns.selection import Ranking, keep_highest_each, share_globally
@@ -53,13 +53,16 @@ def execute(
     others = [target for path, target in plan.targets.items() if path not in masks]
     new_weights = {}
     for target in others:
-        path, scores = target.path, scorer(target)
-        if target.prune_fn is None:
-            mask = target.pattern.mask(scores, target.layout, prior=prior.get(path))
-            masks[path] = _checked_mask(mask, target, f"{target.pattern}.mask")
-        else:
-            context = PruneContext(path, target.layout, scores, prior.get(path))
+        path, earlier = target.path, prior.get(target.path)
+        if target.prune_fn is not None:
+            context = PruneContext(path, target.layout, scorer(target), earlier)
             new_weights[path], masks[path] = _call_prune_fn(target, scorer.weights[path], context)
+        elif type(target.pattern) is NM:
+            entries = Ranking(scorer.deferred(target), prior=earlier)
+            masks[path] = highest_in_groups(entries, target.pattern, target.layout)
+        else:
+            mask = target.pattern.mask(scorer(target), target.layout, prior=earlier)
+            masks[path] = _checked_mask(mask, target, f"{target.pattern}.mask")
         masks[path] = place_like(masks[path], scorer.weights[path])
     if ramp is not None:
         masks |= _partway(others, masks, scorer, prior, ramp)

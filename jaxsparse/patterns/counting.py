@@ -59,15 +59,16 @@ def reduce_together(reductions: Sequence[Reduction], axes: Sequence[int]) -> lis
     if on_mesh([array for array, _, _ in reductions]):
         # Only a reduction with one operand becomes an all-reduce; others gather partial results.
         return [lax.reduce(array, start, op, axes) for array, op, start in reductions]
-    # On a CPU, a lone operand is written out before it is reduced, which is five times slower.
-    arrays, ops, starts = zip(
-        *(reductions if len(reductions) > 1 else [*reductions] * 2), strict=True
-    )
+    if len(reductions) == 1:
+        # On a CPU, a lone operand is written out before it is reduced, which is ten times slower.
+        # Both copies must be used, or the compiler drops one.
+        return [lax.max(*reduce_together([*reductions] * 2, axes))]
+    arrays, ops, starts = zip(*reductions, strict=True)
 
     def combine(left: Any, right: Any) -> tuple[Any, ...]:
         return tuple(op(a, b) for op, a, b in zip(ops, left, right, strict=True))
 
-    return list(lax.reduce(arrays, starts, combine, tuple(axes)))[: len(reductions)]
+    return list(lax.reduce(arrays, starts, combine, tuple(axes)))
 
 
 def count_true(flags: jax.Array, axes: Sequence[int] | None = None) -> jax.Array:

@@ -1,6 +1,7 @@
 """N:M sparsity: n weights kept in every m consecutive inputs."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -9,11 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsparse.patterns.base import as_array, checked_scores, checked_size, verdict
-from jaxsparse.patterns.counting import count_true
+from jaxsparse.patterns.counting import column_axes, count_true
 from jaxsparse.patterns.keys import is_nonzero, key_space, order_keys
 from jaxsparse.patterns.layout import Layout, Shape, extent, other_axes
 from jaxsparse.patterns.placement import freely_sharded
-from jaxsparse.patterns.selection import keep_highest
+from jaxsparse.patterns.selection import Ranking, keep_highest
 
 _LONGEST_UNROLLED = 8
 _LONGEST_COMPARED = 64
@@ -55,7 +56,8 @@ class NM(NOfM):
 
     def mask(self, scores: Any, layout: Layout = Layout(), *, prior: Any = None) -> jax.Array:
         """True at the n highest scores of each group, among those that the prior keeps."""
-        return _mask(*checked_scores(scores, prior), self, layout)
+        scores, prior = checked_scores(scores, prior)
+        return highest_in_groups(Ranking(scores, prior=prior), self, layout)
 
     def check(self, array: Any, layout: Layout = Layout()) -> Any:
         """Whether no group has more than n non-zeros."""
@@ -78,8 +80,9 @@ def rank_in_groups(keys: jax.Array, axis: int) -> jax.Array:
     place = lax.broadcasted_iota(keys.dtype, keys.shape, axis)
 
     def add_rival(index: Any, rank: jax.Array) -> jax.Array:
+        # An earlier member wins a tie. No key is its dtype's largest, so this cannot overflow.
         rival = lax.dynamic_index_in_dim(keys, index, axis)
-        return rank + jnp.where(index < place, rival >= keys, rival > keys).astype(rank.dtype)
+        return rank + (rival + (index < place).astype(keys.dtype) > keys).astype(rank.dtype)
 
     rank = jnp.zeros(keys.shape, jnp.int32)
     if keys.shape[axis] > _LONGEST_UNROLLED:
@@ -120,11 +123,14 @@ class _Groups:
         return jnp.moveaxis(moved, self._together, self._inputs)
 
 
-@jax.jit(static_argnums=(2, 3))
-def _mask(scores: jax.Array, prior: jax.Array | None, pattern: NM, layout: Layout) -> jax.Array:
-    groups = _Groups(scores.shape, layout, pattern.m)
+@jax.jit(static_argnums=(1, 2))
+def highest_in_groups(entries: Ranking, pattern: NM, layout: Layout) -> jax.Array:
+    """`NM.mask`, for scores that may be computed on the way and so never stored."""
+    like = jax.tree.leaves(entries.scores)[0]
+    groups = _Groups(like.shape, layout, pattern.m)
 
-    def kept(scores: jax.Array, prior: jax.Array | None) -> jax.Array:
+    def kept(entries: Ranking) -> jax.Array:
+        scores, prior = entries.values(), entries.prior
         keys = groups.split(order_keys(scores, prior), key_space(scores.dtype).pruned)
         if pattern.m <= _LONGEST_COMPARED:
             top = rank_in_groups(keys, groups.axis) < pattern.n
@@ -132,7 +138,7 @@ def _mask(scores: jax.Array, prior: jax.Array | None, pattern: NM, layout: Layou
             top = keep_highest(keys, pattern.n, stack=other_axes(keys.ndim, [groups.axis]))
         return groups.join(top) if prior is None else groups.join(top) & prior
 
-    return freely_sharded(kept, scores, prior, like=scores)
+    return freely_sharded(kept, entries, like=like)
 
 
 @jax.jit(static_argnums=(1, 2))
@@ -140,8 +146,12 @@ def _check(array: jax.Array, pattern: NM, layout: Layout) -> jax.Array:
     groups = _Groups(array.shape, layout, pattern.m)
 
     def holds(array: jax.Array) -> jax.Array:
-        return jnp.all(
-            count_true(groups.split(is_nonzero(array), False), [groups.axis]) <= pattern.n
-        )
+        live = groups.split(is_nonzero(array), False)
+        if pattern.m <= _LONGEST_UNROLLED:  # Much faster than reducing so short an axis.
+            members = (lax.index_in_dim(live, i, groups.axis, False) for i in range(pattern.m))
+            counts = functools.reduce(jnp.add, (member.astype(jnp.int32) for member in members))
+        else:
+            counts = count_true(live, [groups.axis])
+        return ~count_true(counts > pattern.n, column_axes(counts.shape)).any()
 
     return freely_sharded(holds, array)

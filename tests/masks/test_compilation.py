@@ -42,6 +42,13 @@ def test_a_global_ranking_needs_less_scratch_than_its_largest_leaf():
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 2 * 512 * 1024 * 4
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It is about XLA's CPU fusions.")
+@pytest.mark.parametrize("fn", [js.density, js.NM(2, 4).mask, js.NM(2, 4).check, HALF.check])
+def test_counting_and_n_of_m_make_no_copy_of_the_weight(fn):
+    weight = jax.ShapeDtypeStruct((512, 1024), "float32")
+    assert jax.jit(fn).lower(weight).compile().memory_analysis().temp_size_in_bytes < weight.size
+
+
 def test_masks_are_the_same_under_jit_and_vmap():
     batch = layers(2, (3, 8, 4))
     masks = jax.jit(jax.vmap(lambda params: js.make_masks(params, GLOBAL)))(batch)
