@@ -1,7 +1,7 @@
-"""Masks to and from the bits of a file: row-major, lowest bit first, padded only at the end."""
+"""Masks to and from the bits of a file: lowest bit first, padded only at the end."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxsparse.masks.packing import PackedMask
 from jaxsparse.storage import streams
 from jaxsparse.storage.errors import corrupted, parse_shape
 from jaxsparse.storage.manifest import Manifest
-from jaxsparse.storage.streams import BOOL, BYTE, Outgoing, Stored, extent, in_memory, spans
+from jaxsparse.storage.streams import BOOL, BYTE, Outgoing, Stored, extent, in_memory, within
 from jaxsparse.tree.placement import Region
 
 
@@ -21,15 +21,21 @@ def byte_count(bits: int) -> int:
 
 
 def to_bits(mask: Stored) -> Outgoing:
-    """A mask as it is written."""
-    chunks = (np.packbits(slab, bitorder="little") for slab in mask.slabs())
-    return Outgoing((byte_count(mask.size),), BYTE, chunks)
+    """A mask as it is written in row-major order."""
+    return Outgoing((byte_count(mask.size),), BYTE, pack_pieces(mask.slabs()))
 
 
-def stored_bits(manifest: Manifest, name: str) -> tuple[tuple[int, ...], Stored]:
+def pack_pieces(pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The bits of entries that come in flat pieces of any length."""
+    return (np.packbits(piece, bitorder="little") for piece in streams.in_multiples(pieces, 8))
+
+
+def stored_bits(
+    manifest: Manifest, name: str, block: int | None = None
+) -> tuple[tuple[int, ...], Stored]:
     """The shape and the packed bits of a tensor's mask."""
     shape = parse_shape(manifest.path, name, manifest.tensors[name].get("shape"))
-    bits = manifest.payload(name, "mask")
+    bits = manifest.payload(name, "mask", block)
     if (bits.shape, bits.dtype) != ((byte_count(math.prod(shape)),), BYTE):
         raise corrupted(manifest.path, f"the mask of {name!r} does not have the bits for {shape}")
     return shape, bits
@@ -58,6 +64,8 @@ def from_numbers(array: Stored, refuse: Callable[[str], Exception]) -> Stored:
         values = array.read(start, stop)
         if values.dtype == BOOL:
             values = values.view(BYTE)  # A file's bool can be any byte.
+        if values.dtype == BYTE and values.max(initial=0) <= 1:
+            return values.view(BOOL)
         with np.errstate(invalid="ignore"):
             ones = values == 1
             others = ~ones & (values != 0)
@@ -117,19 +125,21 @@ def packed_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
 def read_packed(mask: Stored, axis: int, regions: Sequence[Region]) -> list[np.ndarray]:
     """Regions of the mask's bits as packed along `axis`, with only a slab unpacked at a time."""
     parts = [streams.aligned_empty(extent(region), BYTE) for region in regions]
-    row = math.prod(mask.shape[1:]) * (8 if axis == 0 else 1)
-    step = max(1, streams.SLAB // max(1, row))
+    for part in parts:
+        part.fill(0)
 
-    def unpacked(region: Region) -> Region:
-        along = range(8 * region[axis].start, min(8 * region[axis].stop, mask.shape[axis]))
-        return (*region[:axis], along, *region[axis + 1 :])
+    def with_span(region: Region, start: int, stop: int) -> Region:
+        return (*region[:axis], range(start, stop), *region[axis + 1 :])
 
-    # Regions that share their rows are filled together, so that the rows are read once.
-    for rows in dict.fromkeys(region[0] for region in regions):
-        together = [i for i, region in enumerate(regions) if region[0] == rows]
-        for start, stop in spans(rows.start, rows.stop, step):
-            wanted = [unpacked((range(start, stop), *regions[i][1:])) for i in together]
-            for i, entries in zip(together, mask.read_regions(wanted), strict=True):
-                packed = np.packbits(entries, axis, bitorder="little")
-                parts[i][start - rows.start : stop - rows.start] = packed
+    length = mask.shape[axis]
+    wanted = [with_span(r, 8 * r[axis].start, min(8 * r[axis].stop, length)) for r in regions]
+    for number, overlap, entries in mask.pieces(wanted):
+        # A piece may start inside a byte, which it then shares with the piece before it.
+        start = overlap[axis].start
+        for run in np.split(entries, [-start % 8], axis):
+            if run.size:
+                packed = np.packbits(run, axis, bitorder="little")
+                place = with_span(overlap, start // 8, start // 8 + packed.shape[axis])
+                parts[number][within(place, regions[number])] |= packed << start % 8
+                start += run.shape[axis]
     return parts

@@ -16,7 +16,7 @@ import numpy as np
 from jaxsparse.storage.containers import Container, write_container
 from jaxsparse.storage.containers.common import RESERVED
 from jaxsparse.storage.errors import FileFormatError, PathLike, corrupted, is_count, parse_object
-from jaxsparse.storage.streams import Outgoing, Stored, from_bytes, in_blocks, raw_bytes
+from jaxsparse.storage.streams import Outgoing, Shaped, Stored, from_bytes, in_multiples, raw_bytes
 
 VERSIONS = {"masks": 1, "checkpoint": 1}
 """The version of each format that is written, which is also the newest that is read."""
@@ -44,25 +44,26 @@ class Manifest:
         """The description of each named tensor."""
         return self.content["tensors"]
 
-    def payload(self, name: str, field: str) -> Stored:
-        """The array that `field` of a tensor points to, verified as it is read."""
-        key, block = self.tensors[name].get(field), self.content["block"]
+    def payload(self, name: str, field: str, block: int | None = None) -> Stored:
+        """The array that `field` of a tensor points to, verified as it is read.
+
+        `block` is its bytes per checksum, if it does not have those of the file.
+        """
+        key, block = self.tensors[name].get(field), block or self.content["block"]
         if not isinstance(key, str) or key not in self.container.arrays:
             raise corrupted(self.path, f"it has lost the {field} of {name!r}")
         array, sums = self.container.arrays[key], self.content["crc32"].get(key)
         width = array.dtype.itemsize
         if not width or block % width or array.dtype.hasobject:
             raise corrupted(self.path, f"the {field} of {name!r} cannot be of dtype {array.dtype}")
-        if not isinstance(sums, str) or len(sums) != 8 * -(-array.nbytes // block):
+        if not isinstance(sums, str) or len(sums) != _digit_count(array, block):
             raise corrupted(self.path, f"checksums do not cover the {field} of {name!r}")
 
         def read_bytes(start: int, stop: int) -> np.ndarray:
             first, last = start - start % block, min(stop + -stop % block, array.nbytes)
             data = raw_bytes(array.read(first // width, last // width))
-            for number, piece in in_blocks([data], block):
-                at = 8 * (first // block + number)
-                if f"{zlib.crc32(piece.data):08x}" != sums[at : at + 8]:
-                    raise corrupted(self.path, f"a checksum fails in the {field} of {name!r}")
+            if not sums.startswith(_block_checksums(data, block), 8 * (first // block)):
+                raise corrupted(self.path, f"a checksum fails in the {field} of {name!r}")
             return data[start - first : stop - first]
 
         return from_bytes(array.shape, array.dtype, read_bytes)
@@ -104,18 +105,25 @@ def write_with_manifest(
     content: Mapping[str, Any],
     arrays: Mapping[str, Outgoing],
     metadata: Mapping[str, str] | None = None,
+    blocks: Mapping[str, int] | None = None,
 ) -> None:
-    """Writes arrays, and a manifest of `content` and their checksums."""
-    sums = {key: [0] * -(-array.nbytes // BLOCK) for key, array in arrays.items()}
+    """Writes arrays, and a manifest of `content` and their checksums.
+
+    `blocks` has the bytes per checksum of the arrays that do not have those of the file.
+    """
+    block_of = dict.fromkeys(arrays, BLOCK) | dict(blocks or {})
+    # Zeros hold each place, since the header's length is needed before the arrays are written.
+    sums = {key: "0" * _digit_count(array, block_of[key]) for key, array in arrays.items()}
 
     def summing(key: str) -> Iterator[np.ndarray]:
-        for number, piece in in_blocks(arrays[key].as_bytes(), BLOCK):
-            sums[key][number] = zlib.crc32(piece.data, sums[key][number])
-            yield piece
+        digits = []
+        for chunk in in_multiples(arrays[key].as_bytes(), block_of[key]):
+            digits.append(_block_checksums(chunk, block_of[key]))
+            yield chunk
+        sums[key] = "".join(digits)
 
     def describe() -> dict[str, str]:
-        digits = {key: "".join(f"{crc:08x}" for crc in crcs) for key, crcs in sums.items()}
-        text = json.dumps({**content, "block": BLOCK, "crc32": digits}, separators=(",", ":"))
+        text = json.dumps({**content, "block": BLOCK, "crc32": sums}, separators=(",", ":"))
         fields = (format_, str(VERSIONS[format_]), text)
         return {
             **(metadata or {}),
@@ -129,6 +137,16 @@ def write_with_manifest(
 def own_metadata(container: Container) -> dict[str, str]:
     """A file's metadata without what jaxsparse added."""
     return {key: text for key, text in container.metadata.items() if not key.startswith(RESERVED)}
+
+
+def _digit_count(array: Shaped, block: int) -> int:
+    return 8 * -(-array.nbytes // block)
+
+
+def _block_checksums(data: np.ndarray, block: int) -> str:
+    view = data.data
+    sums = [zlib.crc32(view[start : start + block]) for start in range(0, data.size, block)]
+    return np.array(sums, ">u4").tobytes().hex()
 
 
 def _checksum(*fields: str) -> str:

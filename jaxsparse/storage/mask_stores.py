@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxsparse.masks.applying import require_fit, require_flat
 from jaxsparse.masks.packing import PackedMask
-from jaxsparse.storage import bits
+from jaxsparse.storage import bits, tiles
 from jaxsparse.storage.containers import Container, kind_of, open_container
 from jaxsparse.storage.containers.common import RESERVED
 from jaxsparse.storage.errors import MAX_BYTES, FileFormatError, PathLike, check_limit
@@ -56,7 +56,7 @@ def load_masks(
     Args:
         path: A `.safetensors`, `.npz` or `.sqlite` file.
         like: The params, or their `jax.ShapeDtypeStruct`s. Each mask is checked against its weight
-            and gets its sharding. A process reads only the rows that its own devices need.
+            and gets its sharding. A process reads only the tiles that its own devices need.
         names: The masks to read, and no others: a name, several, or a dict from each path to its
             name in the store.
         kind: `"safetensors"`, `"npz"` or `"sqlite"`, if the extension does not say.
@@ -113,10 +113,17 @@ def mask_key(number: int) -> str:
 
 def write_masks(path: PathLike, kind: str, masks: Mapping[str, Stored]) -> None:
     """Writes a store, reading each mask once and in order."""
-    keys = {name: mask_key(number) for number, name in enumerate(masks)}
-    tensors = {name: {"shape": mask.shape, "mask": keys[name]} for name, mask in masks.items()}
-    arrays = {keys[name]: bits.to_bits(mask) for name, mask in masks.items()}
-    write_with_manifest(path, kind, "masks", {"tensors": tensors}, arrays)
+    tensors: dict[str, dict[str, Any]] = {}
+    arrays, blocks = {}, {}
+    for number, (name, mask) in enumerate(masks.items()):
+        key = mask_key(number)
+        tensors[name] = {"shape": mask.shape, "mask": key}
+        if tile := tiles.choose_tile(mask.shape):
+            tensors[name]["tile"] = tile
+            arrays[key], blocks[key] = tiles.to_bits(mask, tile), tiles.block_of(tile)
+        else:
+            arrays[key] = bits.to_bits(mask)
+    write_with_manifest(path, kind, "masks", {"tensors": tensors}, arrays, blocks=blocks)
 
 
 class Store:
@@ -142,6 +149,8 @@ class Store:
     def mask(self, name: str) -> Stored:
         """A mask, of which nothing is read yet."""
         if self.manifest is not None:
+            if "tile" in self.manifest.tensors[name]:
+                return tiles.stored_mask(self.manifest, name)
             return bits.from_bits(*bits.stored_bits(self.manifest, name))
         return bits.from_numbers(
             self.container.arrays[name],

@@ -71,16 +71,23 @@ class Stored(Shaped):
     def read_regions(self, regions: Sequence[Region]) -> list[np.ndarray]:
         """Rectangular parts of the array, in one pass that skips what none of them needs."""
         parts = [aligned_empty(extent(region), self.dtype) for region in regions]
-        for slab in _slabs(self.shape, regions) if self.size else ():
-            overlaps = [_overlap(slab, region) for region in regions]
-            if not any(all(overlap) for overlap in overlaps):
-                continue
-            start = _flat_index([span.start for span in slab], self.shape)
-            data = self.read(start, start + math.prod(extent(slab))).reshape(extent(slab))
-            for part, region, overlap in zip(parts, regions, overlaps, strict=True):
-                if all(overlap):
-                    part[within(overlap, region)] = data[within(overlap, slab)]
+        for number, overlap, data in self.pieces(regions):
+            parts[number][within(overlap, regions[number])] = data
         return parts
+
+    def pieces(self, regions: Sequence[Region]) -> Iterator[tuple[int, Region, np.ndarray]]:
+        """The regions in pieces: the number of one, a part of it, and the elements there."""
+        for box, data in self.covering(regions):
+            for number, region in enumerate(regions):
+                if all(overlap := _overlap(box, region)):
+                    yield number, overlap, data[within(overlap, box)]
+
+    def covering(self, regions: Sequence[Region]) -> Iterator[tuple[Region, np.ndarray]]:
+        """Boxes that cover the regions and are each read in one go, with their elements."""
+        for slab in _slabs(self.shape, regions) if self.size else ():
+            if any(all(_overlap(slab, region)) for region in regions):
+                start = _flat_index([span.start for span in slab], self.shape)
+                yield slab, self.read(start, start + math.prod(extent(slab))).reshape(extent(slab))
 
 
 def from_bytes(
@@ -146,15 +153,21 @@ def spans(start: int, stop: int, step: int | None = None) -> Iterator[tuple[int,
     return ((first, min(first + step, stop)) for first in range(start, stop, step))
 
 
-def in_blocks(chunks: Iterable[np.ndarray], block: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Cuts bytes at every multiple of `block`, and gives each piece with its block's number."""
-    position = 0
-    for chunk in chunks:
-        while chunk.size:
-            number, used = divmod(position, block)
-            piece, chunk = chunk[: block - used], chunk[block - used :]
-            position += piece.size
-            yield number, piece
+def in_multiples(pieces: Iterable[np.ndarray], block: int) -> Iterator[np.ndarray]:
+    """Cuts flat pieces anew, so that each but the last is a whole number of blocks."""
+    spare = np.empty(0)
+    for piece in pieces:
+        if spare.size:  # Only the block that two pieces share is copied.
+            missing = block - spare.size
+            spare, piece = np.concatenate([spare, piece[:missing]]), piece[missing:]
+            if spare.size < block:
+                continue
+            yield spare
+        if whole := piece.size - piece.size % block:
+            yield piece[:whole]
+        spare = piece[whole:]
+    if spare.size:
+        yield spare
 
 
 def extent(region: Region) -> tuple[int, ...]:

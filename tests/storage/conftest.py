@@ -1,6 +1,6 @@
 import pytest
 
-from jaxsparse.storage import compression, manifest, streams
+from jaxsparse.storage import compression, manifest, streams, tiles
 from tests.storage.helpers import KINDS
 
 
@@ -16,7 +16,9 @@ def file(tmp_path):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    """Makes tiny arrays span many slabs, blocks and runs, as large ones do."""
+    """Makes tiny arrays span many slabs, blocks, runs and tiles, as large ones do."""
     monkeypatch.setattr(streams, "SLAB", 64)
     monkeypatch.setattr(manifest, "BLOCK", 16)
     monkeypatch.setattr(compression, "_RUN", 3)
+    monkeypatch.setattr(tiles, "TILE", 64)
+    monkeypatch.setattr(tiles, "BAND", 256)

@@ -1,12 +1,15 @@
 """Reading and editing files by their specification, with none of jaxsparse's code."""
 
 import contextlib
+import itertools
 import json
+import math
 import sqlite3
 import zlib
 
 import jax
 import numpy as np
+import safetensors.numpy
 from jax.sharding import NamedSharding, PartitionSpec
 
 KINDS = ["safetensors", "npz", "sqlite"]
@@ -63,22 +66,57 @@ def manifest_checksum(metadata):
     return format(zlib.crc32("\n".join(fields).encode()), "08x")
 
 
+def manifest_of(path):
+    return json.loads(read_container(path)[0]["jaxsparse.manifest"])
+
+
+def block_checksums(data, block):
+    return "".join(f"{zlib.crc32(data[i : i + block]):08x}" for i in range(0, len(data), block))
+
+
+def in_tiles(array, tile):
+    """The elements of an array, tile after tile."""
+    cuts = [
+        [slice(i, i + t) for i in range(0, n, t)] for n, t in zip(array.shape, tile, strict=True)
+    ]
+    return np.concatenate([array[index].ravel() for index in itertools.product(*cuts)])
+
+
+def write_by_specification(path, mask, tile):
+    """A safetensors store of the one tiled mask "w", as docs/formats.md describes it."""
+    data = np.packbits(in_tiles(mask, tile), bitorder="little")
+    manifest = {
+        "tensors": {"w": {"shape": mask.shape, "mask": "bits", "tile": tile}},
+        "block": 1000,
+        "crc32": {"bits": block_checksums(data, math.ceil(math.prod(tile) / 8))},
+    }
+    fields = {"format": "masks", "version": "1", "manifest": json.dumps(manifest)}
+    metadata = {f"jaxsparse.{field}": text for field, text in fields.items()}
+    metadata["jaxsparse.crc32"] = manifest_checksum(metadata)
+    safetensors.numpy.save_file({"bits": data}, path, metadata)
+
+
 def read_by_specification(path):
     """The tensors and the masks of a file, as docs/formats.md describes them."""
     metadata, arrays = read_container(path)
     assert metadata["jaxsparse.crc32"] == manifest_checksum(metadata)
     manifest = json.loads(metadata["jaxsparse.manifest"])
+    tiled = {t["mask"]: t["tile"] for t in manifest["tensors"].values() if "tile" in t}
     for key, data in arrays.items():
-        starts = range(0, len(data), manifest["block"])
-        sums = [zlib.crc32(data[start : start + manifest["block"]]) for start in starts]
-        assert manifest["crc32"][key] == "".join(f"{crc:08x}" for crc in sums)
+        block = math.ceil(math.prod(tiled[key]) / 8) if key in tiled else manifest["block"]
+        assert manifest["crc32"][key] == block_checksums(data, block)
     tensors, masks = {}, {}
     for name, about in manifest["tensors"].items():
         keep = np.ones(about["shape"], bool)
         if "mask" in about:
-            data = arrays[about["mask"]]
-            entries = [data[i // 8] >> (i % 8) & 1 for i in range(keep.size)]
-            keep = masks[name] = np.array(entries, bool).reshape(keep.shape)
+            data, order = np.frombuffer(arrays[about["mask"]], np.uint8), slice(None)
+            entries = (data[:, None] >> np.arange(8, dtype=np.uint8) & 1).ravel()
+            assert not entries[keep.size :].any()
+            if "tile" in about:
+                numbers = np.arange(keep.size, dtype=np.int32).reshape(keep.shape)
+                order = in_tiles(numbers, about["tile"])
+            keep.reshape(-1)[order] = entries[: keep.size]
+            masks[name] = keep
         if "values" in about:
             tensors[name] = np.zeros(keep.shape, about["dtype"])
             tensors[name][keep] = np.frombuffer(arrays[about["values"]], about["dtype"])

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 import jaxsparse as js
 from jaxsparse.masks.packing import PackedMask, pack
 from jaxsparse.storage import containers
-from jaxsparse.storage.containers import kind_of, open_container
+from jaxsparse.storage.containers import open_container
 from jaxsparse.storage.mask_stores import Store
 from tests.storage.helpers import (
     assert_same,
@@ -180,12 +180,12 @@ class TestLike:
         assert_same(loaded, masks)
         assert all(loaded[name].sharding == like[name].sharding for name in like)
 
-    def test_a_process_reads_only_its_rows(self, store, small_pieces):
+    def test_only_the_needed_rows_of_a_checkpoint_are_read(self, file, small_pieces):
         mask = random_mask((64, 40))
-        js.save_masks(store, {"w": mask})
-        flip_byte_of(store, bits_of(mask[24:40]))
+        js.save(file, {"w": mask.astype("f2")}, {"w": mask})
+        flip_byte_of(file, bits_of(mask[24:40]))
         first, last = (range(16), range(40)), (range(48, 64), range(10, 20))
-        with open_container(store, kind_of(store)) as container:
+        with open_container(file, "safetensors") as container:
             stored = Store(container).mask("w")
             top, bottom = stored.read_regions([first, last])
             with pytest.raises(js.FileFormatError, match="checksum"):

@@ -7,13 +7,17 @@ import pytest
 
 import jaxsparse as js
 from jaxsparse.storage.manifest import VERSIONS
-from tests.storage.helpers import KINDS, assert_same, read_by_specification
+from tests.storage.helpers import KINDS, assert_same, manifest_of, read_by_specification
 
 FOLDER = Path(__file__).parents[1] / "data" / "formats"
 
 MASKS = {
     "fc/kernel": np.array([[1, 0, 0, 1, 1], [0, 1, 1, 0, 0], [1, 0, 0, 0, 1]], bool),
     "rare/é": np.array([1, 1, 0], bool),
+}
+TILED = {
+    "odd": np.arange(11 * 19).reshape(11, 19) ** 2 % 7 < 2,
+    "whole bytes": np.arange(3 * 5 * 32).reshape(3, 5, 32) ** 2 % 11 < 4,
 }
 PARAMS = {
     "fc": {
@@ -29,8 +33,9 @@ PARAMS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_mask_stores(kind, version):
     path = FOLDER / f"masks-v{version}.{kind}"
-    assert_same(js.load_masks(path), MASKS)
-    assert_same(read_by_specification(path)[1], MASKS)
+    assert_same(js.load_masks(path), MASKS | TILED)
+    assert_same(read_by_specification(path)[1], MASKS | TILED)
+    assert all("tile" in manifest_of(path)["tensors"][name] for name in TILED)
 
 
 @pytest.mark.parametrize("version", range(1, VERSIONS["checkpoint"] + 1))

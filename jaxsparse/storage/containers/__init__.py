@@ -36,7 +36,8 @@ def kind_of(path: PathLike, kind: str | None = None) -> str:
 def open_container(path: PathLike, kind: str) -> Iterator[Container]:
     """Reads and checks a file's header. Its arrays can be read until the block ends."""
     path = Path(path)
-    with path.open("rb") as file:
+    # A larger buffer would read far past each of the short runs that make up a shard.
+    with path.open("rb", buffering=512) as file:
         start = file.read(64)
         if not start:
             raise FileFormatError(path, "the file is empty")

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import itertools
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -18,7 +17,7 @@ from jaxsparse.storage.errors import (
     is_count,
     truncated,
 )
-from jaxsparse.storage.streams import BYTE, Outgoing, Stored, in_blocks
+from jaxsparse.storage.streams import BYTE, Outgoing, Stored, in_multiples, spans
 
 APPLICATION_ID = b"JXSP"
 CHUNK = 2**18
@@ -40,10 +39,8 @@ def read(path: Path, file: BinaryIO) -> Iterator[Container]:
         database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_HEADER_BYTES)
 
         def query(statement: str, *values: Any) -> list[Any]:
-            try:
+            with _blaming(path):
                 return database.execute(statement, values).fetchall()
-            except (sqlite3.Error, UnicodeDecodeError, MemoryError) as error:
-                raise corrupted(path, f"SQLite cannot read it ({error!s:.200})") from error
 
         # A view in the place of a table would run the file's own SQL.
         if not {(table,) for table in _TABLES} <= set(query("SELECT sql FROM sqlite_master")):
@@ -58,8 +55,16 @@ def read(path: Path, file: BinaryIO) -> Iterator[Container]:
         metadata = parse_metadata(path, dict(query("SELECT key, value FROM metadata")))
         if not metadata:
             raise corrupted(path, "its metadata is gone")
-        arrays = {key: _chunked(path, query, key, size) for key, size in sizes.items()}
+        arrays = {key: _chunked(path, database, key, size) for key, size in sizes.items()}
         yield Container(path, arrays, metadata)
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, UnicodeDecodeError, MemoryError) as error:
+        raise corrupted(path, f"SQLite cannot read it ({error!s:.200})") from error
 
 
 def _check_header(path: Path, file: BinaryIO) -> None:
@@ -77,17 +82,22 @@ def _check_header(path: Path, file: BinaryIO) -> None:
         raise truncated(path, size, promised)
 
 
-def _chunked(path: Path, query: Callable[..., list[Any]], key: str, size: int) -> Stored:
-    def chunk(number: int) -> bytes:
-        rows = query("SELECT data FROM chunks WHERE key = ? AND number = ?", key, number)
-        match rows:
-            case [(bytes(data),)] if len(data) == min(CHUNK, size - number * CHUNK):
-                return data
+def _chunked(path: Path, database: sqlite3.Connection, key: str, size: int) -> Stored:
+    def part(number: int, start: int, stop: int) -> bytes:
+        find = "SELECT rowid FROM chunks WHERE key = ? AND number = ?"
+        match database.execute(find, (key, number)).fetchall():
+            case [(int(row),)]:
+                # Unlike a query, this fetches only the pages that hold the part.
+                with database.blobopen("chunks", "data", row, readonly=True) as blob:
+                    if len(blob) == min(CHUNK, size - number * CHUNK):
+                        return blob[max(start, 0) : stop]
         raise corrupted(path, f"chunk {number} of {key!r} is missing or has the wrong length")
 
     def read(start: int, stop: int) -> np.ndarray:
-        data = b"".join(map(chunk, range(start // CHUNK, -(-stop // CHUNK))))
-        return np.frombuffer(data, BYTE)[start % CHUNK :][: stop - start]
+        numbers = range(start // CHUNK, -(-stop // CHUNK)) if start < stop else ()
+        with _blaming(path):
+            parts = [part(n, start - n * CHUNK, stop - n * CHUNK) for n in numbers]
+        return np.frombuffer(b"".join(parts), BYTE)
 
     return Stored((size,), BYTE, read)
 
@@ -114,6 +124,8 @@ def write(
             # The file is a draft until it is whole, and is synced then.
             database.execute("PRAGMA journal_mode = OFF")
             database.execute("PRAGMA synchronous = OFF")
+            # This adds a map of the pages, without which a seek in a blob reads all before it.
+            database.execute("PRAGMA auto_vacuum = FULL")
             database.execute(f"PRAGMA application_id = {int.from_bytes(APPLICATION_ID)}")
             for table in _TABLES:
                 database.execute(table)
@@ -127,7 +139,7 @@ def write(
         raise OSError(errno.ENOSPC if full else errno.EIO, f"SQLite: {error}") from error
 
 
-def _rows(key: str, array: Outgoing) -> Iterator[tuple[str, int, bytes]]:
-    pieces = in_blocks(array.as_bytes(), CHUNK)
-    for number, group in itertools.groupby(pieces, key=lambda numbered: numbered[0]):
-        yield key, number, b"".join(piece.data for _, piece in group)
+def _rows(key: str, array: Outgoing) -> Iterator[tuple[str, int, memoryview]]:
+    pieces = in_multiples(array.as_bytes(), CHUNK)
+    chunks = (piece.data[i:j] for piece in pieces for i, j in spans(0, piece.size, CHUNK))
+    return ((key, number, chunk) for number, chunk in enumerate(chunks))
