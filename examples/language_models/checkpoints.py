@@ -22,7 +22,8 @@ Params = dict[str, Any]
 
 ARCHITECTURES = {"gpt2": (gpt2.GPT2, gpt2.Config), "llama": (llama.Llama, llama.Config)}
 # What `transformers` reads beside the weights.
-SIDE_FILES = ["*config.json", "*.safetensors.index.json", "tokenizer*", "special_tokens_map.json"]
+SIDE_FILES = ["*config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
+INDEX = "model.safetensors.index.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,18 +60,22 @@ class Checkpoint:
 def load(name: str | Path) -> Checkpoint:
     """Reads a GPT-2 or Llama from a folder, or by its name on the Hugging Face Hub."""
     folder = Path(name) if Path(name).is_dir() else download(str(name))
-    settings = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    settings = read_json(folder / "config.json")
     kind = settings.get("model_type")
     if kind not in ARCHITECTURES:
         raise ValueError(f"{name} has model_type {kind!r}; choose one of {list(ARCHITECTURES)}.")
+    if settings.get("quantization_config"):
+        raise ValueError(f"{name} is quantised. Prune the model that it was made from.")
     architecture, config = ARCHITECTURES[kind]
-    model = architecture(config.from_json(settings))
+    try:
+        model = architecture(config.from_json(settings))
+    except KeyError as key:
+        raise ValueError(f"{folder / 'config.json'} lacks {key}, which a {kind} needs.") from None
     shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, 1), int))["params"]
 
     stored = {}
     for path in weight_files(folder):
-        tensors = safetensors.numpy.load_file(path)
-        stored |= {without_prefix(key): tensor for key, tensor in tensors.items()}
+        stored |= {without_prefix(key): tensor for key, tensor in read_tensors(path).items()}
     params = {}
     for keys, leaf in traverse_util.flatten_dict(shapes).items():
         if stored_name(keys) not in stored:
@@ -81,6 +86,9 @@ def load(name: str | Path) -> Checkpoint:
                 f"{stored_name(keys)} has shape {tensor.shape}; config.json implies {leaf.shape}."
             )
         params[keys] = jnp.asarray(np.ascontiguousarray(tensor, np.float32))
+    # A tied head may be stored again, and old files hold attention masks and rotary frequencies.
+    if unused := [key for key in stored if key.endswith(".weight") and key != "lm_head.weight"]:
+        raise ValueError(f"{name} holds {unused[0]}, which its config.json has no place for.")
     return Checkpoint(model, traverse_util.unflatten_dict(params), folder)
 
 
@@ -95,11 +103,11 @@ def save(source: Checkpoint, params: Params, folder: Path) -> None:
     for path in weight_files(source.folder):
         tensors = {
             key: np.asarray(new.get(without_prefix(key), old), old.dtype, order="C")
-            for key, old in safetensors.numpy.load_file(path).items()
+            for key, old in read_tensors(path).items()
         }
         safetensors.numpy.save_file(tensors, folder / path.name, metadata={"format": "pt"})
-    for pattern in SIDE_FILES:
-        for path in source.folder.glob(pattern):
+    for pattern in [*SIDE_FILES, INDEX]:
+        for path in filter(Path.is_file, source.folder.glob(pattern)):
             shutil.copyfile(path, folder / path.name)
 
 
@@ -110,7 +118,7 @@ def check_destination(folder: Path) -> None:
 
 
 def download(name: str) -> Path:
-    patterns = [*SIDE_FILES, "model*.safetensors"]
+    patterns = [*SIDE_FILES, INDEX, "model.safetensors", "model-*.safetensors"]
     try:
         huggingface_hub.utils.validate_repo_id(name)
     except ValueError:
@@ -119,9 +127,27 @@ def download(name: str) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if files := sorted(folder.glob("model*.safetensors")):
-        return files
+    """Those that `transformers` would read. Other variants and stale shards may lie beside them."""
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    if (folder / INDEX).is_file():
+        names = read_json(folder / INDEX).get("weight_map", {}).values()
+        return [folder / name for name in sorted(set(names))]
     raise ValueError(f"{folder} has no model.safetensors. Save the model with `save_pretrained`.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.numpy.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged or incomplete ({error}). Fetch it again.") from None
 
 
 def stored_name(keys: tuple[str, ...]) -> str:

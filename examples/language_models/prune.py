@@ -21,6 +21,7 @@ def prune(args: argparse.Namespace) -> None:
     checkpoints.check_destination(args.output)
     dense = checkpoints.load(args.model)
     calibration, evaluation = read_windows(args, dense)
+    args.output.mkdir(parents=True, exist_ok=True)  # If this fails, no work is lost yet.
     print(f"Perplexity before: {text.perplexity(dense.logits, dense.params, evaluation):.3f}")
 
     result = js.one_shot(

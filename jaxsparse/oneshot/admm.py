@@ -7,9 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.oneshot.solving import MatrixSolver, Pruned, check_positive, inverse_factor, ridge
+from jaxsparse.oneshot.solving import (
+    MatrixSolver,
+    Pruned,
+    check_positive,
+    choose,
+    inverse_factor,
+    ridge,
+)
 from jaxsparse.patterns.base import Pattern, checked_size
-from jaxsparse.patterns.layout import Layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +83,7 @@ class ADMM(MatrixSolver):
         def step(state: Any, rho: Any) -> tuple[Any, None]:
             change, dual, *_ = state
             pulled = dense + change + dual / rho
-            mask = pattern.mask(jnp.abs(pulled), Layout(), prior=prior)
-            mask = mask if prior is None else mask & prior
+            mask = choose(pattern, jnp.abs(pulled), prior)
             sparse = jnp.where(mask, pulled, 0)
             dual = rho * (pulled - sparse)
             change = inverse @ (rho * (sparse - dense) - dual + (shift - rho) * change)

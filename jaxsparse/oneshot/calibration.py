@@ -1,6 +1,7 @@
 """Taking the batches through the model, and collecting each layer's statistics on the way."""
 
 import functools
+import reprlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.graph.loading import ALL_CALLS
-from jaxsparse.graph.tracing import Skeleton, trace
+from jaxsparse.graph.tracing import Skeleton, is_array, trace
 from jaxsparse.oneshot import taps
 from jaxsparse.oneshot.frontier import Compiled, Frontier, Schedule
 from jaxsparse.oneshot.matrices import Folding
@@ -68,8 +69,7 @@ def read_batches(batches: Iterable[Any], valid: Callable[[Any], Any] | None) -> 
         )
     result = []
     for data in batches:
-        # A loader may fill the same buffer again.
-        data = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, data)
+        data = _checked_batch(jax.tree.map(_own_copy, data))
         result.append(Batch(data, None if valid is None else _checked_valid(valid(data))))
     if not result:
         raise ValueError(
@@ -79,6 +79,29 @@ def read_batches(batches: Iterable[Any], valid: Callable[[Any], Any] | None) -> 
     if all(batch.valid is not None and not batch.valid.any() for batch in result):
         raise ValueError("valid marks no token of any batch. It must be True at the real tokens.")
     return result
+
+
+def _own_copy(leaf: Any) -> Any:
+    """A loader may fill the same buffer again, and give another library's tensors."""
+    is_foreign = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
+    return np.asarray(leaf).copy() if is_foreign else leaf
+
+
+def _checked_batch(data: Any) -> Any:
+    arrays, skeleton = Skeleton.split(data)
+    for _, _, leaf in skeleton.settings:
+        if not isinstance(leaf, Hashable):
+            what = "an array of text or objects" if isinstance(leaf, np.ndarray) else type(leaf)
+            raise TypeError(
+                f"A batch holds {what}, which JAX cannot trace. Give only what fn reads, as arrays "
+                "in plain dicts, tuples or lists."
+            )
+    if not any(map(is_array, arrays)):
+        raise TypeError(
+            f"A batch holds no array: {reprlib.repr(data)}. Tokenise any text, and turn lists of "
+            "numbers into arrays with np.asarray."
+        )
+    return data
 
 
 def _checked_valid(valid: Any) -> np.ndarray:
@@ -142,9 +165,6 @@ class Calibration:
 
 def _signature(batch: Batch) -> Hashable:
     arrays, skeleton = Skeleton.split(batch.data)
-    for _, _, setting in skeleton.settings:
-        if not isinstance(setting, Hashable):
-            raise TypeError(f"A batch holds a {type(setting).__name__}. Keep only what fn reads.")
     valid_shape = None if batch.valid is None else batch.valid.shape
     return skeleton, tuple(map(jax.typeof, arrays)), valid_shape
 

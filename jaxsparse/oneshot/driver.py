@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, cast
@@ -24,7 +25,7 @@ from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.scoring import Scorer
 from jaxsparse.oneshot.admm import ADMM
 from jaxsparse.oneshot.calibration import Calibration, Options, read_batches
-from jaxsparse.oneshot.fitting import fit
+from jaxsparse.oneshot.fitting import Damage, fit
 from jaxsparse.oneshot.matrices import Folding, for_matrix
 from jaxsparse.oneshot.report import LayerReport, OneShotResult
 from jaxsparse.oneshot.solving import Solver, all_finite
@@ -94,7 +95,7 @@ def one_shot(
     leaves = flatten(params)
     _check_targets(plan, leaves)
 
-    dense = {path: jnp.asarray(leaf) for path, leaf in leaves.items() if is_array(leaf)}
+    dense = {path: jnp.asarray(leaf) if is_array(leaf) else leaf for path, leaf in leaves.items()}
     prior = {p: place_like(jnp.asarray(unpack(m)), dense[p]) for p, m in (prior or {}).items()}
     foldings = {
         path: Folding(target.shape, target.layout.resolve(len(target.shape)))
@@ -133,15 +134,11 @@ def _like(array: jax.Array, leaf: Any) -> Any:
 
 
 class _Outcome(NamedTuple):
-    lost: float
-    total: float
-    tokens: int
+    """How pruning went for one slice of a weight."""
+
+    damage: Damage
     seconds: float
     fallback: str | None
-
-    @property
-    def error(self) -> float | None:
-        return None if not self.tokens else self.lost / self.total if self.total else 0.0
 
 
 class _Job:
@@ -192,7 +189,7 @@ class _Job:
         seconds = (time.perf_counter() - start) / max(len(needed), 1)
         for path, reason in reasons.items():
             self.model.set(path, new.get(path, self._dense[path]), self._budgets[path])
-            self._outcomes[path] = {0: _Outcome(0.0, 0.0, 0, seconds, reason)}
+            self._outcomes[path] = {0: _Outcome(Damage(), seconds, reason)}
         return set(reasons)
 
     def _prune_stage(self, stage: list[Layer]) -> None:
@@ -206,15 +203,14 @@ class _Job:
             pattern = self._pattern(self._plan.targets[layer.path], layer.number)
             result = fit(layer.path, weight, statistics.pop(layer), pattern, prior, self._solver)
             self.model.put(layer, result.weight, result.mask)
-            fallback = None
-            if not result.calibrated:
-                fallback = "pruned by magnitude: calibration gave it no input but zeros"
-            elif self._calibration.counts_padding(layer):
+            fallback = result.fallback
+            if fallback is None and self._calibration.counts_padding(layer):
                 fallback = "padding may be counted: its tokens cannot be matched to those of valid"
             seconds = shared + time.perf_counter() - start
-            outcome = _Outcome(result.lost, result.total, result.tokens, seconds, fallback)
+            outcome = _Outcome(result.damage, seconds, fallback)
             self._outcomes.setdefault(layer.path, {})[layer.number] = outcome
-            _log.info("%s, slice %d: error %.3g in %.1f s", *layer, outcome.error or 0, seconds)
+            error = math.nan if result.damage.error is None else result.damage.error
+            _log.info("%s, slice %d: error %.3g in %.1f s", *layer, error, seconds)
 
     def _pattern(self, target: Target, index: int) -> Pattern:
         folding = self._foldings[target.path]
@@ -237,9 +233,10 @@ def _report(by_index: Mapping[int, _Outcome]) -> LayerReport:
         why if len(indices) == len(outcomes) else f"{why} (slices {indices})"
         for why, indices in slices.items()
     )
-    lost, total, tokens, seconds = (sum(each) for each in list(zip(*outcomes, strict=True))[:4])
-    error = _Outcome(lost, total, tokens, seconds, None).error
-    return LayerReport(error, seconds, fallback or None, tokens, tuple(o.error for o in outcomes))
+    damages = [outcome.damage for outcome in outcomes]
+    whole, seconds = Damage.summed(damages), sum(outcome.seconds for outcome in outcomes)
+    errors = tuple(damage.error for damage in damages)
+    return LayerReport(whole.error, seconds, fallback or None, whole.tokens, errors)
 
 
 def _progress_bar(wanted: bool) -> rich.progress.Progress:

@@ -1,5 +1,6 @@
 """Pruning one layer, given its statistics."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,30 +9,44 @@ import numpy as np
 
 from jaxsparse.oneshot import drift
 from jaxsparse.oneshot.calibration import Parts, Statistics
-from jaxsparse.oneshot.solving import Solver, all_finite, working_dtype
+from jaxsparse.oneshot.solving import Solver, all_finite, checked_mask, choose, working_dtype
 from jaxsparse.patterns.base import Pattern
-from jaxsparse.patterns.layout import Layout
 from jaxsparse.patterns.ranked import Unstructured
 
+_ONLY_ZEROS = "pruned by magnitude: calibration gave {} no input but zeros"
 
-class Fit(NamedTuple):
-    """A pruned matrix, and what that cost.
+
+class Damage(NamedTuple):
+    """What pruning did to a layer's outputs, on its calibration inputs X.
 
     Attributes:
-        weight: The matrix.
-        mask: Its mask.
-        lost: ‖X (weight − target)‖², summed over the tokens.
+        lost: ‖X (weight − target)‖².
         total: ‖X target‖².
-        tokens: Their number.
-        calibrated: False if every input was zero, so that magnitudes decided.
+        tokens: The rows of X. There are none if the layer was not calibrated.
     """
 
-    weight: jax.Array
-    mask: jax.Array
     lost: float = 0.0
     total: float = 0.0
     tokens: int = 0
-    calibrated: bool = False
+
+    @classmethod
+    def summed(cls, parts: Iterable["Damage"]) -> "Damage":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    @property
+    def error(self) -> float | None:
+        if not self.tokens:
+            return None
+        return self.lost / self.total if self.total else 0.0
+
+
+class Fit(NamedTuple):
+    """A pruned matrix, its mask, what that cost, and what of it could not be calibrated."""
+
+    weight: jax.Array
+    mask: jax.Array
+    damage: Damage
+    fallback: str | None = None
 
 
 def fit(
@@ -46,10 +61,8 @@ def fit(
         )
     parts = {columns: each for columns, each in parts.items() if energies[columns].any()}
     if not parts:
-        mask = _checked_mask(
-            path, pattern.mask(jnp.abs(weight), Layout(), prior=prior), weight, prior
-        )
-        return Fit(jnp.where(mask, weight, 0), mask)
+        mask = choose(pattern, jnp.abs(weight), prior)
+        return Fit(jnp.where(mask, weight, 0), mask, Damage(), _ONLY_ZEROS.format("it"))
     if whole := parts.get(tuple(range(weight.shape[1]))):
         return _fit_part(path, weight, whole, pattern, prior, solver)
     return _fit_groups(path, np.asarray(weight), parts, pattern, prior, solver)
@@ -62,6 +75,11 @@ def _fit_part(
     target, mean_gram = _prepared(weight, gram, tokens)
     if cross is not None:
         target = drift.retarget(target, gram, cross, residual, getattr(solver, "damping", None))
+        if not all_finite(target):
+            raise ValueError(
+                f"The dense model gives {path!r} inputs that hold NaN or infinity, so its drift "
+                "cannot be corrected. Run it in a wider dtype, or give correct_drift=False."
+            )
     result = solver.solve(target, mean_gram, pattern, prior=prior)
     if (
         not isinstance(result, tuple | list)
@@ -71,14 +89,14 @@ def _fit_part(
         raise TypeError(
             f"{solver} did not return the pair (weight, mask) of shape {weight.shape} for {path!r}."
         )
-    mask = _checked_mask(path, result[1], weight, prior)
+    mask = checked_mask(result[1], weight, prior, f"{solver}, for {path!r},")
     new, lost, total = _finished(weight, target, result[0], mask, gram)
     if not all_finite(new):
         raise FloatingPointError(
             f"{solver} gave {path!r} weights that are not finite as {weight.dtype}. "
             "Give the solver more damping, or more batches."
         )
-    return Fit(new, mask, float(lost), float(total), int(tokens), calibrated=True)
+    return Fit(new, mask, Damage(float(lost), float(total), int(tokens)))
 
 
 def _fit_groups(
@@ -94,29 +112,18 @@ def _fit_groups(
     for columns, norm in norms.items():
         scale[:, columns] = norm[:, None]
     scores = jnp.asarray(np.abs(weight).astype(scale.dtype) * scale)
-    mask = np.asarray(
-        _checked_mask(path, pattern.mask(scores, Layout(), prior=prior), weight, prior)
-    )
-    new, fits = np.where(mask, weight, np.zeros((), weight.dtype)), []
+    mask = np.asarray(choose(pattern, scores, prior))
+    new, damages = np.where(mask, weight, np.zeros((), weight.dtype)), []
     for columns, each in parts.items():
         if each.residual is not None:
             each = each._replace(residual=np.asarray(each.residual)[:, columns])
-        fits.append(
-            _fit_part(path, weight[:, columns], each, Unstructured(0), mask[:, columns], solver)
-        )
-        new[:, columns] = fits[-1].weight
-    lost, total = sum(each.lost for each in fits), sum(each.total for each in fits)
-    tokens = max(each.tokens for each in fits)
-    return Fit(jnp.asarray(new), jnp.asarray(mask), lost, total, tokens, calibrated=True)
-
-
-def _checked_mask(path: str, mask: Any, weight: Any, prior: Any) -> jax.Array:
-    if np.shape(mask) != weight.shape or mask.dtype != bool:
-        raise ValueError(
-            f"{path!r} got a mask of shape {np.shape(mask)} and dtype {np.asarray(mask).dtype}. A "
-            f"pattern and a solver must return a bool array of the matrix's shape, {weight.shape}."
-        )
-    return mask if prior is None else mask & prior
+        part = _fit_part(path, weight[:, columns], each, Unstructured(0), mask[:, columns], solver)
+        new[:, columns] = part.weight
+        damages.append(part.damage)
+    damage = Damage.summed(damages)._replace(tokens=max(each.tokens for each in damages))
+    idle = weight.shape[1] - sum(map(len, parts))
+    fallback = "partly " + _ONLY_ZEROS.format(f"{idle} of its outputs") if idle else None
+    return Fit(jnp.asarray(new), jnp.asarray(mask), damage, fallback)
 
 
 _diagonal = jax.jit(jnp.diagonal)

@@ -88,6 +88,9 @@ class FoldedPattern:
         scores, prior = jax.tree.map(self.folding.unfold, (scores, prior))
         return self.folding.fold(self.inner.value.mask(scores, self.folding.layout, prior=prior))
 
+    def __repr__(self) -> str:
+        return repr(self.inner.value)
+
     def check(self, array: Any, layout: Layout = Layout()) -> Any:
         return self.inner.value.check(self.folding.unfold(array), self.folding.layout)
 

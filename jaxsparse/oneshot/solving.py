@@ -1,15 +1,18 @@
 """What a solver is, and the parts that the built-in ones share."""
 
 import abc
-import dataclasses
+import functools
 import math
 import numbers
+from collections.abc import Hashable
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsparse.patterns.base import Pattern, as_array
+from jaxsparse.patterns.layout import Layout
 from jaxsparse.patterns.placement import freely_sharded, is_traced, place_like
 
 Pruned = tuple[jax.Array, jax.Array]
@@ -40,7 +43,7 @@ class MatrixSolver(abc.ABC):
             weight: An `(in, out)` matrix.
             gram: XᵀX / tokens, for the layer's inputs X of shape `(tokens, in)`. If it is all
                 zeros, the weights are pruned by magnitude.
-            pattern: What to prune it to.
+            pattern: What to prune it to. One that JAX cannot trace works too, but slowly.
             prior: An earlier mask. What it prunes stays pruned, and counts toward the sparsity.
 
         Returns:
@@ -49,33 +52,43 @@ class MatrixSolver(abc.ABC):
         weight, gram = as_array(weight), as_array(gram)
         prior = None if prior is None else as_array(prior)
         _check_problem(weight, gram, pattern, prior)
-        new, mask = _solve(self, Static(pattern), weight, gram, prior)
+        solve = functools.partial(_solve, self, Static(pattern), weight, gram, prior)
+        try:
+            new, mask = solve()
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            # A pattern that needs values, as one in NumPy does, gets the same steps uncompiled.
+            with jax.disable_jit():
+                new, mask = solve()
         return place_like(new, weight), place_like(mask, weight)
 
     @abc.abstractmethod
     def _prune(self, weight: jax.Array, gram: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
-        """The method itself. The Gram matrix is not zero, and its largest entry is about 1."""
+        """The method itself, which obeys the prior. The Gram matrix's largest entry is about 1."""
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False)
 class Static:
-    """Any object as a static argument. One with no hash equals only itself."""
+    """Any object, as it is now, as a static argument. One with no hash equals only itself."""
 
-    value: Any
-
-    def _key(self) -> Any:
-        try:
-            hash(self.value)
-        except TypeError:
-            return id(self.value)
-        return self.value
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        # Code that was compiled for an object must not serve it once an attribute is set anew.
+        self._attributes = dict(getattr(value, "__dict__", {}))
+        self._key = _key(value), tuple(map(_key, self._attributes.values()))
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self._key() == other._key()
+        return isinstance(other, Static) and self._key == other._key
+
+
+def _key(value: Any) -> Hashable:
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return type(value), value  # Named tuples of two classes may be equal.
 
 
 @jax.jit(static_argnums=0)
@@ -85,10 +98,25 @@ def _solve(solver: MatrixSolver, pattern: Static, *problem: Any) -> Pruned:
         with jax.default_matmul_precision("highest"):
             gram = normalised(gram.astype(working_dtype(gram.dtype))).astype(dtype)
             new, mask = solver._prune(weight.astype(dtype), gram, pattern.value, prior)
-        mask = mask if prior is None else mask & prior
         return jnp.where(mask, new, 0).astype(weight.dtype), mask
 
     return freely_sharded(solve, *problem)
+
+
+def choose(pattern: Pattern, scores: jax.Array, prior: Any) -> jax.Array:
+    """A pattern's mask for a matrix. What the prior prunes stays pruned, whatever it returns."""
+    return checked_mask(pattern.mask(scores, Layout(), prior=prior), scores, prior, f"{pattern}")
+
+
+def checked_mask(mask: Any, matrix: Any, prior: Any, source: str) -> jax.Array:
+    """The mask within the prior, once it is known to be one for this matrix."""
+    dtype = getattr(mask, "dtype", type(mask).__name__)
+    if np.shape(mask) != matrix.shape or str(dtype) != "bool":
+        raise ValueError(
+            f"{source} gave a mask of shape {np.shape(mask)} and dtype {dtype}. It must return a "
+            f"bool array of the matrix's shape, {matrix.shape}."
+        )
+    return jnp.asarray(mask if prior is None else mask & prior)
 
 
 def working_dtype(dtype: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxsparse.oneshot.matrices import unwrap, window_size
-from jaxsparse.oneshot.solving import MatrixSolver, Pruned, check_positive, inverse_factor
+from jaxsparse.oneshot.solving import MatrixSolver, Pruned, check_positive, choose, inverse_factor
 from jaxsparse.patterns.base import Pattern, checked_size
 from jaxsparse.patterns.layout import Layout
 from jaxsparse.patterns.n_m import NM
@@ -57,13 +57,13 @@ class SparseGPT(MatrixSolver):
         allowed = jnp.ones(weight.shape, bool) if prior is None else prior
         inner, block = unwrap(pattern), min(self.block_size, len(weight))
         places, counts = np.arange(len(weight)), None
-        if isinstance(inner, NM):
+        if type(inner) is NM:  # A subclass may choose its mask in another way.
             places = _whole_groups(len(weight), window_size(pattern), inner.m)
             block, step = _round_up(block, inner.m), _by_groups(inner)
-        elif isinstance(inner, Unstructured):
+        elif type(inner) is Unstructured:
             counts, step = _counts(inner, allowed), _ranked_block
         else:
-            allowed &= pattern.mask(_scores(weight, factor), Layout(), prior=prior)
+            allowed = choose(pattern, _scores(weight, factor), prior)
             step = _fixed_block
         padded = _padded(weight, factor, allowed, places, _round_up(places[-1] + 1, block))
         _, (new, mask, _) = _sweep(step, block, counts, *padded)

@@ -17,7 +17,7 @@ class Workpiece:
     """The weights and the masks so far. The caller's arrays are never written to.
 
     Attributes:
-        weights: Every array of the params, by path.
+        weights: Every leaf of the params, by path.
         masks: The prior's masks, and those of the weights that pruning has reached.
     """
 

@@ -214,6 +214,7 @@ def _measure(
         drift = rows(dense.activation) - x
     if dense is not None and dense.residual is not None and pruned.residual is not None:
         change = dense.residual.astype(dtype) - pruned.residual.astype(dtype)
+        change = jnp.where(jnp.isfinite(change), change, 0)  # Masked logits are −∞ in both models.
         residual = jnp.where(counted[..., None], reader.read_residual(change)[None], 0)
     return _moments(x, counted, drift, residual, sketch=sketch and dense is None)
 

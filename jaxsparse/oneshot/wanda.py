@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.oneshot.matrices import unwrap
-from jaxsparse.oneshot.solving import MatrixSolver, Pruned
+from jaxsparse.oneshot.solving import MatrixSolver, Pruned, choose
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.counting import count_true, last_true
 from jaxsparse.patterns.keys import key_space, order_keys
-from jaxsparse.patterns.layout import Layout
 from jaxsparse.patterns.ranked import Unstructured
 
 
@@ -38,13 +37,13 @@ class Wanda(MatrixSolver):
     def _prune(self, weight: jax.Array, gram: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
         scores = jnp.abs(weight) * jnp.sqrt(jnp.diagonal(gram))[:, None]
         inner = unwrap(pattern)
-        if self.per_output and isinstance(inner, Unstructured) and not inner.per_output:
+        if self.per_output and type(inner) is Unstructured and not inner.per_output:
             total = scores.size - round(inner.sparsity * scores.size)
             outputs = scores.shape[1]
             even = (total + outputs - 1 - np.arange(outputs)) // outputs
             keep = even if prior is None else _share(total, prior.sum(0))
             return weight, _highest_of_each_output(scores, keep, prior)
-        return weight, pattern.mask(scores, Layout(), prior=prior)
+        return weight, choose(pattern, scores, prior)
 
 
 def _highest_of_each_output(scores: jax.Array, keep: Any, prior: Any) -> jax.Array:

@@ -1,5 +1,6 @@
 """A program made ready for calibration: which taps feed which layers, and in what order."""
 
+import collections
 import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxsparse.graph import compat
-from jaxsparse.graph.program import Op, Program, Scan, Value
+from jaxsparse.graph.program import Op, Scan, Value
 from jaxsparse.graph.tracing import Traced
 from jaxsparse.graph.uses import Usage, Use, follow_parameters
 from jaxsparse.oneshot import drift
@@ -57,7 +58,7 @@ class Wiring:
 
 def wire(traced: Traced, foldings: Mapping[str, Folding], *, residuals: bool) -> Wiring:
     """Finds the inputs of these weights, and with `residuals` what their results are added to."""
-    _refuse_refs(traced.program)
+    _check_program(traced)
     traced = unroll_layers(traced, foldings)
     usages = follow_parameters(traced)
     sites, problems = [], {}
@@ -70,11 +71,12 @@ def wire(traced: Traced, foldings: Mapping[str, Folding], *, residuals: bool) ->
             problems[path] = str(problem)
 
     tapper = _Tapper(traced, [traced.params[path] for path in foldings], residuals)
+    uses = collections.Counter(layer for use, site in sites for layer in _layers(use, site))
     feeds: dict[Layer, list[Feed]] = {}
     layers_in: dict[Op, set[Layer]] = {}
     for use, site in sorted(sites, key=lambda pair: tapper.position(pair[0])):
-        tap = tapper.tap(use, site)
-        layers = [Layer(use.path, block.number) for block in site.blocks]
+        layers = _layers(use, site)
+        tap = tapper.tap(use, site, shared=any(uses[layer] > 1 for layer in layers))
         for layer, block in zip(layers, site.blocks, strict=True):
             feeds.setdefault(layer, []).append(Feed(tap, block))
         top = _outermost(use)
@@ -88,8 +90,16 @@ def wire(traced: Traced, foldings: Mapping[str, Folding], *, residuals: bool) ->
     return Wiring(dataclasses.replace(traced, program=program), feeds, layers_in, problems)
 
 
-def _refuse_refs(program: Program) -> None:
-    for op in program.ops:
+def _check_program(traced: Traced) -> None:
+    read = {*traced.program.consumers, *traced.program.outputs}
+    for name, values in {"params": traced.params.values(), "batch": traced.args}.items():
+        if read.isdisjoint(values):
+            raise ValueError(
+                f"The result of fn(params, batch) does not depend on its {name}, so nothing can be "
+                "calibrated. Run the model on these arguments, not on ones that fn closes over, "
+                "and return its output."
+            )
+    for op in traced.program.ops:
         if any(compat.is_ref(value.aval) for value in op.inputs):
             raise TypeError(
                 f"fn uses a mutable array at {op.source}, but calibration runs its parts apart and "
@@ -109,6 +119,10 @@ def _uses(usage: Usage) -> list[Use]:
     if any(stop.kind == "lookup" for stop in usage.stops):
         raise NotCalibratable("its rows are looked up, and it multiplies nothing")
     raise NotCalibratable("fn multiplies it by nothing that depends on the batch")
+
+
+def _layers(use: Use, site: Site) -> list[Layer]:
+    return [Layer(use.path, block.number) for block in site.blocks]
 
 
 def _outermost(use: Use) -> Op:
@@ -131,8 +145,10 @@ class _Tapper:
     def position(self, use: Use) -> tuple[int, ...]:
         return tuple(self._order[op] for op in (*use.scopes, use.op))
 
-    def tap(self, use: Use, site: Site) -> Tap:
-        residual, views = self._residual(use, site) or (None, ())
+    def tap(self, use: Use, site: Site, *, shared: bool) -> Tap:
+        # Each use of a shared weight would cancel the stream's whole error, and together overshoot.
+        found = None if shared else self._residual(use, site)
+        residual, views = found or (None, ())
         loops = sum(isinstance(scope, Scan) for scope in use.scopes)
         reader = Reader(site.rows, loops, site.routing, views)
         key = use.scopes, self._source(use.activation), site.route, residual, reader

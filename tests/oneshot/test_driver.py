@@ -1,4 +1,5 @@
 import collections
+import functools
 import io
 
 import flax.linen as nn
@@ -24,6 +25,7 @@ from tests.oneshot.helper import (
 )
 
 X = correlated(4, 6, 8)
+EVERY = js.Rule(HALF, where="*")
 
 
 def blocks(depth):
@@ -209,6 +211,55 @@ def test_drift_is_not_corrected_where_a_router_has_moved_the_tokens():
     assert relative_error(spy.weights[2], params["last"]) > 0.01
 
 
+def test_the_uses_of_a_shared_block_do_not_each_cancel_the_streams_error():
+    def fn(p, x, xp=jnp):
+        for _ in range(8):
+            x = block(p, x, xp)
+        return x
+
+    params, x = blocks(1)["b01"], correlated(64, 6, 8)
+    params["down"] /= 4
+    corrected, plain = (
+        relative_error(fn(result.params, x, np), fn(params, x, np))
+        for solver in (js.ADMM(), js.ADMM(correct_drift=False))
+        for result in [js.one_shot(fn, params, [x], js.NM(2, 4), solver=solver)]
+    )
+    assert corrected < 1.2 * plain
+
+
+def test_logits_that_are_masked_with_infinity_are_no_drift():
+    def fn(p, x, masked):
+        bias = jnp.where(x > 0, jnp.float32(masked), jnp.float32(0))
+        return jnp.tanh(x @ p["up"]) @ p["down"] + bias
+
+    infinite, finite = (
+        spied(functools.partial(fn, masked=each), blocks(1)["b01"], [X], correct_drift=True)[0]
+        for each in (-np.inf, -1)
+    )
+    assert_close(infinite.params["down"], finite.params["down"])
+
+
+def test_a_dense_model_that_overflows_is_named():
+    def fn(p, x):
+        return jnp.exp(1e3 * jnp.abs(x @ p["up"])) @ p["down"]
+
+    solver = returning(np.zeros((8, 8), "f"), np.zeros((8, 8), bool))
+    type(solver).correct_drift = True
+    with pytest.raises(ValueError, match="dense model gives 'down' inputs that hold NaN"):
+        js.one_shot(fn, blocks(1)["b01"], [X], HALF, solver=solver)
+
+
+def test_params_may_hold_plain_numbers_and_batches_another_librarys_tensors():
+    class Tensor:
+        def __array__(self, dtype=None):
+            return X
+
+    params = {"w": normal(8, 8), "scale": 0.5, "name": "tiny"}
+    result, spy = spied(lambda p, x: (p["scale"] * x) @ p["w"], params, [Tensor()])
+    assert_close(spy.grams[0], gram_of(X / 2))
+    assert (result.params["scale"], result.params["name"]) == (0.5, "tiny")
+
+
 def test_costlier_methods_do_less_damage_on_new_data():
     params, x, unseen = blocks(3), correlated(64, 6, 8), correlated(64, 6, 8, seed=1)
     solvers = [js.Wanda(), js.SparseGPT(), js.ADMM(correct_drift=False), js.ADMM()]
@@ -306,6 +357,10 @@ def with_a_mutable_array(params, x):
     [
         ({"batches": iter([])}, "batches is empty"),
         ({"batches": {"x": X}}, r"give \[batch\]"),
+        ({"batches": [[1, 2, 3]]}, r"holds no array: \[1, 2, 3\]"),
+        ({"batches": [(X, np.array(["text"]))]}, "holds an array of text"),
+        ({"fn": lambda _, x: model(blocks(1), x), "spec": EVERY}, "not depend on its params"),
+        ({"fn": lambda p, _: model(p, X)}, "not depend on its batch"),
         ({"batches": [X, X * np.nan]}, "inputs of 'b01/up' hold NaN"),
         (
             {"params": {"b01": blocks(1)["b01"] | {"up": np.full((8, 8), np.nan)}}},

@@ -121,6 +121,9 @@ def test_the_script_writes_over_nothing(model, capsys):
         ({"attention_bias": True}, "attention_bias is True"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
         ({"num_hidden_layers": 3}, "lacks layers.2"),
+        ({"num_hidden_layers": 1}, "holds layers.1"),
+        ({"quantization_config": {"bits": 8}}, "is quantised"),
+        ({"model_type": "gpt2", "tie_word_embeddings": True}, "lacks 'n_positions'"),
         ({"intermediate_size": 4}, "config.json implies"),
     ],
 )
@@ -129,6 +132,30 @@ def test_a_checkpoint_that_the_models_would_misread_is_refused(model, change, me
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ValueError, match=message):
         checkpoints.load(model)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model-00001-of-00002.safetensors"])
+def test_a_file_that_was_cut_short_is_named(model, name):
+    (model / name).write_bytes((model / name).read_bytes()[:-9])
+    with pytest.raises(ValueError, match=f"{name} is (not valid JSON|damaged)"):
+        checkpoints.load(model)
+
+
+def test_other_weight_files_are_left_behind_and_a_chat_template_comes_along(model, tmp_path):
+    old = stored(model)
+    safetensors.numpy.save_file({k: 2 * v for k, v in old.items()}, model / "model.old.safetensors")
+    (model / "chat_template.jinja").write_text("{{ messages }}")
+    source = checkpoints.load(model)
+    checkpoints.save(source, source.params, tmp_path / "out")
+    np.testing.assert_equal(stored(tmp_path / "out"), old)
+    assert (tmp_path / "out" / "chat_template.jinja").read_text() == "{{ messages }}"
+
+
+def test_an_output_that_cannot_be_made_stops_the_script_before_the_work(model, capsys):
+    text_file = model.parent / "text.txt"
+    with pytest.raises(SystemExit):
+        prune.main([str(model), str(text_file), str(text_file / "out"), *SMALL])
+    assert "Perplexity" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,7 @@ def test_an_equinox_layer_has_its_groups_along_its_inputs():
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (lambda w, x: x, "multiplies it by nothing"),
+        (lambda w, x: x + w.sum(), "multiplies it by nothing"),
         (lambda w, x: w[jnp.argmax(x, -1)], "looked up"),
         (lambda w, x: x @ jnp.tanh(w), "tanh at .*test_layer_kinds.py"),
         (lambda w, x: x @ (w * np.tri(8, dtype="f")), "mul at .* entry by entry"),
@@ -192,6 +192,14 @@ def test_what_cannot_be_calibrated_is_pruned_by_magnitude_and_reported(layer, re
     assert report.fallback in caplog.text
     assert report.fallback in repr(result)
     assert re.search(f"by magnitude: .*{reason}", report.fallback)
+
+
+def test_a_group_without_input_is_reported():
+    x, w = IMAGES * np.array([1, 1, 0, 0], "f"), normal(2, 2, 2, 8)
+    result, _ = spied(lambda p, x: conv(p["w"], x, feature_group_count=2), {"w": w}, [x])
+    assert result.layers["w"].fallback.endswith("4 of its outputs no input but zeros")
+    idle, kept = abs(w[..., 4:]), np.asarray(result.masks["w"])[..., 4:]
+    assert idle[kept].min() > idle[~kept].max()
 
 
 def test_an_expert_that_no_token_reaches_is_pruned_by_magnitude():

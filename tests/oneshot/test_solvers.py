@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxsparse as js
-from tests.oneshot.helper import HALF, correlated, gram_of, normal, relative_error
+from tests.oneshot.helper import HALF, assert_close, correlated, gram_of, normal, relative_error
 from tests.reference import cases
 
 REFERENCE = cases("layerwise")
@@ -80,6 +80,39 @@ def test_sparsegpt_refits_for_a_pattern_that_it_does_not_know():
     weight, mask = js.SparseGPT().solve(W, GRAM, BestOfEachPair())
     assert BestOfEachPair().check(weight)
     assert error(weight) < 0.7 * error(np.where(mask, W, 0))
+
+
+class FirstRows:
+    def __init__(self, count, dtype=bool):
+        self.count, self.dtype = count, dtype
+
+    def mask(self, scores, layout=None, *, prior=None):
+        return (np.indices(scores.shape)[0] < self.count).astype(self.dtype)
+
+
+def test_a_pattern_that_was_changed_is_compiled_anew():
+    pattern = FirstRows(1)
+    for pattern.count in (1, 3):
+        assert np.sum(js.Wanda().solve(W, GRAM, pattern)[1]) == 16 * pattern.count
+
+
+@pytest.mark.parametrize("solver", SOLVERS[:2], ids=name)
+def test_a_subclass_of_a_pattern_chooses_its_own_mask(solver):
+    class LastRow(js.Unstructured):
+        def mask(self, scores, layout=None, *, prior=None):
+            return np.array([[False], [True]])
+
+    _, mask = solver.solve(PAIR[::-1], np.eye(2, dtype="f"), LastRow(0.5))
+    assert mask.ravel().tolist() == [False, True]
+
+
+def test_a_pattern_in_numpy_gives_what_its_twin_in_jax_does():
+    class LargerHalf:
+        def mask(self, scores, layout=None, *, prior=None):
+            return np.asarray(scores) > np.median(scores)
+
+    solver = js.ADMM(steps=3, refit_steps=0)
+    assert_close(solver.solve(W, GRAM, LargerHalf())[0], solver.solve(W, GRAM, HALF)[0])
 
 
 def test_admm_ends_at_the_least_squares_weights_of_its_mask():
@@ -170,6 +203,7 @@ def test_the_program_lowers_everywhere_and_does_not_grow_with_the_layer(solver):
         ((W, GRAM * np.nan, HALF), "Gram matrix holds NaN"),
         ((W * np.inf, GRAM, HALF), "weight holds NaN or infinity"),
         ((W, GRAM, 0.5), "not a pattern"),
+        ((W, GRAM, FirstRows(1, "f")), "FirstRows .* dtype float32. It must return a bool array"),
         ((W, GRAM, HALF, W), "must be a mask"),
     ],
 )
