@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsparse.graph.rewrites.derivatives import PACKING_SCOPE
 from jaxsparse.patterns.placement import sharding_is_hidden
 
 
@@ -23,7 +24,8 @@ def pack_positive(y: jax.Array) -> jax.Array:
     groups = positive.reshape(*before, -(-size // 8), 8, *after).astype(jnp.uint8)
     # XLA stores the result of a reduction. Eight slices joined by `|` would be recomputed in the
     # backward pass, from a `z` kept alive for the purpose.
-    return lax.reduce_sum(groups << _positions(y, axis), (axis + 1,))
+    with jax.named_scope(PACKING_SCOPE):
+        return lax.reduce_sum(groups << _positions(y, axis), (axis + 1,))
 
 
 def unpack_positive(bits: jax.Array, like: jax.Array) -> jax.Array:

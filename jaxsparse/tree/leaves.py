@@ -62,6 +62,14 @@ def replace_leaves(tree: PyTree, new: Mapping[str, Any]) -> PyTree:
     return map_leaves(lambda path, leaf: new.get(path, leaf), tree)
 
 
+def variables(tree: PyTree) -> dict[str, nnx.Variable]:
+    """The tree's own NNX variables by path, for updating them in place."""
+    found = {"/".join(_segments(keys)): node for keys, node in _nodes(tree, None)}
+    found = {path: node for path, node in found.items() if isinstance(node, nnx.Variable)}
+    aliases = _aliases(tree) if found else set()
+    return {path: variable for path, variable in found.items() if path not in aliases}
+
+
 def nearest(name: str, names: Iterable[str], count: int = 3) -> str:
     """A sentence for an error message, with the names most like `name`."""
     width = name.count("/") + 1

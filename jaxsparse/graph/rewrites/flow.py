@@ -13,7 +13,7 @@ from jaxsparse.graph import compat
 from jaxsparse.graph.program import Call, Op, Program, Scan, Value
 from jaxsparse.graph.rewrites.primitives import signature_of, unknown
 from jaxsparse.graph.rewrites.signatures import Axes, Signature, fixed, free
-from jaxsparse.graph.rewrites.static_gathers import as_slice
+from jaxsparse.graph.rewrites.slices import as_plain_slices
 
 INLINED = compat.PLAIN_CALLS - {"remat2"}
 """The calls that a rewritten program loses. It keeps `remat`, to save memory in fine-tuning."""
@@ -35,12 +35,16 @@ class Step:
     def writes(self) -> Iterator[tuple[Value, Axes]]:
         return zip(self.results, self.signature.results, strict=True)
 
+    @property
+    def scope(self) -> str:
+        """The names of the layers and transformations round it."""
+        return str(self.op.eqn.source_info.name_stack)
+
     @functools.cached_property
     def place(self) -> str:
         """Where the user can find it: the primitive, the layer's name if any, and the line."""
-        scope = str(self.op.eqn.source_info.name_stack)
         line = self.op.source.rpartition(os.sep)[2]
-        return f"{self.op.name}{f' in {scope}' if scope else ''} at {line}"
+        return f"{self.op.name}{f' in {self.scope}' if self.scope else ''} at {line}"
 
 
 class Flow:
@@ -66,6 +70,11 @@ class Flow:
             for position, value in enumerate(step.operands):
                 readers.setdefault(value, []).append((step, position))
         return readers
+
+    @functools.cached_property
+    def writers(self) -> dict[Value, Step]:
+        """The step that computes each value; inputs and constants have none."""
+        return {value: step for step in self.steps for value in step.results}
 
     @property
     def has_loops(self) -> bool:
@@ -94,7 +103,7 @@ def _unshared(program: Program, copies: dict[Value, Value]) -> Program:
             bodies=tuple(_unshared(body, {}) for body in op.bodies),
         )
         for traced in program.ops
-        for op in as_slice(traced, program)
+        for op in as_plain_slices(traced, program)
     )
     return Program(inputs, ops, copy(program.outputs))
 

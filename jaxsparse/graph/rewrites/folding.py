@@ -12,8 +12,9 @@ from jaxsparse.graph.rewrites.folds import Fold, Folds
 from jaxsparse.graph.rewrites.leaves import put_like, require_concrete, with_shape
 from jaxsparse.graph.rewrites.obstacles import Obstacle, warn
 from jaxsparse.graph.rewrites.rewritten import Rewritten
+from jaxsparse.graph.rewrites.updates import with_updates
 from jaxsparse.graph.tracing import Skeleton, trace
-from jaxsparse.tree.leaves import PyTree, flatten, replace_leaves
+from jaxsparse.tree.leaves import PyTree, flatten, map_leaves, replace_leaves
 
 
 def fold_batch_norm(fn: Callable[..., Any], params: PyTree, *args: Any) -> tuple["Folded", PyTree]:
@@ -45,7 +46,7 @@ def fold_batch_norm(fn: Callable[..., Any], params: PyTree, *args: Any) -> tuple
         >>> jax.tree.map(lambda leaf: leaf.item(), folded)
         {'bias': 0.5, 'kernel': 3.0, 'mean': None, 'var': None}
     """
-    traced = trace(fn, params, *args, keep_effects=True)
+    traced = trace(with_updates(fn), params, *args, keep_effects=True)
     leaves = {path: leaf for path, leaf in flatten(params).items() if path in traced.params}
     require_concrete(leaves, "params", "fold_batch_norm")
     folds = Folds(traced)
@@ -63,7 +64,7 @@ def fold_batch_norm(fn: Callable[..., Any], params: PyTree, *args: Any) -> tuple
         warn("fold_batch_norm left some normalisations as they are.", obstacles)
     elif not folds.found:
         warn("fold_batch_norm found nothing to fold. Is the model in inference mode?", ())
-    shapes = {path: with_shape(leaf, leaf.shape) for path, leaf in leaves.items()}
+    shapes = {path: with_shape(leaf, np.shape(leaf)) for path, leaf in leaves.items()}
     folded_fn = Folded(fn, replace_leaves(params, shapes), shapes, folds, baked, obstacles)
     return folded_fn, replace_leaves(params, new)
 
@@ -89,14 +90,16 @@ class Folded(Rewritten):
         obstacles: tuple[Obstacle, ...],
     ) -> None:
         super().__init__(fn, {p: leaf.shape for p, leaf in shapes.items() if p not in folds.freed})
-        self._template, self._baked, self._outline = original, baked, _outline(folds)
+        self._template, self._baked, self._outline = original, baked, folds.outline()
+        self._freed = {path: shapes[path] for path in folds.freed}
         self.biases = {kernel: fold.home for kernel, fold in folds.found.items()}
         self.obstacles = obstacles
 
     def _original(self, params: PyTree, weights: Mapping[str, Any]) -> PyTree:
-        return replace_leaves(
-            self._template, {p: with_shape(w, w.shape) for p, w in weights.items()}
-        )
+        shapes = self._freed | {path: with_shape(w, np.shape(w)) for path, w in weights.items()}
+        if not flatten(params, _is_none).keys() >= shapes.keys():  # A checkpoint may drop Nones.
+            params = self._template
+        return map_leaves(shapes.get, params, _is_none)
 
     def _run(
         self, fn: Callable[..., Any], original: PyTree, weights: Mapping[str, Any], call: Any
@@ -105,17 +108,18 @@ class Folded(Rewritten):
         folds = Folds(traced)
         program = folds.folded(self._baked)
         read = [p for p, used in zip(traced.params, used_inputs(program), strict=False) if used]
-        if _outline(folds) != self._outline or not weights.keys() >= set(read):
+        if folds.outline() != self._outline or not weights.keys() >= set(read):
             raise ValueError(
                 "With these arguments the model normalises otherwise than when it was folded. "
-                "Only that mode, inference, can run on the folded params."
+                "Only that mode, inference, can run on the folded params, and only with the scales "
+                "and shifts that were folded. Fold this call itself."
             )
         arrays = [*map(weights.get, traced.params), *Skeleton.split(call)[0]]
         return program.run(*arrays), traced.result
 
 
-def _outline(folds: Folds) -> dict[str, Any]:
-    return {k: (f.home, [term.op.name for term in f.terms]) for k, f in folds.found.items()}
+def _is_none(node: Any) -> bool:
+    return node is None
 
 
 def _affine_maps(folds: Folds, leaves: list[Any]) -> Iterator[tuple[Fold, np.ndarray, np.ndarray]]:

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxsparse.graph.dead_code import drop_dead_code, used_inputs
 from jaxsparse.graph.program import Op, Program, Value
+from jaxsparse.graph.rewrites.constants import constant_array
 from jaxsparse.graph.rewrites.flow import Flow, Step
 from jaxsparse.graph.rewrites.obstacles import Obstacle
 from jaxsparse.graph.rewrites.signatures import Role
@@ -17,7 +19,7 @@ SCALINGS, SHIFTS = ("mul", "div"), ("add", "sub")
 # These move or cast entries, so a factor for each channel passes through them.
 _MOVES = frozenset(
     {"broadcast_in_dim", "reshape", "rev", "squeeze", "transpose"}
-    | {"convert_element_type", "copy", "name", "reshard", "sharding_constraint"}
+    | {"convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"}
 )
 
 
@@ -96,6 +98,28 @@ class Folds:
         edited = Program(self.program.inputs, ops, self.program.outputs)
         return drop_dead_code(edited, keep_effects=True)
 
+    def outline(self) -> dict[str, Any]:
+        """What was folded into each kernel: equal for two calls if the same kernels serve both."""
+        return {
+            kernel: (fold.home, [(t.op.name, t.position, self._recipe(t)) for t in fold.terms])
+            for kernel, fold in self.found.items()
+        }
+
+    def _recipe(self, term: Term) -> list[Any]:
+        """How a term's vector is computed, but for the moves that fit it to a call's shapes."""
+        recipe: list[Any] = []
+        for value in self._ancestors([term.vector]):
+            op, array = self.program.producers.get(value), constant_array(value)
+            if array is not None:
+                recipe.append(array.tobytes())
+            elif op is None:
+                recipe.append(self._paths.get(value))
+            elif op.name not in _MOVES:
+                numbers = [n for n in jax.tree.leaves(dict(op.params)) if isinstance(n, int)]
+                sizes = [] if op.name in SCALINGS + SHIFTS else [v.aval.size for v in op.inputs]
+                recipe.append((op.name, numbers, sizes))
+        return recipe
+
     def obstacles(self) -> tuple[Obstacle, ...]:
         """Every batch norm that stays, with the reason."""
         terms = [term for _, terms in self._refused for term in terms]
@@ -136,14 +160,18 @@ class Folds:
             if operand in self._fixed and axis in result
         )
         for operand, place, terms in candidates:
-            if any(t.op.name in SCALINGS and self._is_per_channel(t) for t in terms):
-                leaf, moves = self._origin(operand)
-                if leaf in self._paths and self._only_reader(leaf):
-                    yield Fold(self._paths[leaf], moves, operand, place, terms)
-                else:
-                    reason = "has a kernel that is closed over, computed or used elsewhere too"
-                    self._refused.append((Obstacle(step.place, reason), terms))
+            if not any(t.op.name in SCALINGS and self._is_per_channel(t) for t in terms):
+                continue
+            leaf, moves = self._origin(operand)
+            if leaf not in self._paths or not self._only_reader(leaf):
+                reason = "has a kernel that is closed over, computed or used elsewhere too"
+            elif not _can_hold_any_number(leaf):
+                reason = f"has a kernel of {leaf.dtype}, which is too coarse to be rescaled"
+            else:
+                yield Fold(self._paths[leaf], moves, operand, place, terms)
                 return
+            self._refused.append((Obstacle(step.place, reason), terms))
+            return
 
     def _only_reader(self, value: Value) -> tuple[Step, int] | None:
         readers = self._flow.readers.get(value, [])
@@ -173,6 +201,9 @@ class Folds:
             else:
                 break
             value = step.results[0]
+        # What comes after the norm, such as a division by the length, may differ in each call.
+        while terms and not self._is_per_channel(terms[-1]):
+            terms.pop()
         return tuple(terms)
 
     def _is_term(self, term: Term) -> bool:
@@ -220,11 +251,13 @@ class Folds:
             for fold in list(self.found.values()):
                 leaves = self._leaves_behind(fold)
                 spare = (p for p in leaves if p in freed and p not in homes.values())
+                spare = (p for p in spare if _can_hold_any_number(self._params[p]))
                 fitting = (p for p in spare if self._params[p].aval.size == fold.channels)
                 homes[fold.kernel] = next(fitting, None) if fold.shifts else None
                 if fold.shifts and leaves and homes[fold.kernel] is None:
                     reason = (
-                        "is followed by a normalisation whose leaves are all used elsewhere too"
+                        "is followed by a normalisation with no leaf to hold the new bias: they "
+                        "are all used elsewhere too, or of another size or type"
                     )
                     self._refused.append((Obstacle(fold.kernel, reason), fold.terms))
                     del self.found[fold.kernel]
@@ -246,7 +279,12 @@ class Folds:
 def _is_move(op: Op) -> bool:
     if op.name not in _MOVES or (op.name == "reshape" and op.params["dimensions"] is not None):
         return False
-    return all(jnp.issubdtype(value.dtype, jnp.floating) for value in op.inputs + op.outputs)
+    return all(map(_can_hold_any_number, op.inputs + op.outputs))
+
+
+def _can_hold_any_number(value: Value) -> bool:
+    """False for quantised values, which mean something only at the scale that they have."""
+    return jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize >= 2
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxsparse.graph.rewrites.coupling import NOT_CHOSEN, Family, find_families
 from jaxsparse.graph.rewrites.flow import INLINED, Flow
-from jaxsparse.graph.rewrites.leaves import put_mask_like, require_concrete
+from jaxsparse.graph.rewrites.leaves import put_mask_like, require_concrete, require_some_used
 from jaxsparse.graph.rewrites.obstacles import Obstacle, listing, warn
 from jaxsparse.graph.rewrites.pins import CLOSED_OVER, removal_pins
 from jaxsparse.graph.rewrites.stacks import Stacks, along
@@ -116,6 +116,7 @@ def channel_masks(
         warn("channel_masks left some channels whole. Pass every weight in the params.", lost)
 
     ranked = {p: (scores or {}).get(p, leaves[p]) for group in free for p, _ in group.weights}
+    require_some_used(scores, ranked, "write or read the channels that may be pruned")
     squares = _squared_norms(ranked, tuple(dict.fromkeys(s for g in free for s in _slicings(g))))
     keep = {slicing: np.ones(sums.shape, bool) for slicing, sums in squares.items()}
     for group in free:
@@ -169,7 +170,7 @@ def channel_groups(
         rivals=[m.rivals for m in met if len(m.rivals) > 1],
         prefer_slowest=True,
     )
-    stacks = Stacks(traced, flow)
+    stacks = Stacks(traced, flow, {})
     groups = (
         _group(f, [m for m in met if m.index in f.widths], selection, stacks) for f in families
     )

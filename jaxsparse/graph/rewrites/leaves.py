@@ -1,6 +1,6 @@
 """Editing parameters on the host, and putting them back where they were."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxsparse.patterns.placement import fitting_spec, is_traced
+from jaxsparse.tree.leaves import nearest
 
 
 def require_concrete(arrays: Mapping[str, Any], what: str, caller: str) -> None:
@@ -18,6 +19,16 @@ def require_concrete(arrays: Mapping[str, Any], what: str, caller: str) -> None:
                 f"{caller} needs the values of the {what}, but {path!r} is a "
                 f"{type(array).__name__}. Call it on real arrays, outside jit."
             )
+
+
+def require_some_used(scores: Mapping[str, Any] | None, ranked: Collection[str], what: str) -> None:
+    """Refuses scores that would have no effect at all."""
+    if scores and scores.keys().isdisjoint(ranked):
+        first = next(iter(scores))
+        raise ValueError(
+            f"None of the scores would be used: {first!r} is not among the weights that {what}. "
+            f"Give scores for those. {nearest(first, ranked)}"
+        )
 
 
 def put_like(array: np.ndarray, like: Any) -> Any:

@@ -49,6 +49,7 @@ class Cut:
         live: The positions along each index that it still runs over.
         operands: The part of each operand that it reads; None if it does without the operand.
         results: The part of each result that it computes, which may be more than is needed.
+            What is needed and not computed is zero.
     """
 
     live: Mapping[Index, Flags]
@@ -69,18 +70,17 @@ class Liveness:
     Attributes:
         flow: The program.
         zeros: Its zero slices.
+        wanted: The part of each output to compute. Any further outputs are not computed.
         needed: The part of each value that something reads. Dead values are absent.
         cuts: What remains of each step. Dead steps are absent.
     """
 
-    def __init__(
-        self, flow: Flow, zeros: Mapping[Value, Slices], wanted: Sequence[Part] | None = None
-    ) -> None:
+    def __init__(self, flow: Flow, zeros: Mapping[Value, Slices], wanted: Sequence[Part]) -> None:
         self.flow, self.zeros = flow, Zeros(flow, zeros)
-        self.wanted = wanted or [whole(value) for value in flow.program.outputs]
+        self.wanted = wanted
         self.needed: dict[Value, Part] = {}
         self.cuts: dict[Step, Cut] = {}
-        for value, part in zip(flow.program.outputs, self.wanted, strict=True):
+        for value, part in zip(flow.program.outputs, self.wanted, strict=False):
             self._require(value, part)
         # What one turn of a loop reads, the turn before has to compute.
         while self._sweep() and flow.has_loops:
@@ -148,6 +148,9 @@ class Liveness:
                 live[index] = (
                     simplified(read[index]) if index in read else np.zeros(index.size, bool)
                 )
+                if index in zero and step.signature.multiplies_along(index):
+                    flags = live[index]
+                    live[index] = ~zero[index] if flags is None else flags & ~zero[index]
         return live
 
 

@@ -10,7 +10,7 @@ from jaxsparse.graph.dead_code import used_inputs
 from jaxsparse.graph.layouts import trace_registry
 from jaxsparse.graph.rewrites.coupling import Family, find_families
 from jaxsparse.graph.rewrites.flow import Flow
-from jaxsparse.graph.rewrites.leaves import put_like, require_concrete
+from jaxsparse.graph.rewrites.leaves import put_like, require_concrete, require_some_used
 from jaxsparse.graph.rewrites.obstacles import Obstacle, warn
 from jaxsparse.graph.rewrites.pins import CLOSED_OVER, reordering_pins
 from jaxsparse.graph.rewrites.weights import LeafAxis, meetings
@@ -79,6 +79,7 @@ def permute_channels(
     require_fit(scores or {}, leaves, what="score")
     registry = trace_registry(fn, params, *args) if registry is None else registry
     layouts, doubts = _layouts(params, pattern, where, exclude, registry)
+    require_some_used(scores, layouts, "will be pruned")
     traced = trace(fn, params, *args)
     require_concrete({path: leaves[path] for path in traced.params}, "params", "permute_channels")
     search = _Search(pattern, layouts, leaves, scores or {})

@@ -1,5 +1,6 @@
 """Arrays that hold only a part of the value that they stand for."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,9 @@ from jax import lax
 
 from jaxsparse.graph.rewrites.liveness import Part
 from jaxsparse.graph.rewrites.signatures import Flags
+
+Parts = Sequence[Part | None]
+"""A part of each of some values, None for those that are dead."""
 
 
 class Piece(NamedTuple):
@@ -26,6 +30,17 @@ class Piece(NamedTuple):
             if held is not None or flags is not None:
                 array = _take_along(array, axis, held, flags)
         return array
+
+
+def pieces(arrays: Sequence[Any], parts: Parts) -> list[Piece | None]:
+    """Each array as that part of its value."""
+    pairs = zip(arrays, parts, strict=True)
+    return [None if part is None else Piece(array, part) for array, part in pairs]
+
+
+def take(held: Sequence[Piece | None], parts: Parts) -> list[Any]:
+    """That part of each piece."""
+    return [piece and piece.take(part) for piece, part in zip(held, parts, strict=True)]
 
 
 def _take_along(array: Any, axis: int, held: Flags, wanted: Flags) -> Any:

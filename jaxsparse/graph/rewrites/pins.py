@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxsparse.graph.products import PRODUCTS
 from jaxsparse.graph.program import Value
+from jaxsparse.graph.rewrites.constants import constant_array
 from jaxsparse.graph.rewrites.coupling import Pin
 from jaxsparse.graph.rewrites.flow import Flow, Step
 from jaxsparse.graph.rewrites.obstacles import Obstacle, what_it_does
 from jaxsparse.graph.rewrites.signatures import Index, Role
-from jaxsparse.graph.rewrites.static_gathers import constant_array
 from jaxsparse.graph.tracing import Traced
 
 CLOSED_OVER = "uses a closed-over or computed array in the place of a leaf of the params"
@@ -37,9 +37,18 @@ def removal_pins(
             )
 
 
-def reordering_pins(traced: Traced, flow: Flow, *, noise: bool = True) -> Iterator[Pin]:
-    """The places where the order of the channels matters, with or without random draws."""
-    yield from _ends(traced, flow)
+def reordering_pins(
+    traced: Traced, flow: Flow, *, noise: bool = True, movable: Collection[int] = ()
+) -> Iterator[Pin]:
+    """The places where the order of the channels matters.
+
+    Args:
+        traced: The model.
+        flow: Its steps.
+        noise: Whether the order of random draws matters.
+        movable: The positions of the outputs whose order does not.
+    """
+    yield from _ends(traced, flow, movable)
     for step in flow.steps:
         if step.op.name == "random_bits" and not noise:
             continue
@@ -49,8 +58,9 @@ def reordering_pins(traced: Traced, flow: Flow, *, noise: bool = True) -> Iterat
         yield from _constants(step)
 
 
-def _ends(traced: Traced, flow: Flow) -> Iterator[Pin]:
-    for verb, values in (("takes", traced.args), ("returns", flow.program.outputs)):
+def _ends(traced: Traced, flow: Flow, movable: Collection[int] = ()) -> Iterator[Pin]:
+    outputs = [value for k, value in enumerate(flow.program.outputs) if k not in movable]
+    for verb, values in (("takes", traced.args), ("returns", outputs)):
         for value in values:
             for axis in range(value.ndim):
                 yield (value, axis), Obstacle("fn", f"{verb} these channels")

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxsparse.graph.program import Op, Value
 from jaxsparse.graph.rewrites.signatures import (
     Axes,
@@ -26,8 +28,8 @@ def _names(text: str) -> frozenset[str]:
 
 _KEEP_ZERO = _names("""
     abs asin asinh atan atanh cbrt ceil conj convert_element_type copy device_put erf erf_inv expm1
-    floor imag log1p mesh_cast mul name neg optimization_barrier real reduce_precision reshard round
-    sharding_constraint sign sin sinh sqrt square stop_gradient tan tanh
+    floor imag log1p mesh_cast mul name neg optimization_barrier pvary real reduce_precision reshard
+    round sharding_constraint sign sin sinh sqrt square stop_gradient tan tanh
 """)
 _ZERO_IF_ALL = _names("add add_any complex max min sub")
 _OTHER_ELEMENTWISE = _names("""
@@ -301,12 +303,16 @@ def _gather(op: Op) -> Signature:
     return Signature(operands, (tuple(result),), "any" if keeps_zero else "never", [0], resize)
 
 
-def _dropping(role: Role, param: str, keeps_zero: bool = True) -> Callable[[Op], Signature]:
+def _dropping(role: Role, param: str, keeps_zero: bool = True) -> Callable[[Op], Signature | None]:
     """The rule for an operation whose results lack the axes that its parameter lists."""
 
-    def rule(op: Op) -> Signature:
+    def rule(op: Op) -> Signature | None:
+        if len(op.inputs) > 1:
+            return None
         listed = op.params[param]
-        places = listed if isinstance(listed, tuple | list) else [listed]
+        listed = listed if isinstance(listed, tuple | list) else [listed]
+        # A collective lists axes of the mesh too, by name.
+        places = [axis for axis in listed if isinstance(axis, int | np.integer)]
         shape = op.inputs[0].shape
         axes = tuple(plain(n, role if k in places else Role.FREE) for k, n in enumerate(shape))
         results = (_without(axes, places),) * len(op.outputs)
@@ -369,6 +375,8 @@ _RULES: dict[str, Callable[[Op], Signature | None]] = {
         _dropping(Role.POOLED, "axes"),
     ),
     **dict.fromkeys(_names("argmax argmin"), _dropping(Role.FIXED, "axes", keeps_zero=False)),
+    **dict.fromkeys(_names("pmax pmin"), _dropping(Role.POOLED, "axes")),
+    **dict.fromkeys(_names("psum psum_invariant reduce_sum"), _dropping(Role.SUMMED, "axes")),
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "conv_general_dilated": _convolution,
@@ -378,7 +386,6 @@ _RULES: dict[str, Callable[[Op], Signature | None]] = {
     "gather": _gather,
     "iota": _iota,
     "pad": _pad,
-    "reduce_sum": _dropping(Role.SUMMED, "axes"),
     "reshape": _reshape,
     "rev": lambda op: dataclasses.replace(_along(op, op.params["dimensions"]), zero_if="any"),
     "slice": _slice,

@@ -19,15 +19,16 @@ from jaxsparse.graph.rewrites.liveness import (
     simplified,
     whole,
 )
-from jaxsparse.graph.rewrites.shrink_report import ShrinkReport, find_obstacles
-from jaxsparse.graph.rewrites.signatures import Flags
+from jaxsparse.graph.rewrites.shrink_report import ShrinkReport, find_obstacles, last_reader
+from jaxsparse.graph.rewrites.signatures import Flags, Index, Role, is_known
 from jaxsparse.graph.rewrites.stacks import LineUp
+from jaxsparse.graph.rewrites.updates import count_results, new_versions
 from jaxsparse.graph.rewrites.zeros import Slices, masked_slices
 from jaxsparse.graph.tracing import Traced
 
 
 class Remains:
-    """The outcome of following some masks through one traced call of a model.
+    """The outcome of following some masks through one call of a model, traced `with_updates`.
 
     Attributes:
         kept: The part of each leaf that stays.
@@ -37,13 +38,18 @@ class Remains:
     """
 
     def __init__(self, traced: Traced, masks: Mapping[str, np.ndarray]) -> None:
-        dense = Liveness(Flow(traced.program), {})
-        self._line_up = LineUp(traced, dense.flow, masks)
+        flow, versions = Flow(traced.program), new_versions(traced)
+        # Updates keep nothing alive: they are cut to fit the leaves that they replace.
+        results = flow.program.outputs[: count_results(traced)]
+        dense = Liveness(flow, {}, list(map(whole, results)))
+        self._line_up = LineUp(traced, flow, masks, versions)
         masks = {path: self._line_up.reorder(path, mask) for path, mask in masks.items()}
-        live, self.kept, masks = _settle(traced, dense, masks)
-        self.zeros = {path: live.zeros.slices[traced.params[path]] for path in masks}
-        left = {path: _select(mask, self.kept[path]) for path, mask in masks.items()}
-        self.masks = {path: mask for path, mask in left.items() if not mask.all()}
+        live, self.kept, self.zeros = _settle(traced, dense, masks)
+        if unread := {k: p for k, p in versions.items() if traced.params[p] not in dense.needed}:
+            left = _follow_cuts(flow, {traced.params[p]: self.kept[p] for p in self.kept})
+            self.kept |= {path: left[flow.program.outputs[k]] for k, path in unread.items()}
+        cut = {path: _select(mask, self.kept[path]) for path, mask in masks.items()}
+        self.masks = {path: mask for path, mask in cut.items() if not mask.all()}
         self.report = ShrinkReport(
             {p: (v.shape, shape_of(self.kept[p], v.shape)) for p, v in traced.params.items()},
             find_obstacles(traced, dense, live, self.kept),
@@ -61,45 +67,77 @@ class Remains:
             array = np.where(self.masks[path], array, np.zeros((), array.dtype))
         return put_like(array, leaf)
 
-    def check(self, traced: Traced, live: Liveness) -> None:
+    def check(self, traced: Traced, live: Liveness, versions: Mapping[int, str]) -> None:
         """Refuses another call of the model unless what stays is enough for it."""
-        self._line_up.check(traced, live.flow)
+        self._line_up.check(traced, live.flow, versions)
         for path, value in traced.params.items():
-            if any(map(count_missing, live.needed.get(value, ()), self.kept[path])):
+            missing = list(map(count_missing, live.needed.get(value, ()), self.kept[path]))
+            if any(missing):
+                axis = missing.index(max(missing))
                 raise ValueError(
                     f"This call needs entries of {path!r} that shrink removed, as the call that it "
-                    "was shown did not use them. Shrink a function that makes both calls. If this "
-                    "one returns new batch statistics, use small_fn.adapt(fn), and return them "
-                    "under the paths that they have in the params. If it merges a symbolic size "
-                    "and the heads into one axis, export it with a fixed size."
+                    f"was shown did not use them: {last_reader(live, value, axis)}. "
+                    f"Shrink a function that makes both calls. {_hint(traced)}"
                 )
+
+
+def _hint(traced: Traced) -> str:
+    if not all(is_known(*value.shape) for value in traced.args):
+        return "If this one merges a symbolic size and the channels into one axis, fix that size."
+    return (
+        "If this one returns new state, such as batch statistics, use small_fn.adapt(fn), and "
+        "return it under the paths that it has in the params."
+    )
 
 
 def _settle(
     traced: Traced, dense: Liveness, masks: Mapping[str, np.ndarray]
-) -> tuple[Liveness, dict[str, Part], Mapping[str, np.ndarray]]:
-    """What is live, what stays of each leaf, and the masks that this was found with.
+) -> tuple[Liveness, dict[str, Part], dict[str, Slices]]:
+    """What is live, what stays of each leaf, and the zero slices that this was found with.
 
-    Once columns are cut, a row may have no unmasked entry left, and then more can go.
+    Once columns are cut, a row may have no unmasked entry left, and then more can go. The columns
+    do not count as zero themselves: another call that reads them has to be refused.
     """
     zeros = {path: masked_slices(mask) for path, mask in masks.items()}
     while True:
-        live = Liveness(dense.flow, {traced.params[path]: zeros[path] for path in masks})
+        live = Liveness(dense.flow, {traced.params[p]: zeros[p] for p in masks}, dense.wanted)
         kept = {path: _kept(value, dense, live) for path, value in traced.params.items()}
-        narrower = {path: mask & _as_mask(kept[path]) for path, mask in masks.items()}
-        found = {path: masked_slices(mask) for path, mask in narrower.items()}
-        if all(_count(found[p], kept[p]) == _count(zeros[p], kept[p]) for p in masks):
-            return live, kept, masks
-        zeros, masks = found, narrower
+        emptied = {path: _emptied(mask, kept[path], zeros[path]) for path, mask in masks.items()}
+        if all(flags is None for slices in emptied.values() for flags in slices):
+            return live, kept, zeros
+        zeros = {path: tuple(map(_either, zeros[path], emptied[path])) for path in masks}
 
 
-def _count(zeros: Slices, kept: Part) -> int:
-    """How many zero slices stay."""
+def _emptied(mask: np.ndarray, kept: Part, zeros: Slices) -> Slices:
+    """The slices that stay and are not known to be zero, though all that stays of them is."""
+    found = []
+    for empty, stays, known in zip(masked_slices(mask & _as_mask(kept)), kept, zeros, strict=True):
+        if empty is not None:
+            empty = empty & (True if stays is None else stays) & (True if known is None else ~known)
+        found.append(empty if empty is not None and empty.any() else None)
+    return tuple(found)
 
-    def along(zero: Flags, flags: Flags) -> int:
-        return 0 if zero is None else count_missing(flags, ~zero)
 
-    return sum(map(along, zeros, kept))
+def _either(a: Flags, b: Flags) -> Flags:
+    return b if a is None else a if b is None else a | b
+
+
+def _follow_cuts(flow: Flow, kept: Mapping[Value, Part]) -> Mapping[Value, Part]:
+    """The part of each value that lies along channels which the leaves keep.
+
+    Running statistics are cut by this in training mode, where no result depends on them.
+    """
+    parts = {value: whole(value) for value in flow.program.outputs} | dict(kept)
+    for step in flow.steps:
+        stays: dict[Index, Flags] = {}
+        for value, axes in step.reads():
+            for axis, flags in zip(axes, parts.get(value, ()), strict=False):
+                for index, held in () if flags is None else axis.split(flags, np.any):
+                    if index.role is Role.FREE and (held & stays.get(index, True)).any():
+                        stays[index] = held & stays.get(index, True)
+        for value, axes in step.writes():
+            parts[value] = tuple(simplified(axis.join(stays, default=True)) for axis in axes)
+    return parts
 
 
 def _kept(value: Value, dense: Liveness, live: Liveness) -> Part:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxsparse.graph.rewrites.updates import with_updates
 from jaxsparse.graph.tracing import Skeleton, is_array
 from jaxsparse.tree.leaves import PyTree, flatten, nearest
 
@@ -36,14 +38,16 @@ class Rewritten(abc.ABC):
 
     def __call__(self, params: PyTree, *args: Any, **kwargs: Any) -> Any:
         leaves = flatten(params)
-        weights = {path: leaf for path, leaf in leaves.items() if is_array(leaf)}
+        weights = {p: leaf for p, leaf in leaves.items() if p in self._shapes or is_array(leaf)}
         self._check(weights)
         others = tuple((path, leaf) for path, leaf in leaves.items() if path not in weights)
         data, arguments = Skeleton.split((args, kwargs))
         key = jax.tree.structure(params), others
         settings = _Settings(key, arguments, self._original(params, weights))
         outputs, result = self._compiled(settings, weights, data)
-        return result.skeleton.fill(outputs)
+        outcome = result.skeleton.fill(outputs)
+        outcome.write(params, (args, kwargs))
+        return outcome.result
 
     @abc.abstractmethod
     def _original(self, params: PyTree, weights: Mapping[str, Any]) -> PyTree:
@@ -57,7 +61,7 @@ class Rewritten(abc.ABC):
 
     def _staged(self, settings: _Settings, weights: Mapping[str, Any], data: list[Any]) -> Any:
         outputs, skeleton = self._run(
-            lambda params, call: self._fn(params, *call[0], **call[1]),
+            with_updates(lambda params, call: self._fn(params, *call[0], **call[1])),
             settings.original,
             weights,
             settings.arguments.fill(data),
@@ -69,7 +73,7 @@ class Rewritten(abc.ABC):
         for path, shape in self._shapes.items():
             if path not in weights:
                 raise ValueError(f"The params have no {path!r}. {nearest(path, weights)} {remedy}")
-            if weights[path].shape != shape:
-                raise ValueError(f"{path!r} has shape {weights[path].shape}, not {shape}. {remedy}")
+            if (given := np.shape(weights[path])) != shape:
+                raise ValueError(f"{path!r} has shape {given}, not {shape}. {remedy}")
         for path in weights.keys() - self._shapes.keys():
             raise ValueError(f"The params have a leaf {path!r} that is not expected. {remedy}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from jaxsparse.graph.program import Value
 from jaxsparse.graph.rewrites.flow import Step
-from jaxsparse.graph.rewrites.liveness import Liveness, Part, count_missing, shape_of
+from jaxsparse.graph.rewrites.liveness import Liveness, Part, count_missing, is_whole, shape_of
 from jaxsparse.graph.rewrites.obstacles import Obstacle, listing, what_it_does
 from jaxsparse.graph.rewrites.signatures import Axis, Role
 from jaxsparse.graph.tracing import Traced
@@ -45,7 +45,7 @@ def find_obstacles(
 ) -> tuple[Obstacle, ...]:
     """The places where the masked program computes or stores channels that it might have lost."""
     found = [*_masked_but_stored(traced, live, kept)]
-    for step in live.cuts.keys():  # noqa: SIM118
+    for step in live.cuts:
         if step in dense.cuts:
             found += [*_computed_in_vain(step, dense, live), *_read_by_others(step, dense, live)]
     return tuple(dict.fromkeys(found))
@@ -93,13 +93,14 @@ def _read_by_others(step: Step, dense: Liveness, live: Liveness) -> Iterator[Obs
                 continue
             spared = ~wanted if before[k] is None else before[k] & ~wanted
             if count_missing(needed, ~spared):
-                yield _last_reader(live, value, k)
+                yield last_reader(live, value, k)
 
 
-def _last_reader(live: Liveness, value: Value, place: int) -> Obstacle:
+def last_reader(live: Liveness, value: Value, place: int) -> Obstacle:
     """Follows an axis, by way of whichever step reads the most of it, to where it ends."""
-    seen = set()
-    while value not in live.flow.program.outputs:
+    outputs = zip(live.flow.program.outputs, live.wanted, strict=False)
+    seen, returned = set(), {output for output, part in outputs if is_whole(part)}
+    while value not in returned:
         seen.add(value)
         readers = [
             (shape_of(part, value.shape)[place], -order, step, position)
@@ -107,6 +108,8 @@ def _last_reader(live: Liveness, value: Value, place: int) -> Obstacle:
             if step in live.cuts and (part := live.cuts[step].operands[position]) is not None
         ]
         if not readers:
+            if value in live.flow.program.outputs:
+                break
             return Obstacle("a custom derivative", "may read every channel of an operand")
         *_, step, position = max(readers)
         axis = step.signature.operands[position][place]

@@ -7,16 +7,17 @@ import numpy as np
 
 from jaxsparse.graph.rewrites.flow import INLINED, Flow
 from jaxsparse.graph.rewrites.leaves import put_mask_like, require_concrete, with_shape
-from jaxsparse.graph.rewrites.liveness import Liveness, Part, whole
+from jaxsparse.graph.rewrites.liveness import Liveness, whole
 from jaxsparse.graph.rewrites.obstacles import warn
 from jaxsparse.graph.rewrites.pieces import Piece
 from jaxsparse.graph.rewrites.remains import Remains
 from jaxsparse.graph.rewrites.replay import replay
 from jaxsparse.graph.rewrites.rewritten import Rewritten
-from jaxsparse.graph.tracing import Skeleton, Traced, is_array, trace
+from jaxsparse.graph.rewrites.updates import new_versions, with_updates
+from jaxsparse.graph.tracing import Skeleton, is_array, trace
 from jaxsparse.masks.applying import Masks, require_fit, validate_masks
 from jaxsparse.masks.packing import unpack
-from jaxsparse.tree.leaves import PyTree, flatten, flatten_with_paths, replace_leaves
+from jaxsparse.tree.leaves import PyTree, flatten, replace_leaves
 
 
 def shrink(
@@ -54,7 +55,7 @@ def shrink(
     """
     validate_masks(masks, params)
     require_concrete(masks, "masks", "shrink")
-    traced = trace(fn, params, *args, inline=INLINED, keep_effects=True)
+    traced = trace(with_updates(fn), params, *args, inline=INLINED, keep_effects=True)
     remains = Remains(traced, {path: np.asarray(unpack(mask)) for path, mask in masks.items()})
     if remains.masks and remains.report.size_after == remains.report.size_before:
         summary = "shrink removed nothing, as the masks leave no whole channel dead. "
@@ -69,7 +70,7 @@ class Shrunk(Rewritten):
     """A model without its dead channels, called as `small_fn(small_params, *args)`.
 
     It takes any arguments that the original takes, and works under `jit`, `grad`, `vmap` and
-    `jax.export`.
+    `jax.export`. NNX variables that the original updates in place are updated in place.
 
     Attributes:
         masks: The masks, cut like the weights, of the leaves that still hold pruned entries. Give
@@ -109,27 +110,13 @@ class Shrunk(Rewritten):
     ) -> tuple[list[Any], Skeleton]:
         traced = trace(fn, original, call, inline=INLINED, keep_effects=True)
         zeros = {traced.params[path]: slices for path, slices in self._remains.zeros.items()}
-        wanted = list(map(whole, traced.program.outputs))
-        if self._cuts_state:
-            wanted = _cut_like_leaves(traced, self._remains.kept)
+        versions = new_versions(traced, returned=self._cuts_state)
+        wanted = [
+            self._remains.kept[versions[position]] if position in versions else whole(output)
+            for position, output in enumerate(traced.program.outputs)
+        ]
         live = Liveness(Flow(traced.program), zeros, wanted)
-        self._remains.check(traced, live)
+        self._remains.check(traced, live, versions)
         inputs = [Piece(weights[path], self._remains.kept[path]) for path in traced.params]
         inputs += map(Piece, Skeleton.split(call)[0], map(whole, traced.args))
         return replay(live, inputs), traced.result
-
-
-def _cut_like_leaves(traced: Traced, kept: Mapping[str, Part]) -> list[Part]:
-    """For each output, what stays of the leaf that it is a new version of, or all of it."""
-    outputs = traced.program.outputs
-    names, leaves, _ = flatten_with_paths(traced.result.fill(np.empty(0) for _ in outputs))
-    names = [name for name, leaf in zip(names, leaves, strict=True) if is_array(leaf)]
-    parts = []
-    for name, output in zip(names, outputs, strict=True):
-        paths = [
-            path
-            for path, value in traced.params.items()
-            if f"/{name}".endswith(f"/{path}") and value.shape == output.shape
-        ]
-        parts.append(kept[max(paths, key=len)] if paths else whole(output))
-    return parts

@@ -131,6 +131,11 @@ class Signature:
             return ()
         return range(len(self.operands)) if self.factors is None else self.factors
 
+    def multiplies_along(self, index: Index) -> bool:
+        """Whether several factors have this index, so that a zero in one spares the others."""
+        holders = [k for k in self.zero_factors if index in indices_of(self.operands[k])]
+        return self.zero_if == "any" and len(holders) > 1
+
 
 def indices_of(*arrays: Axes) -> dict[Index, None]:
     """The indices in the axes of some operands or results, as an ordered set."""

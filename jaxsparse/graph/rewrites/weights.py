@@ -82,9 +82,8 @@ def _pass_on(
     """The sources of the results of a step that transposes, casts, scales or joins weights."""
     signature = step.signature
     each = {k: _by_index(step, k, sources) for k in signature.zero_factors}
-    if (
-        step.op.name == "mul"
-    ):  # A factor that is broadcast is a scale of the weight, not the weight.
+    if step.op.name == "mul":
+        # A factor that is broadcast is a scale of the weight, not the weight.
         each = {k: each[k] for k in each if step.operands[k].shape == step.results[0].shape}
 
     def of_index(index: Index) -> Sources:

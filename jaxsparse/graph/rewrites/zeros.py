@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxsparse.graph.program import Value
+from jaxsparse.graph.rewrites.constants import constant_array
 from jaxsparse.graph.rewrites.flow import Flow, Step
 from jaxsparse.graph.rewrites.signatures import Flags, Index, indices_of
-from jaxsparse.graph.rewrites.static_gathers import constant_array
 
 Slices = tuple[Flags, ...]
 """Flags for each axis of a value."""
