@@ -4,7 +4,6 @@ import abc
 import functools
 import math
 import numbers
-from collections.abc import Hashable
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -83,7 +82,7 @@ class Static:
         return isinstance(other, Static) and self._key == other._key
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> object:
     try:
         hash(value)
     except TypeError:

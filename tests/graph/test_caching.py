@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsparse.graph import subgraph, subgraphs, tag, trace_registry, used_paths
+from jaxsparse import trace_registry
+from jaxsparse.graph import subgraph, subgraphs, tag, used_paths
 from tests.graph.helper import assert_close, normal
 
 X = normal(3)

@@ -284,7 +284,7 @@ def test_a_method_that_is_incomplete_or_returns_other_masks():
         js.sparsify(optax.sgd(0.1), js.Method()).init(params)
     tx = js.sparsify(optax.sgd(0.1), Forgetful())
     with pytest.raises(ValueError, match=f"refresh returned no mask for '{KERNEL}'"):
-        tx.update(params, tx.init(params), params)
+        jax.jit(tx.update)(params, tx.init(params), params)
 
 
 def test_the_registry_is_the_one_at_the_time_of_building():

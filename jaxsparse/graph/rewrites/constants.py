@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxsparse.graph.program import Op, Program, Value
 from jaxsparse.graph.rewrites.signatures import is_known
+from jaxsparse.patterns.layout import other_axes
 
 
 def constant_array(value: Value) -> np.ndarray | None:
@@ -31,7 +32,7 @@ def _is_index(value: Value) -> bool:
 
 
 def _laid_along(array: np.ndarray, axes: tuple[int, ...], op: Op) -> np.ndarray:
-    return np.expand_dims(array, [k for k in range(op.outputs[0].ndim) if k not in axes])
+    return np.expand_dims(array, other_axes(op.outputs[0].ndim, axes))
 
 
 def _iota(op: Op) -> np.ndarray:

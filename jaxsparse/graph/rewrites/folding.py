@@ -14,6 +14,7 @@ from jaxsparse.graph.rewrites.obstacles import Obstacle, warn
 from jaxsparse.graph.rewrites.rewritten import Rewritten
 from jaxsparse.graph.rewrites.updates import with_updates
 from jaxsparse.graph.tracing import Skeleton, trace
+from jaxsparse.patterns.layout import other_axes
 from jaxsparse.tree.leaves import PyTree, flatten, map_leaves, replace_leaves
 
 
@@ -146,7 +147,7 @@ def _affine_maps(folds: Folds, leaves: list[Any]) -> Iterator[tuple[Fold, np.nda
 
 def _scaled(fold: Fold, kernel: Any, scale: np.ndarray) -> np.ndarray:
     """The kernel with each output channel scaled, and its zeros still +0.0."""
-    others = [k for k in range(fold.operand.ndim) if k != fold.axis]
+    others = other_axes(fold.operand.ndim, [fold.axis])
     factors = np.broadcast_to(np.expand_dims(scale, others), fold.operand.shape)
     for op in reversed(fold.moves):
         if op.name == "transpose":

@@ -312,7 +312,7 @@ def _dropping(role: Role, param: str, keeps_zero: bool = True) -> Callable[[Op],
         listed = op.params[param]
         listed = listed if isinstance(listed, tuple | list) else [listed]
         # A collective lists axes of the mesh too, by name.
-        places = [axis for axis in listed if isinstance(axis, int | np.integer)]
+        places = [int(axis) for axis in listed if isinstance(axis, int | np.integer)]
         shape = op.inputs[0].shape
         axes = tuple(plain(n, role if k in places else Role.FREE) for k, n in enumerate(shape))
         results = (_without(axes, places),) * len(op.outputs)

@@ -44,7 +44,9 @@ def as_plain_slices(op: Op, program: Program) -> list[Op]:
             for axis, (start, length, stride) in enumerate(ranges):
                 if start is None:
                     start = _running_start(op, indices, axis)
-                    x = lax.dynamic_slice_in_dim(x, start, length, axis, False)
+                    x = lax.dynamic_slice_in_dim(
+                        x, start, length, axis, allow_negative_indices=False
+                    )
                 elif length != x.shape[axis]:
                     x = _slice_along(x, axis, _Range(start, length, stride))
             return x.reshape(op.outputs[0].shape)

@@ -17,6 +17,7 @@ from jaxsparse.graph.rewrites.pins import reordering_pins
 from jaxsparse.graph.rewrites.signatures import is_known
 from jaxsparse.graph.rewrites.weights import LeafAxis
 from jaxsparse.graph.tracing import Traced
+from jaxsparse.patterns.layout import other_axes
 
 _MOVES = frozenset({"convert_element_type", "copy", "name", "sharding_constraint", "transpose"})
 
@@ -152,9 +153,8 @@ def _used(traced: Traced, flow: Flow) -> set[str]:
 def along(matrix: np.ndarray, stack: int | None, axis: int, ndim: int) -> np.ndarray:
     """A `(layers, positions)` matrix, laid along those axes of an array of this rank."""
     if stack is None:
-        return np.expand_dims(matrix[0], [k for k in range(ndim) if k != axis])
-    others = [k for k in range(ndim) if k not in (stack, axis)]
-    return np.expand_dims(matrix if stack < axis else matrix.T, others)
+        return np.expand_dims(matrix[0], other_axes(ndim, [axis]))
+    return np.expand_dims(matrix if stack < axis else matrix.T, other_axes(ndim, [stack, axis]))
 
 
 def _entry(flow: Flow, value: Value) -> tuple[Step, int] | None:

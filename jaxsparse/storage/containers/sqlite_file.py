@@ -90,7 +90,8 @@ def _chunked(path: Path, database: sqlite3.Connection, key: str, size: int) -> S
                 # Unlike a query, this fetches only the pages that hold the part.
                 with database.blobopen("chunks", "data", row, readonly=True) as blob:
                     if len(blob) == min(CHUNK, size - number * CHUNK):
-                        return blob[max(start, 0) : stop]
+                        blob.seek(max(start, 0))
+                        return blob.read(stop - max(start, 0))
         raise corrupted(path, f"chunk {number} of {key!r} is missing or has the wrong length")
 
     def read(start: int, stop: int) -> np.ndarray:
