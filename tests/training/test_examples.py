@@ -21,7 +21,7 @@ from examples.fashion_mnist_data import FILES, DataError, load
 from tests.training.helper import KERNEL, assert_same_bits, kernel, make_params
 
 LABELS = np.arange(20, dtype=np.uint8) % 10
-IMAGES = np.random.default_rng(0).integers(256, size=(10, 12, 12), dtype=np.uint8)[LABELS]
+IMAGES = np.random.default_rng(0).integers(256, size=(10, 28, 28), dtype=np.uint8)[LABELS]
 
 
 def idx(array):
