@@ -13,6 +13,7 @@ from jaxsparse.graph.rewrites.constants import constant_array
 from jaxsparse.graph.rewrites.flow import Flow, Step
 from jaxsparse.graph.rewrites.obstacles import Obstacle
 from jaxsparse.graph.rewrites.signatures import Role
+from jaxsparse.graph.rewrites.updates import new_versions
 from jaxsparse.graph.tracing import Traced
 
 SCALINGS, SHIFTS = ("mul", "div"), ("add", "sub")
@@ -64,7 +65,7 @@ class Fold:
 
 
 class Folds:
-    """What can be folded in a program, and what cannot.
+    """What can be folded in a program that was traced `with_updates`, and what cannot.
 
     Attributes:
         found: The folds, by the path of their kernel.
@@ -77,6 +78,7 @@ class Folds:
         self._params = traced.params
         self._paths = {value: path for path, value in traced.params.items()}
         self._fixed = self._flow.independent_of(traced.args)
+        self._updated = {traced.params[path] for path in new_versions(traced).values()}
         self._refused: list[tuple[Obstacle, tuple[Term, ...]]] = []
         self.found = {fold.kernel: fold for op in self.program.ops for fold in self._after(op)}
         self.freed = self._house_shifts()
@@ -167,6 +169,8 @@ class Folds:
                 reason = "has a kernel that is closed over, computed or used elsewhere too"
             elif not _can_hold_any_number(leaf):
                 reason = f"has a kernel of {leaf.dtype}, which is too coarse to be rescaled"
+            elif self._updated.intersection([leaf, *self._ancestors(t.vector for t in terms)]):
+                reason = "has a kernel, a scale or a shift that the model updates in each call"
             else:
                 yield Fold(self._paths[leaf], moves, operand, place, terms)
                 return

@@ -36,8 +36,14 @@ def with_updates(fn: Callable[..., Any]) -> Callable[..., Outcome]:
     """`fn(params, *args)` as a function that returns its updates, which a trace would lose."""
 
     def pure(params: PyTree, *args: Any) -> Outcome:
-        watched = [_watch(variables(params)), _watch(_numbered(args))]
+        held = variables(params)
+        watched = [_watch(held), _watch(_numbered(args))]
         result = fn(params, *args)
+        if added := [path for path in variables(params) if path not in held]:
+            raise ValueError(
+                f"fn adds the variable {added[0]!r} to the model, which a rewritten function "
+                "cannot do. Make it before the call, or have fn return its value."
+            )
         return Outcome(result, *(changes() for changes in watched))
 
     return pure

@@ -159,6 +159,23 @@ def test_what_cannot_be_folded_is_left_and_reported(name):
     assert all(new[path] is LAYER[path] for path in LAYER)
 
 
+def test_a_float8_kernel_is_not_rescaled():
+    params = {**LAYER, "kernel": LAYER["kernel"].astype(jnp.float8_e4m3fn)}
+    with pytest.warns(js.RewriteWarning, match="computed|too coarse"):
+        _, new = folded(lambda p, x: norm(p, x @ p["kernel"].astype(x.dtype)), params, X)
+    assert new["kernel"] is params["kernel"]
+
+
+def test_a_call_with_other_constants_than_those_folded_is_refused():
+    def fn(p, x, epsilon=1e-5):
+        return (x @ p["kernel"] - p["mean"]) * lax.rsqrt(p["var"] + epsilon) / len(x)
+
+    folded_fn, new = folded(fn, LAYER, X)
+    assert_close(folded_fn(new, X[:2]), fn(LAYER, X[:2]))
+    with pytest.raises(ValueError, match="Fold this call itself"):
+        folded_fn(new, X, epsilon=0.5)
+
+
 def test_a_folded_model_can_be_shrunk_differentiated_and_exported():
     model = ResNet()
     variables = init(model, IMAGES)

@@ -119,3 +119,5 @@ def test_bad_input_is_refused():
         js.permute_channels(deep, DEEP, X, pattern=js.Channel(0.5))
     with pytest.raises(ValueError, match="'c' holds NaN"):
         js.permute_channels(deep, {**DEEP, "c": DEEP["c"] * np.nan}, X, pattern=TWO_FOUR)
+    with pytest.raises(ValueError, match="None of the scores would be used: 'b'"):
+        js.permute_channels(deep, DEEP, X, pattern=TWO_FOUR, where="c", scores={"b": DEEP["b"]})

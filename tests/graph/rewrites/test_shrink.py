@@ -384,6 +384,27 @@ def test_sharded_params_stay_sharded(kind):
     assert masks["up"].sharding == small["up"].sharding == params["up"].sharding
 
 
+def test_channels_pass_through_a_mean_over_devices():
+    def fn(p, x):
+        hidden = jnp.cos(x @ p["up"] + p["bias"])
+        return (hidden * lax.pmean(hidden, "devices")) @ p["down"]
+
+    small_fn, small = js.shrink(
+        lambda p, x: jax.vmap(fn, (None, 0), axis_name="devices")(p, x), MLP, DEAD, X
+    )
+    assert small["up"].shape == (4, 5)
+    mesh = jax.make_mesh((1,), ("devices",), (AxisType.Auto,))
+    rows = PartitionSpec("devices")
+
+    def spread(f):
+        return jax.jit(
+            jax.shard_map(f, mesh=mesh, in_specs=(PartitionSpec(), rows), out_specs=rows)
+        )
+
+    expected = spread(fn)(js.apply_masks(MLP, DEAD), X)
+    assert_close(spread(small_fn.adapt(fn))(small, X), expected)
+
+
 def test_bad_input_is_refused():
     with pytest.raises(ValueError, match="'donw' has no leaf"):
         js.shrink(mlp, MLP, {"donw": DEAD["down"]}, X)
