@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.graph.loading import ALL_CALLS
+from jaxsparse.graph.program import Program
 from jaxsparse.graph.tracing import Skeleton, is_array, trace
 from jaxsparse.oneshot import taps
 from jaxsparse.oneshot.frontier import Compiled, Frontier, Schedule
@@ -135,6 +136,11 @@ class Calibration:
             traced = trace(fn, params, group[0].data, inline=ALL_CALLS)
             wiring = wire(traced, foldings, residuals=options.correct_drift)
             self._streams.append(_Stream(wiring, group, compiled, options))
+
+    @property
+    def program(self) -> Program:
+        """The model, as traced for the first batch."""
+        return self._streams[0].wiring.traced.program
 
     def problems(self) -> dict[str, str]:
         """The weights that cannot be calibrated, and why."""

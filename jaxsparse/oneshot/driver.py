@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -19,7 +20,7 @@ from jaxsparse.masks import scores
 from jaxsparse.masks.applying import Masks, validate_masks
 from jaxsparse.masks.executing import execute
 from jaxsparse.masks.packing import unpack
-from jaxsparse.masks.plan import Plan, Target, make_plan
+from jaxsparse.masks.plan import Plan, PruningWarning, Target, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.scoring import Scorer
@@ -27,6 +28,7 @@ from jaxsparse.oneshot.admm import ADMM
 from jaxsparse.oneshot.calibration import Calibration, Options, read_batches
 from jaxsparse.oneshot.fitting import Damage, fit
 from jaxsparse.oneshot.matrices import Folding, for_matrix
+from jaxsparse.oneshot.modes import training_signs
 from jaxsparse.oneshot.report import LayerReport, OneShotResult
 from jaxsparse.oneshot.solving import Solver, all_finite
 from jaxsparse.oneshot.stacks import Workpiece, take
@@ -105,6 +107,14 @@ def one_shot(
     correct_drift = getattr(solver, "correct_drift", False)
     sketch = getattr(solver, "diagonal_only", False)
     calibration = Calibration(fn, params, data, foldings, Options(correct_drift, sketch, offload))
+    if signs := training_signs(calibration.program, params):
+        warnings.warn(
+            f"fn seems to run the model in training mode: {', and '.join(signs)}. The weights "
+            "would be fitted to other activations than those of inference. Call model.eval() "
+            "first, or pass deterministic=True and use_running_average=True in fn.",
+            PruningWarning,
+            stacklevel=2,
+        )
     job = _Job(plan, dense, prior, foldings, calibration, solver)
     reports = job.run(progress)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import rich.console
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -382,3 +383,18 @@ def test_bad_input_is_refused(change, message):
     arguments = {"fn": model, "params": blocks(1), "batches": [X], "spec": HALF, "solver": solver}
     with pytest.raises((TypeError, ValueError, FloatingPointError), match=message):
         js.one_shot(**arguments | change)
+
+
+@pytest.mark.parametrize(
+    ("layer", "sign"),
+    [(nnx.Dropout, "random numbers"), (nnx.BatchNorm, "use_running_average=False")],
+)
+def test_a_model_in_training_mode_is_reported(layer, sign):
+    rngs = nnx.Rngs(0)
+    first = layer(0.5 if layer is nnx.Dropout else 8, rngs=rngs)
+    module = nnx.Sequential(first, nnx.Linear(8, 8, rngs=rngs))
+    with pytest.warns(js.PruningWarning, match=f"training mode.*{sign}"):
+        js.one_shot(lambda m, x: m(x), module, X, HALF, solver=js.Wanda())
+    module.eval()
+    result = js.one_shot(lambda m, x: m(x), module, X, HALF, solver=js.Wanda())
+    assert js.check(result.params, HALF)
