@@ -29,7 +29,13 @@ from jaxsparse.storage.mask_stores import Store, mask_key, masks_in_memory
 from jaxsparse.storage.streams import BYTE, Outgoing, Stored, from_bytes, in_memory
 from jaxsparse.tree.leaves import flatten, replace_leaves
 from jaxsparse.tree.placement import assemble, sharding_of
-from jaxsparse.tree.state_dicts import StateDictError, load_state_dict, spellings, state_dict
+from jaxsparse.tree.state_dicts import (
+    Rename,
+    StateDictError,
+    entry_names,
+    load_state_dict,
+    state_dict,
+)
 
 # Not float128 or complex256, whose bytes mean different numbers on different processors.
 _DTYPE_NAME = re.compile(r"bool|complex(64|128)|(u?int|b?float)[0-9]{1,2}(_[a-z0-9]+)?")
@@ -64,7 +70,13 @@ def save(path: PathLike, params: Any, masks: Mapping[str, Any]) -> None:
 
 
 def load(
-    path: PathLike, *, like: Any = None, cast: bool = False, max_bytes: int = MAX_BYTES
+    path: PathLike,
+    *,
+    like: Any = None,
+    rename: Rename | None = None,
+    strict: bool = True,
+    cast: bool = False,
+    max_bytes: int = MAX_BYTES,
 ) -> tuple[Any, dict[str, Any]]:
     """Reads a compressed checkpoint, and returns its params and its masks.
 
@@ -73,6 +85,9 @@ def load(
         like: A tree of arrays or `jax.ShapeDtypeStruct`s, whose containers and shardings the
             params get. Without it, dicts come back with strings for keys, lists and tuples as
             lists, and any other container as a dict of its paths.
+        rename: From a path in `like` to its name in the file, as a dict or a function.
+        strict: If false, leaves of `like` that were not saved keep their value and spare tensors
+            are left out, with a warning in the log.
         cast: Whether to cast to the dtypes of `like`. Otherwise they must be the saved ones.
         max_bytes: The most that the dense params and the masks may take in memory.
 
@@ -82,6 +97,8 @@ def load(
     """
     if cast and like is None:
         raise ValueError("cast=True takes its dtypes from like=, which was not given.")
+    if (rename is not None or not strict) and like is None:
+        raise ValueError("rename= and strict=False fit the file to like=, which was not given.")
     with open_container(path, "safetensors") as container:
         manifest = _checkpoint_manifest(container)
         tensors, masks = read_tensors(manifest), Store(container).masks()
@@ -91,15 +108,15 @@ def load(
             params = _unflatten(manifest, {name: _place(t) for name, t in tensors.items()})
             return params, {name: _place(mask) for name, mask in masks.items()}
         try:
-            params = load_state_dict(like, tensors, cast=cast)
+            params = load_state_dict(like, tensors, rename=rename, strict=strict, cast=cast)
         except StateDictError as error:
             raise dataclasses.replace(error, source=str(path)) from None
-        placed = {}
-        for target, weight in flatten(params).items():
-            name = next((each for each in spellings(target) if each in tensors), None)
-            if name in masks:
-                placed[target] = _place(masks[name], weight)
-        return params, placed
+        leaves = flatten(params)
+        return params, {
+            target: _place(masks[name], leaves[target])
+            for target, name in entry_names(like, tensors, rename).items()
+            if name in masks
+        }
 
 
 def write_checkpoint(

@@ -147,6 +147,11 @@ def load_state_dict(
     return replace_leaves(like, loaded)
 
 
+def entry_names(like: Any, flat: Mapping[str, Any], rename: Rename | None) -> dict[str, str]:
+    """The entry that `load_state_dict` gives to each path that has one."""
+    return _pair(_renamed(_state_leaves(like), rename), flat)[0]
+
+
 def spellings(path: str) -> tuple[str, str]:
     """The names that a path is looked for under: its own, and the dotted one of PyTorch."""
     return path, path.replace("/", ".")

@@ -193,6 +193,20 @@ def test_like_is_checked_and_casts_on_request(file):
     assert_same(masks, {"a/w": mask})
 
 
+def test_masks_follow_their_weights_into_a_changed_model(file, caplog):
+    weight, mask = pruned((4, 4))
+    js.save(file, {"old": weight, "head": weight}, {"old": mask, "head": mask})
+    like = {"new": np.ones_like(weight), "added": np.ones(3, "f4")}
+    with pytest.raises(js.StateDictError, match="added"):
+        js.load(file, like=like, rename={"new": "old"})
+    params, masks = js.load(file, like=like, rename={"new": "old"}, strict=False)
+    assert_same(params, {"new": weight, "added": like["added"]})
+    assert_same(masks, {"new": mask})
+    assert "head" in caplog.text
+    with pytest.raises(ValueError, match="like=, which was not given"):
+        js.load(file, strict=False)
+
+
 def test_other_files_are_not_checkpoints(file):
     with pytest.raises(ValueError, match=r"cannot end in \.npz"):
         js.save(file.with_suffix(".npz"), {"w": np.ones(3)}, {})
