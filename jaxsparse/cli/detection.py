@@ -25,7 +25,8 @@ def detect(keep: np.ndarray, layout: Layout, sure: bool = True) -> str:
     # (stack, window, inputs, outputs), and the same with its last two axes exchanged.
     down = keep.transpose(axes.order).reshape([extent(keep.shape, group) for group in axes])
     across = down.swapaxes(2, 3)
-    sides = ("inputs", "outputs") if sure else (f"axis {axes.inputs[0]}", f"axis {axes.outputs[0]}")
+    numbered = f"axis {axes.inputs[-1]}", f"axis {axes.outputs[-1]}"
+    sides = ("inputs", "outputs") if sure else numbered
     if whole := _channels(down, kept, sides):
         return whole
     groups = _n_of_m(down, kept), _n_of_m(across, kept)
@@ -36,7 +37,18 @@ def detect(keep: np.ndarray, layout: Layout, sure: bool = True) -> str:
         return "{}×{} blocks".format(*tile)
     if groups[0]:
         return groups[0] if sure else f"{groups[0]} along {sides[0]}"
-    return f"{groups[1]} along {sides[1]}" if groups[1] else "unstructured"
+    if groups[1]:
+        return f"{groups[1]} along {sides[1]}"
+    return (None if sure else _along_any_axis(keep, kept)) or "unstructured"
+
+
+def _along_any_axis(keep: np.ndarray, kept: int) -> str | None:
+    """N:M along an axis that a guessed layout took for a stack or a window."""
+    for axis in range(keep.ndim):
+        lines = keep.reshape(1, math.prod(keep.shape[:axis]), keep.shape[axis], -1)
+        if found := _n_of_m(lines, kept):
+            return f"{found} along axis {axis}"
+    return None
 
 
 def _channels(keep: np.ndarray, kept: int, sides: tuple[str, str]) -> str | None:

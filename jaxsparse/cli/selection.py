@@ -15,6 +15,7 @@ from jaxsparse.cli.terminal import some
 from jaxsparse.masks.conventions import LeafInfo, can_be_pruned
 from jaxsparse.masks.plan import make_plan
 from jaxsparse.masks.registry import Registry
+from jaxsparse.masks.report import axis_names
 from jaxsparse.masks.rules import Rule
 from jaxsparse.patterns import NM, Layout, Pattern
 from jaxsparse.patterns.ranked import needs_axes
@@ -94,7 +95,7 @@ def select(checkpoint: Checkpoint, args: argparse.Namespace) -> Selection:
     reasons = _reasons(shapes, roles, args)
     chosen = [name for name, why in reasons.items() if why is None]
     if needs_axes(args.pattern):
-        _refuse_doubts({name: infos[name] for name in chosen})
+        _refuse_doubts({name: infos[name] for name in chosen}, shapes)
     layouts = {}
     for name in chosen:
         rule = Rule(args.pattern, where=exact(name), layout=infos[name].layout)
@@ -186,13 +187,18 @@ def _matching_weights(selector: str, shapes: dict[str, Any], roles: dict[str, st
     return found
 
 
-def _refuse_doubts(infos: dict[str, LeafInfo]) -> None:
-    for name, info in infos.items():
-        if info.doubt or info.role == "unknown":
-            raise ValueError(
-                f"The input axis of {name!r} is not known: {info.doubt or 'its name is unusual'}. "
-                "Name its axes with --layout, as in --layout 'NAME=out,in', or use --exclude."
-            )
+def _refuse_doubts(infos: dict[str, LeafInfo], shapes: dict[str, Any]) -> None:
+    doubted = [name for name, info in infos.items() if info.doubt or info.role == "unknown"]
+    if not doubted:
+        return
+    name, *others = doubted
+    info, shape = infos[name], shapes[name].shape
+    guess = ",".join(axis_names(info.layout, len(shape)))
+    raise ValueError(
+        f"The input axis of {name!r} {shape} is not known: {info.doubt or 'its name is unusual'}. "
+        f"Name its axes with --layout (only a guess: --layout '{name}={guess}'), or use --exclude."
+        + (f" The same goes for {some(others)}." if others else "")
+    )
 
 
 def _declared(info: LeafInfo, layout: Layout) -> LeafInfo:

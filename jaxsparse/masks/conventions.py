@@ -230,7 +230,11 @@ def _attention(leaf: _Named) -> LeafInfo:
     unstacked = leaf.bias == leaf.shape[biased:] if leaf.bias else not leaf.stacked
     if len(leaf.shape) == 3 and unstacked:
         return LeafInfo("weight", layout)
-    return in_doubt("it is named like attention, but seems to be stacked", len(leaf.shape))
+    doubt = "it seems to be stacked attention"
+    if len(leaf.shape) != 4:
+        return in_doubt(doubt, len(leaf.shape))
+    guess = Layout((1, 2), 3, stack=0) if leaf.layer == "out" else Layout(1, (2, 3), stack=0)
+    return LeafInfo("weight", guess, doubt)
 
 
 def _passes_for_convolution(leaf: _Named) -> bool:

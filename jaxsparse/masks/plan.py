@@ -192,7 +192,8 @@ def _target(path: str, shape: Shape, rule: Rule, info: LeafInfo) -> Target:
         raise ValueError(
             f"{rule.pattern} needs to know the input and output axes of {path!r} {shape}, but "
             f"{info.doubt}. If you have not yet, read them from the model with "
-            "registry=js.trace_registry(fn, params, *args). Or give "
+            "registry=js.trace_registry(fn, params, *args), such as "
+            "js.trace_registry(lambda model, x: model(x), model, x) for a module. Or give "
             "layout=js.Layout(inputs, outputs, stack), in a rule or the registry."
         )
     return Target(path, shape, rule, fitting(layout, path, shape), info.prune_fn)

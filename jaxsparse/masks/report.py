@@ -56,7 +56,7 @@ class SummaryRow:
 
     def cells(self) -> tuple[str, ...]:
         """The row as text."""
-        layout = "" if self.layout is None else _axis_names(self.layout, len(self.shape))
+        layout = "" if self.layout is None else "×".join(axis_names(self.layout, len(self.shape)))
         return (
             self.path,
             "×".join(map(str, self.shape)),
@@ -219,11 +219,12 @@ def _is_minor(row: SummaryRow) -> bool:
     return len(row.shape) < 2 and not row.masked
 
 
-def _axis_names(layout: Layout, ndim: int) -> str:
+def axis_names(layout: Layout, ndim: int) -> list[str]:
+    """What each axis is for, in the words of the summary and of `--layout`."""
     axes = layout.resolve(ndim)
     groups = zip(("stack", "window", "in", "out"), axes, strict=True)
     names = {axis: name for name, group in groups for axis in group}
-    return "×".join(names[axis] for axis in range(ndim))
+    return [names[axis] for axis in range(ndim)]
 
 
 def _percentage(part: int, whole: int) -> str:

@@ -10,7 +10,15 @@ import jaxsparse as js
 from jaxsparse.cli.detection import detect
 from jaxsparse.masks.packing import pack
 from jaxsparse.masks.plotting import plot_sparsity
-from tests.cli.helpers import GPT2, LLAMA_WEIGHTS, at_2_4, keep_largest, tensors_of, write_folder
+from tests.cli.helpers import (
+    GPT2,
+    LLAMA_WEIGHTS,
+    at_2_4,
+    keep_largest,
+    read_tensors,
+    tensors_of,
+    write_folder,
+)
 from tests.storage.helpers import random_mask
 
 
@@ -106,6 +114,23 @@ def test_detection(case):
     assert detect(MASKS[case], js.Layout()) == expected
     conv = np.stack([MASKS[case].T] * 2, axis=-1)
     assert detect(conv, js.Layout(inputs=1, outputs=0)) == expected
+
+
+def test_n_of_m_is_found_along_an_axis_that_the_guess_took_for_a_stack():
+    keep = n_of_m(2, 4, 1, (3, 16, 6, 10))
+    assert detect(keep, js.Layout(), sure=False) == "2:4 along axis 1"
+
+
+def test_stacked_attention_is_refused_with_a_layout_that_works(run, refused):
+    shapes = {f"attn.{name}.kernel": (3, 8, 2, 4) for name in ("key", "query")}
+    tensors = tensors_of(shapes)
+    write_folder(Path("in"), tensors)
+    message = refused("prune in --pattern 2:4 -o out")
+    assert "--layout 'attn.key.kernel=stack,in,out,out'" in message
+    assert "The same goes for attn.query.kernel" in message
+    run("prune in --pattern 2:4 -o out --layout kernel=stack,in,out,out")
+    for name, pruned in read_tensors(Path("out")).items():
+        np.testing.assert_array_equal(pruned, keep_largest(tensors[name], 2, 4, 1))
 
 
 class TestPlots:
