@@ -4,6 +4,8 @@ PyTorch runs in the interpreter that `TORCH_PYTHON` names, by default this one. 
 about 7 GB of memory.
 """
 
+import statistics
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,7 @@ import jaxsparse as js
 from benchmarks import harness
 from jaxsparse.masks.packing import PackedMask
 
-COLUMNS, BATCH, STEPS = 64, 4096, 201
+COLUMNS, BATCH, STEPS, RUNS = 64, 4096, 201, 5
 SMALL, LARGE = 1_000_000, 10_000_000
 
 
@@ -53,29 +55,48 @@ def masked(rows: int) -> Trainer:
     return Trainer(js.embedding.adagrad(0.1, masks=masks), rows)
 
 
-def main() -> None:
+def against_size() -> list[harness.Row]:
     small, large = masked(SMALL), masked(LARGE)
-    plain = Trainer(js.embedding.adagrad(0.1), SMALL)
-    small_ms, large_ms, plain_ms = harness.race(small, large, plain, rounds=STEPS)
+    small_ms, large_ms = harness.race(small, large, rounds=STEPS)
     scratch = large.scratch_mebibytes, small.scratch_mebibytes
-    del large
-    torch_ms = harness.run_torch("embedding_peer.py", SMALL, COLUMNS, BATCH, STEPS)
-    (dense_ms,) = harness.race(Trainer(optax.adagrad(0.1), SMALL, dense=True))
-    rows = [
+    return [
         harness.Row("10M rows, masked", large_ms, "1M rows, masked", small_ms, target=2.0),
         harness.Row("10M rows, masked: scratch", scratch[0], "1M rows", scratch[1], "MiB", 1.0),
     ]
-    for case, ours in (("1M rows", plain_ms), ("1M rows, masked", small_ms)):
+
+
+def against_peers() -> list[harness.Row]:
+    trainers = {
+        "1M rows": lambda: Trainer(js.embedding.adagrad(0.1), SMALL),
+        "1M rows, masked": lambda: masked(SMALL),
+    }
+    times: dict[str, list[float]] = {case: [] for case in trainers}
+    torch_times = []
+    for _ in range(RUNS):
+        for case, trainer in trainers.items():
+            times[case] += harness.race(trainer(), rounds=STEPS)
+        torch_times.append(harness.run_torch("embedding_peer.py", SMALL, COLUMNS, BATCH, STEPS))
+    (dense_ms,) = harness.race(Trainer(optax.adagrad(0.1), SMALL, dense=True))
+    rows = []
+    for case, own in times.items():
+        ours = statistics.median(own)
         rows.append(harness.Row(case, ours, "optax.adagrad, dense", dense_ms, target=1 / 30))
-        if torch_ms is not None:
+        if None not in torch_times:
+            torch_ms = statistics.median(torch_times)
             rows.append(harness.Row(case, ours, "PyTorch sparse Adagrad", torch_ms, target=1.0))
+    return rows
+
+
+def main() -> None:
     harness.record(
         "embedding",
         "Row-sparse Adagrad",
         f"One optimizer step with donation, on {BATCH:,} fresh uniform ids and {COLUMNS} float32 "
         f"columns; median of {STEPS}, or of 9 for optax, whose time includes scattering the dense "
-        "gradient. Neither baseline has a mask.",
-        rows,
+        "gradient. The two sizes take turns step by step. PyTorch has a process of its own, so "
+        f"against the peers each runs alone, and the median of {RUNS} runs in turn counts. Neither "
+        "peer has a mask.",
+        against_size() + against_peers(),
     )
 
 

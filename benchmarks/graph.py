@@ -14,7 +14,7 @@ from benchmarks import harness
 
 WIDTH, HEADS, TOKENS = 256, 4, 64
 DEPTH = 48
-ROUNDS = 3
+ROUNDS = 7
 
 
 def norm(params: Any, x: jax.Array) -> jax.Array:

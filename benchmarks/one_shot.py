@@ -22,8 +22,8 @@ HALF = js.Unstructured(0.5)
 METHOD = (
     "The whole of one `one_shot` call at 50% on distilgpt2, with 32 windows of 512 random tokens "
     "in batches of two, from empty caches, so with all its compilation. The baseline is the jitted "
-    "blocks over the same batches, already compiled. The depth row is ADMM on a GPT-2 of width 64, "
-    "with the solver already compiled."
+    "blocks over the same batches, already compiled: the mean of a pass before and one after. The "
+    "depth row is ADMM on a GPT-2 of width 64, with the solver already compiled."
 )
 
 
@@ -39,16 +39,22 @@ def seconds(model: Any, params: Any, batches: np.ndarray, solver: js.Solver) -> 
 def against_forward(names: list[str]) -> list[harness.Row]:
     source = checkpoints.load("distilbert/distilgpt2")
     batches = np.random.default_rng(0).integers(source.model.config.vocab, size=(16, 2, 512))
-    forward = jax.jit(functools.partial(blocks, source.model))
+    jitted = jax.jit(functools.partial(blocks, source.model))
+    forward = jitted.lower(source.params, batches[0]).compile()  # Outlives clear_caches.
     forward(source.params, batches[0]).block_until_ready()
-    baseline = (
-        sum(harness.once(functools.partial(forward, source.params, b)) for b in batches) / 1e3
-    )
-    rows = []
+
+    def forward_seconds() -> float:
+        return (
+            sum(harness.once(functools.partial(forward, source.params, b)) for b in batches) / 1e3
+        )
+
+    rows, before = [], forward_seconds()
     for name in names:
         jax.clear_caches()
         solver, target = SOLVERS[name]
         ours = seconds(source.model, source.params, batches, solver)
+        after = forward_seconds()
+        baseline, before = (before + after) / 2, after
         rows.append(harness.Row(f"distilgpt2, {name}", ours, "forward pass", baseline, "s", target))
     return rows
 

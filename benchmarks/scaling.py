@@ -23,11 +23,16 @@ def megabytes(compiled: Any) -> float:
     return (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
 
 
-def growth(case: str, spec: js.Spec, *trees: Any) -> list[harness.Row]:
-    make = jax.jit(lambda params: js.make_masks(params, spec))
+def growth(case: str, spec: js.Spec | None, *trees: Any) -> list[harness.Row]:
+    """With no `spec`, that of the least work that gives a mask."""
+
+    @jax.jit
+    def make(params: Any) -> Any:
+        return js.make_masks(params, spec) if spec else jax.tree.map(lambda w: w > 0, params)
+
     programs = [make.lower(tree).compile() for tree in trees]
     calls = map(functools.partial, programs, trees)
-    (small, large), sizes = harness.race(*calls, rounds=3), list(map(megabytes, programs))
+    (small, large), sizes = harness.race(*calls, rounds=9), list(map(megabytes, programs))
     return [
         harness.Row(f"{case}: time", large, "10 million", small),
         harness.Row(f"{case}: memory", sizes[1], "10 million", sizes[0], unit="MB"),
@@ -36,14 +41,16 @@ def growth(case: str, spec: js.Spec, *trees: Any) -> list[harness.Row]:
 
 def main() -> None:
     one = layers(1, (2500, 4000)), layers(1, (10_000, 10_000))
-    rows = growth("One layer, unstructured", HALF, *one) + growth(
-        "One layer, 2:4", js.NM(2, 4), *one
-    )
+    rows = growth("One layer, unstructured", HALF, *one)
+    rows += growth("One layer, 2:4", js.NM(2, 4), *one)
+    rows += growth("One layer, only `w > 0`", None, *one)
     many = layers(10, (1000, 1000)), layers(100, (1000, 1000))
     rows += growth("Layers of a million, global ranking", GLOBAL, *many)
     method = (
         "Jitted `make_masks` on 100 million float32 weights against 10 million, so a ratio of 10 "
-        "is linear. Memory is the compiled program's outputs and scratch."
+        "is linear. Memory is the compiled program's outputs and scratch. From 32 MB on, "
+        "glibc maps fresh pages for each result, which is a step in the cost for each weight; a "
+        "plain comparison shows it too."
     )
     harness.record("scaling", "Growth with the number of weights", method, rows)
 

@@ -66,7 +66,7 @@ def running(tx: optax.GradientTransformation, params: Any) -> Callable[[], objec
 def step_rows() -> list[harness.Row]:
     params = network([1024] * 9)
     contenders = optimizers(params)
-    times = harness.race(*(running(tx, params) for tx in contenders.values()), rounds=31)
+    times = harness.race(*(running(tx, params) for tx in contenders.values()), rounds=151)
     (_, dense), *sparse = zip(contenders, times, strict=True)
     targets = dict.fromkeys(("fixed masks", "Gradual", "RigL"), 1.05)
     return [
@@ -111,7 +111,7 @@ def main() -> None:
         "training",
         "Sparse training",
         "A whole jitted and donated training step between refreshes, and the optimizer's state: "
-        "8 layers of 1024×1024, batch 256, AdamW, median of 31 steps taken in turns. Compiling, "
+        "8 layers of 1024×1024, batch 256, AdamW, median of 151 steps taken in turns. Compiling, "
         "tracing included: the same step with 100 kernels of 4 shapes.",
         [*step_rows(), *compile_rows(), *memory_rows()],
     )
