@@ -62,7 +62,11 @@ def test_a_failed_download_says_what_to_do_and_keeps_nothing(folder, tmp_path, s
     assert not list(tmp_path.glob("empty/*"))
 
 
-@pytest.mark.parametrize("content", [idx(IMAGES)[:99], gzip.compress(b"\0\0\x08\x01\0\0\0\x09")])
+@pytest.mark.parametrize(
+    "content",
+    [idx(IMAGES)[:99], gzip.compress(b"\0\0\x08\x01\0\0\0\x09")],
+    ids=["cut short", "no values"],
+)
 def test_a_damaged_file_is_named(folder, content):
     (folder / FILES[0]).write_bytes(content)
     with pytest.raises(DataError, match=f"{FILES[0]} is damaged"):
