@@ -68,7 +68,9 @@ def main() -> None:
         "batch_norm",
         "Fused batch norm",
         "One layer in training mode on NHWC input. Bytes are those of the distinct arrays in the "
-        "pullback of `jax.vjp`. Times are for both passes in one jitted call, median of 41.",
+        "pullback of `jax.vjp`. Times are for both passes in one jitted call, median of 41. Page "
+        "faults on the fresh results can outweigh the arithmetic, and swing the time ratio to "
+        "either side of 1 from run to run. In float16, packing the bits costs about what it saves.",
         [row for case in cases for row in measure(*case)],
     )
 
