@@ -16,7 +16,7 @@ from jaxsparse.cli.sources import Checkpoint, open_checkpoint
 from jaxsparse.cli.terminal import counted, printable, progress, say
 from jaxsparse.masks import plotting
 from jaxsparse.masks.conventions import LeafInfo
-from jaxsparse.masks.report import SummaryRow
+from jaxsparse.masks.report import SummaryRow, axis_names, table_lines
 from jaxsparse.storage.streams import Stored, spans
 from jaxsparse.tree.dtypes import is_floating
 
@@ -42,13 +42,12 @@ class _Finding:
 
     def as_json(self) -> dict[str, Any]:
         row = self.row
-        axes = dataclasses.replace(row, assumed=False).cells()[2]
         return {
             "name": row.path,
             "shape": row.shape,
             "dtype": self.dtype,
             "role": self.role,
-            "layout": axes.split("×") if axes else None,
+            "layout": axis_names(row.layout, len(row.shape)) if row.layout else None,
             "assumed": row.assumed,
             "zeros": row.pruned,
             "sparsity": row.sparsity,
@@ -137,13 +136,9 @@ def _print_json(findings: list[_Finding], checkpoint: Checkpoint) -> None:
 
 
 def _print_table(findings: list[_Finding], checkpoint: Checkpoint) -> None:
-    table = [_HEADER, *(finding.cells() for finding in findings if len(finding.row.shape) >= 2)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for cells in table:  # Never cut or folded, so that a name can be copied or searched for.
-        columns = zip(_HEADER, cells, widths, strict=True)
-        say(
-            "  ".join(c.rjust(w) if h == "sparsity" else c.ljust(w) for h, c, w in columns).rstrip()
-        )
+    rows = [finding.cells() for finding in findings if len(finding.row.shape) >= 2]
+    for line in table_lines(_HEADER, rows):
+        say(line)
     groups = {
         "Weights": [finding for finding in findings if finding.role == "weight"],
         "Vectors and scalars, not listed": [f for f in findings if len(f.row.shape) < 2],

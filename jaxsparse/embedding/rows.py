@@ -96,8 +96,3 @@ def checked(grad: RowGrad, shape: tuple[int, ...], path: str) -> RowGrad:
             f"{ids.shape + shape[1:]}: one row for each id."
         )
     return RowGrad(ids, values)
-
-
-def wide_dtype(array: Any) -> np.dtype:
-    """At least float32: a sum of squares in half precision soon stops growing."""
-    return np.dtype(array.dtype if array.dtype.itemsize >= 4 else np.float32)

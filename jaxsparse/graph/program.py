@@ -47,6 +47,10 @@ class Value:
         return len(self.shape)
 
     @property
+    def is_inexact(self) -> bool:
+        return self.dtype is not None and jax.dtypes.issubdtype(self.dtype, jax.numpy.inexact)
+
+    @property
     def is_constant(self) -> bool:
         return self.constant is not None
 

@@ -92,6 +92,10 @@ class Traced:
         leaves = flatten(params)
         return [*(leaves[path] for path in self.params), *Skeleton.split(args)[0]]
 
+    def read_by(self, program: Program) -> list[str]:
+        """The paths of the parameters that this program, or an edited form of it, reads."""
+        return list(itertools.compress(self.params, used_inputs(program)))
+
 
 @collection_paused()
 def trace(
@@ -140,7 +144,7 @@ def used_paths(fn: Callable[..., Any], params: Any, *args: Any) -> list[str]:
     ['body', 'head1']
     """
     traced = trace(fn, params, *args, inline=ALL_CALLS)
-    return list(itertools.compress(traced.params, used_inputs(traced.program)))
+    return traced.read_by(traced.program)
 
 
 def _traced_leaves(params: Any) -> dict[str, Any]:

@@ -7,8 +7,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-import jax.numpy as jnp
-
 from jaxsparse.graph import axes, products
 from jaxsparse.graph.program import Call, Op, Program, Scan, Value
 from jaxsparse.graph.tracing import Traced
@@ -120,9 +118,7 @@ class Usage:
 def follow_parameters(traced: Traced) -> dict[str, Usage]:
     """The usage of every floating parameter of two or more axes, by path, in one pass."""
     followed = {
-        path: value
-        for path, value in traced.params.items()
-        if value.ndim >= 2 and jnp.issubdtype(value.dtype, jnp.inexact)
+        path: value for path, value in traced.params.items() if value.ndim >= 2 and value.is_inexact
     }
     states = dict.fromkeys(traced.args, _DATA)
     for path, value in followed.items():

@@ -77,15 +77,7 @@ class Summary:
     rows: tuple[SummaryRow, ...]
 
     def __repr__(self) -> str:
-        table = [_HEADER, *self._cells()]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "  ".join(
-                cell.rjust(width) if name == "sparsity" else cell.ljust(width)
-                for name, cell, width in zip(_HEADER, cells, widths, strict=True)
-            ).rstrip()
-            for cells in table
-        ]
+        lines = table_lines(_HEADER, self._cells())
         rule = "-" * max(map(len, lines))
         return "\n".join([lines[0], rule, *lines[1:], rule, *self._totals()])
 
@@ -217,6 +209,19 @@ def _has_values(array: Any) -> bool:
 
 def _is_minor(row: SummaryRow) -> bool:
     return len(row.shape) < 2 and not row.masked
+
+
+def table_lines(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[str]:
+    """Aligned columns. Nothing is cut or folded, so that a name can be copied or searched for."""
+    table = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if name == "sparsity" else cell.ljust(width)
+            for name, cell, width in zip(header, cells, widths, strict=True)
+        ).rstrip()
+        for cells in table
+    ]
 
 
 def axis_names(layout: Layout, ndim: int) -> list[str]:

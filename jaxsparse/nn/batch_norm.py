@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsparse.nn.signs import pack_positive, unpack_positive
+from jaxsparse.tree.dtypes import wide_dtype
 
 Activation = str | Callable[[jax.Array], jax.Array] | None
 AxisName = Hashable | tuple[Hashable, ...]
@@ -70,7 +71,7 @@ def bn_add_act(
     _check(x, z, epsilon, scale=scale, bias=bias)
     if x.size == 0:
         raise ValueError(f"x has the shape {x.shape}, and an empty batch has no statistics.")
-    scale, bias = scale.astype(_wide_dtype(x)), bias.astype(_wide_dtype(x))
+    scale, bias = scale.astype(wide_dtype(x)), bias.astype(wide_dtype(x))
     relu = activation is jax.nn.relu
     y, mean, var = _fused(relu, axis_name, x, z, scale, bias, jnp.asarray(epsilon, scale.dtype))
     return (y if relu else activation(y)), mean, var
@@ -98,7 +99,7 @@ def bn_add_act_inference(
     """
     activation = _resolve(act)
     _check(x, z, epsilon, scale=scale, bias=bias, mean=mean, var=var)
-    scale, bias, mean, var = (v.astype(_wide_dtype(x)) for v in (scale, bias, mean, var))
+    scale, bias, mean, var = (v.astype(wide_dtype(x)) for v in (scale, bias, mean, var))
     normalized = _normalize(x, scale, bias, mean, lax.rsqrt(var + epsilon))
     return activation(_add_shortcut(normalized, z, x.dtype))
 
@@ -137,10 +138,6 @@ def _check(x: jax.Array, z: jax.Array | None, epsilon: float, **per_channel: jax
                 f"{name} has the shape {jnp.shape(vector)}, but x, of shape {x.shape}, needs "
                 f"{x.shape[-1:]}. Channels go last: transpose an NCHW input to NHWC."
             )
-
-
-def _wide_dtype(x: jax.Array) -> jnp.dtype:
-    return x.dtype if x.dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
 
 
 def _batch_axes(x: jax.Array) -> tuple[int, ...]:

@@ -16,8 +16,7 @@ from jaxsparse.graph.program import Op, Program, Value
 from jaxsparse.graph.uses import Use
 from jaxsparse.oneshot.sites import UNCHANGED
 from jaxsparse.oneshot.solving import cholesky, ridge
-
-Views = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
+from jaxsparse.oneshot.taps import Views
 
 
 @jax.jit(static_argnums=4)
@@ -56,16 +55,12 @@ def rerouted(program: Program, weights: Iterable[Value], data: Collection[Value]
         moved = [value for value in op.inputs if value in found]
         steady = [value for value in op.inputs if value in data and value not in found]
         rejoins = op.name in ("add", "add_any") and any(
-            value.shape == op.outputs[0].shape and _is_real(value) for value in steady
+            value.shape == op.outputs[0].shape and value.is_inexact for value in steady
         )
         decides = any(value in affected and value in data for value in op.inputs) and _decides(op)
         if decides or (moved and not rejoins):
             found.update(op.outputs)
     return found
-
-
-def _is_real(value: Value) -> bool:
-    return value.dtype is not None and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def _decides(op: Op) -> bool:

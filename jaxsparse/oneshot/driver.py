@@ -17,7 +17,7 @@ import rich.progress
 from jaxsparse.graph.layouts import trace_registry
 from jaxsparse.graph.tracing import is_array
 from jaxsparse.masks import scores
-from jaxsparse.masks.applying import Masks, validate_masks
+from jaxsparse.masks.applying import Masks, require_values, validate_masks
 from jaxsparse.masks.executing import execute
 from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.plan import Plan, PruningWarning, Target, make_plan
@@ -130,8 +130,7 @@ def _check_targets(plan: Plan, leaves: Mapping[str, Any]) -> None:
                 f"{target.rule} has a score, but in one_shot the solver ranks the weights. "
                 "Leave the score out, or use js.prune."
             )
-        if isinstance(leaves[path], jax.ShapeDtypeStruct):
-            raise TypeError(f"{path!r} is a ShapeDtypeStruct, which has no values. Pass arrays.")
+        require_values({path: leaves[path]})
         if not all_finite(leaves[path]):
             raise ValueError(
                 f"{path!r} holds NaN or infinity, so it cannot be pruned. Training may have "

@@ -109,10 +109,11 @@ class Schedule:
 
     def advance(self, layers: Collection[Layer]) -> Stretch:
         """The stretch that leads to these layers' taps. They count as pruned from then on."""
-        wanted = list(dict.fromkeys(self._read_by(layers)))
+        tapped = self._read_by(layers)
+        wanted = list(dict.fromkeys(tapped))
         ops = self._needed_for(wanted)
         settled = self._settled(ops)
-        read = [*self._read_by(layers), *(value for op in settled for value in op.inputs)]
+        read = [*tapped, *(value for op in settled for value in op.inputs)]
         self._readers.subtract(read)
         kept = [value for op in settled for value in op.outputs if self._readers[value] > 0]
         finished = [value for value in read if value in self._held and self._readers[value] == 0]

@@ -6,7 +6,6 @@ and which token an activation does.
 """
 
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from jaxsparse.graph import axes
 from jaxsparse.graph.program import Op
+from jaxsparse.patterns.layout import extent, other_axes
 
 NONE = -1
 """The label of entries that come from elsewhere, as after a concatenation."""
@@ -44,8 +44,7 @@ def collapse(labels: np.ndarray, along: Iterable[int]) -> np.ndarray | None:
 
 def place(labels: np.ndarray, kept: Sequence[int], places: Sequence[int], ndim: int) -> np.ndarray:
     """Drops all but the `kept` axes, which must have length 1, and puts those in new places."""
-    others = [axis for axis in range(labels.ndim) if axis not in kept]
-    front = labels.transpose([*kept, *others])
+    front = labels.transpose([*kept, *other_axes(labels.ndim, kept)])
     padded = front.reshape(front.shape[: len(kept)] + (1,) * (ndim - len(kept)))
     return np.moveaxis(padded, range(len(kept)), places)
 
@@ -133,7 +132,7 @@ def as_matrices(
     """Merges each group of axes into one, which has length 1 if the labels do not vary on it."""
     varying = [group for group in groups if any(labels.shape[axis] > 1 for axis in group)]
     labels = stretch(labels, shape, itertools.chain(*varying))
-    sizes = [math.prod(labels.shape[axis] for axis in group) for group in groups]
+    sizes = [extent(labels.shape, group) for group in groups]
     return labels.transpose(list(itertools.chain(*groups))).reshape(sizes)
 
 

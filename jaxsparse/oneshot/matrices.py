@@ -49,7 +49,7 @@ class Folding:
         """The matrix of one slice, by its flat index, which may be traced."""
         sizes = [1 if axis in self.axes.stack else size for axis, size in enumerate(self.shape)]
         piece = jax.lax.dynamic_slice(array, self._corner(index), sizes)
-        return piece.transpose(self.axes.order).reshape(self.matrix_shape)
+        return self.fold(piece)
 
     def put(self, array: jax.Array, index: Any, matrix: jax.Array) -> jax.Array:
         """The array with this matrix in the place of one slice."""
@@ -57,7 +57,7 @@ class Folding:
         return jax.lax.dynamic_update_slice(array, piece, self._corner(index))
 
     def fold(self, array: jax.Array) -> jax.Array:
-        """A weight without stack axes as its matrix."""
+        """A weight without stack axes, or one slice of a stack, as its matrix."""
         return array.transpose(self.axes.order).reshape(self.matrix_shape)
 
     def unfold(self, matrix: jax.Array) -> jax.Array:

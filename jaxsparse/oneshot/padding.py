@@ -5,7 +5,6 @@ time. So each value carries labels that give its entries' index along each axis 
 """
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -15,7 +14,7 @@ from jaxsparse.graph.program import Op, Program, Scan, Value
 from jaxsparse.graph.tracing import Traced
 from jaxsparse.oneshot import labels
 from jaxsparse.oneshot.taps import DotRows, Tap
-from jaxsparse.patterns.layout import Shape, other_axes
+from jaxsparse.patterns.layout import Shape, extent, other_axes
 
 Marks = list[tuple[int, np.ndarray]]
 """An axis of `valid`, and labels for it. Attention's scores have two for the tokens' axis."""
@@ -64,8 +63,8 @@ def _places(tap: Tap, marks: Marks, shape: Shape) -> TokenPlaces:
     marks = sorted(_without(marks, features), key=lambda mark: mark[1].size)
     found = dict(marks)  # Of several for one axis, the finest.
     pooled = np.full((1,) * activation.ndim, labels.NONE)
-    tokens = math.prod(activation.shape[axis] for axis in other_axes(activation.ndim, features))
-    explained = math.prod(shape[axis] for axis in found)
+    tokens = extent(activation.shape, other_axes(activation.ndim, features))
+    explained = extent(shape, found)
     is_dot = isinstance(tap.reader.rows, DotRows)
     lost = len(found) < len(shape) and tokens > explained and (is_dot or not found)
     return TokenPlaces(tuple(found.get(axis, pooled) for axis in range(len(shape))), lost)

@@ -14,6 +14,7 @@ from jaxsparse.graph.uses import Use
 from jaxsparse.oneshot import labels
 from jaxsparse.oneshot.matrices import Folding
 from jaxsparse.oneshot.taps import DotRows, PatchRows, Routing
+from jaxsparse.patterns.layout import extent, other_axes
 
 UNCHANGED = frozenset(
     {"convert_element_type", "copy", "device_put", "name", "optimization_barrier"}
@@ -179,7 +180,7 @@ def _chosen(op: Op, numbers: _Numbers) -> _Numbers:
     if gather.operand_batching_dims:
         raise NotCalibratable(f"the gather at {op.source} has experts of its own for each example")
     places = np.arange(math.prod(indices)).reshape(indices)[..., gather.start_index_map.index(0)]
-    kept = [axis for axis in range(len(shape)) if axis not in gather.collapsed_slice_dims]
+    kept = other_axes(len(shape), gather.collapsed_slice_dims)
     return _Numbers(
         np.expand_dims(places, gather.offset_dims),
         *(labels.place(each, kept, gather.offset_dims, result.ndim) for each in numbers[1:]),
@@ -217,7 +218,7 @@ def _by_group(use: Use, numbers: _Numbers) -> _Numbers:
         contracted, batch = (list(side[use.operand]) for side in _dot_numbers(op))
         groups = batch + [a for a, role in enumerate(roles) if role == "stack" and a not in batch]
         inputs = contracted
-    sizes = [math.prod(shape[axis] for axis in part) for part in (groups, inputs, outputs)]
+    sizes = [extent(shape, part) for part in (groups, inputs, outputs)]
     count = op.params.get("feature_group_count", 1)
 
     def along(each: np.ndarray, kept: int) -> np.ndarray:

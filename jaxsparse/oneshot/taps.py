@@ -21,6 +21,8 @@ _MOST_BANDS = 6
 _WIDEST_EXACT = 1024
 _SKETCH_RATIO = 8
 
+Views = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class DotRows:
@@ -101,7 +103,7 @@ class Reader:
     rows: DotRows | PatchRows
     loops: int = 0
     routing: Routing | None = None
-    residual_views: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...] = ()
+    residual_views: Views = ()
 
     @property
     def features(self) -> tuple[int, ...]:

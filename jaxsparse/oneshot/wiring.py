@@ -14,7 +14,7 @@ from jaxsparse.graph.uses import Usage, Use, follow_parameters
 from jaxsparse.oneshot import drift
 from jaxsparse.oneshot.matrices import Folding
 from jaxsparse.oneshot.sites import UNCHANGED, Block, NotCalibratable, Site, read_site
-from jaxsparse.oneshot.taps import Reader, Tap
+from jaxsparse.oneshot.taps import Reader, Tap, Views
 from jaxsparse.oneshot.unrolling import expose, unroll_layers
 
 
@@ -181,7 +181,7 @@ class _Tapper:
             return op.name, value.aval, order, self._source(op.inputs[0])
         return value
 
-    def _residual(self, use: Use, site: Site) -> tuple[Value, drift.Views] | None:
+    def _residual(self, use: Use, site: Site) -> tuple[Value, Views] | None:
         if not self._residuals or use.scopes or use.op.name != "dot_general" or site.routing:
             return None
         batch = use.op.params["dimension_numbers"][1][0]

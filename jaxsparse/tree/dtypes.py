@@ -40,6 +40,11 @@ def is_floating(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
+def wide_dtype(array: Any) -> np.dtype:
+    """At least float32: a long sum in half precision soon stops growing."""
+    return np.dtype(array.dtype if array.dtype.itemsize >= 4 else np.float32)
+
+
 def jax_keeps(dtype: DTypeLike) -> bool:
     """Whether JAX holds `dtype` as it is. Unless `jax_enable_x64` is on, it stops at 32 bits."""
     return jax.dtypes.canonicalize_dtype(dtype) == dtype

@@ -7,7 +7,6 @@ from itertools import compress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.graph.dead_code import drop_dead_code
@@ -37,9 +36,9 @@ class CutRule:
     ) -> None:
         self._live, self._op, self._held, self._replay = live, op, held, replay
         closed_over = op.params.get("num_consts", 0)
-        self._varied = [k >= closed_over and _is_inexact(v) for k, v in enumerate(op.inputs)]
+        self._varied = [k >= closed_over and v.is_inexact for k, v in enumerate(op.inputs)]
         self._varying = [
-            part is not None and _is_inexact(value)
+            part is not None and value.is_inexact
             for part, value in zip(wanted, op.outputs, strict=True)
         ]
         self._input_parts = list(compress(held, self._varied))
@@ -132,10 +131,6 @@ def _without_bit_packing(flow: Flow) -> Flow:
     flow = copy.copy(flow)
     flow.steps = [step for step in flow.steps if PACKING_SCOPE not in step.scope]
     return flow
-
-
-def _is_inexact(value: Value) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 def _merge(items: Sequence[Any], chosen: Sequence[Any], where: Sequence[bool]) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsparse.graph.dead_code import drop_dead_code, used_inputs
+from jaxsparse.graph.dead_code import drop_dead_code
 from jaxsparse.graph.program import Program
 from jaxsparse.graph.rewrites.folds import Fold, Folds
 from jaxsparse.graph.rewrites.leaves import put_like, require_concrete, with_shape
@@ -108,8 +108,7 @@ class Folded(Rewritten):
         traced = trace(fn, original, call, keep_effects=True)
         folds = Folds(traced)
         program = folds.folded(self._baked)
-        read = [p for p, used in zip(traced.params, used_inputs(program), strict=False) if used]
-        if folds.outline() != self._outline or not weights.keys() >= set(read):
+        if folds.outline() != self._outline or not weights.keys() >= set(traced.read_by(program)):
             raise ValueError(
                 "With these arguments the model normalises otherwise than when it was folded. "
                 "Only that mode, inference, can run on the folded params, and only with the scales "

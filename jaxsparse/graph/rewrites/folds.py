@@ -1,13 +1,13 @@
 """Finding the products whose results are only scaled and shifted, channel by channel."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxsparse.graph.dead_code import drop_dead_code, used_inputs
+from jaxsparse.graph.dead_code import drop_dead_code
 from jaxsparse.graph.program import Op, Program, Value
 from jaxsparse.graph.rewrites.constants import constant_array
 from jaxsparse.graph.rewrites.flow import Flow, Step
@@ -81,7 +81,7 @@ class Folds:
         self._updated = {traced.params[path] for path in new_versions(traced).values()}
         self._refused: list[tuple[Obstacle, tuple[Term, ...]]] = []
         self.found = {fold.kernel: fold for op in self.program.ops for fold in self._after(op)}
-        self.freed = self._house_shifts()
+        self.freed = self._house_shifts(traced)
 
     def folded(self, baked: Mapping[str, Any]) -> Program:
         """The program without the terms. A shift that has no leaf to live in is in `baked`."""
@@ -245,11 +245,11 @@ class Folds:
             seen.update(fresh)
         return found
 
-    def _house_shifts(self) -> list[str]:
+    def _house_shifts(self, traced: Traced) -> list[str]:
         """Gives each shift one of the leaves that folding frees, and returns the others."""
-        before = self._read_by(self.program)
+        before = traced.read_by(self.program)
         while True:
-            after = self._read_by(self.folded({}))
+            after = set(traced.read_by(self.folded({})))
             freed = [path for path in before if path not in after]
             homes: dict[str, str | None] = {}
             for fold in list(self.found.values()):
@@ -274,10 +274,6 @@ class Folds:
         """The leaves that a fold's terms read, starting with the last bias."""
         values = (v for term in fold.terms[::-1] for v in self._ancestors([term.vector]))
         return [self._paths[value] for value in values if value in self._paths]
-
-    def _read_by(self, program: Program) -> Collection[str]:
-        pairs = zip(self._params, used_inputs(program), strict=False)
-        return dict.fromkeys(path for path, used in pairs if used)
 
 
 def _is_move(op: Op) -> bool:

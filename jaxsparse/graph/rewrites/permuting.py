@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsparse.graph.dead_code import used_inputs
 from jaxsparse.graph.layouts import trace_registry
 from jaxsparse.graph.rewrites.coupling import Family, find_families
 from jaxsparse.graph.rewrites.flow import Flow
@@ -128,12 +127,11 @@ def _left_alone(traced: Traced, families: list[Family], any_moved: bool) -> list
         nothing = Obstacle("fn", "has no channels that are both free to move and read by a weight")
         return [nothing, *(family.obstacles[0] for family in families)]
     held = [f for f in families if {o.reason for o in f.obstacles} == {CLOSED_OVER}]
+    used = set(traced.read_by(traced.program))
     unused = [
         Obstacle(path, "is not used by fn, so it may no longer line up with the other leaves")
-        for (path, value), used in zip(
-            traced.params.items(), used_inputs(traced.program), strict=False
-        )
-        if any_moved and not used and value.ndim
+        for path, value in traced.params.items()
+        if any_moved and path not in used and value.ndim
     ]
     return [family.obstacles[0] for family in held] + unused
 

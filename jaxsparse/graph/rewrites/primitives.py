@@ -20,6 +20,7 @@ from jaxsparse.graph.rewrites.signatures import (
     nested,
     plain,
 )
+from jaxsparse.patterns.layout import other_axes
 
 
 def _names(text: str) -> frozenset[str]:
@@ -285,7 +286,7 @@ def _gather(op: Op) -> Signature:
     numbers, sizes = op.params["dimension_numbers"], op.params["slice_sizes"]
     shape = op.inputs[0].shape
     gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    sliced = (k for k in range(len(shape)) if k not in gone)
+    sliced = other_axes(len(shape), gone)
     operand, result = list(fixed(shape)), list(fixed(op.outputs[0].shape))
     whole = []
     for k, place in zip(sliced, numbers.offset_dims, strict=True):

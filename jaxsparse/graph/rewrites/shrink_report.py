@@ -10,8 +10,7 @@ from jaxsparse.graph.rewrites.liveness import Liveness, Part, count_missing, is_
 from jaxsparse.graph.rewrites.obstacles import Obstacle, listing, what_it_does
 from jaxsparse.graph.rewrites.signatures import Axis, Role
 from jaxsparse.graph.tracing import Traced
-
-Shape = tuple[int, ...]
+from jaxsparse.patterns.layout import Shape
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

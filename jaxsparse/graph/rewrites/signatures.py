@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -130,6 +130,11 @@ class Signature:
         if self.zero_if == "never":
             return ()
         return range(len(self.operands)) if self.factors is None else self.factors
+
+    def voters(self, index: Index, factors: Iterable[int]) -> list[int]:
+        """Those of the factors that have a say in whether a position along the index is zero."""
+        everyone = self.zero_if != "holders"
+        return [k for k in factors if everyone or index in indices_of(self.operands[k])]
 
     def multiplies_along(self, index: Index) -> bool:
         """Whether several factors have this index, so that a zero in one spares the others."""

@@ -87,9 +87,7 @@ def _pass_on(
         each = {k: each[k] for k in each if step.operands[k].shape == step.results[0].shape}
 
     def of_index(index: Index) -> Sources:
-        voters = list(each)
-        if signature.zero_if == "holders":
-            voters = [k for k in each if index in indices_of(signature.operands[k])]
+        voters = signature.voters(index, each)
         return _together([each[k].get(index) for k in voters], signature.zero_if != "any")
 
     for value, axes in step.writes():

@@ -8,7 +8,8 @@ import numpy as np
 from jaxsparse.graph.program import Value
 from jaxsparse.graph.rewrites.constants import constant_array
 from jaxsparse.graph.rewrites.flow import Flow, Step
-from jaxsparse.graph.rewrites.signatures import Flags, Index, indices_of
+from jaxsparse.graph.rewrites.signatures import Flags, Index
+from jaxsparse.patterns.layout import other_axes
 
 Slices = tuple[Flags, ...]
 """Flags for each axis of a value."""
@@ -16,8 +17,7 @@ Slices = tuple[Flags, ...]
 
 def masked_slices(mask: np.ndarray) -> Slices:
     """For each axis of a mask, the positions whose whole slice is pruned, or None for none."""
-    axes = range(mask.ndim)
-    empty = (np.asarray(~mask.any(tuple(k for k in axes if k != axis))) for axis in axes)
+    empty = (np.asarray(~mask.any(other_axes(mask.ndim, [axis]))) for axis in range(mask.ndim))
     return tuple(flags if flags.any() else None for flags in empty)
 
 
@@ -54,10 +54,7 @@ class Zeros:
         each = {k: self._of_operand(step, k) for k in factors}
         zero = {}
         for index in {index: None for found in each.values() for index in found}:
-            voters = factors
-            if signature.zero_if == "holders":
-                voters = [k for k in factors if index in indices_of(signature.operands[k])]
-            votes = (each[k].get(index, np.False_) for k in voters)
+            votes = (each[k].get(index, np.False_) for k in signature.voters(index, factors))
             vote = np.logical_or if signature.zero_if == "any" else np.logical_and
             flags = np.asarray(functools.reduce(vote, votes))
             if flags.any():
