@@ -5,39 +5,28 @@ This file lists the public API. Everything that it does not name, here or in the
 """
 
 from jaxsparse import embedding, graph, nn
+from jaxsparse.core.messages import PruningWarning
+from jaxsparse.core.paths import paths
+from jaxsparse.core.selectors import Match, Selector, exact, match, select
 from jaxsparse.graph.layouts import trace_registry
-from jaxsparse.graph.rewrites.folding import fold_batch_norm
-from jaxsparse.graph.rewrites.grouping import channel_groups, channel_masks
-from jaxsparse.graph.rewrites.obstacles import RewriteWarning
-from jaxsparse.graph.rewrites.permuting import permute_channels
-from jaxsparse.graph.rewrites.shrinking import shrink
-from jaxsparse.masks import (
-    CheckResult,
-    Masks,
-    PackedMask,
-    PruneContext,
-    PruningWarning,
+from jaxsparse.masks import scores
+from jaxsparse.masks.apply import Masks, apply_masks, mask_tree, rebase
+from jaxsparse.masks.check import CheckResult, check
+from jaxsparse.masks.executing import PruneContext
+from jaxsparse.masks.make import make_masks, masks_from_zeros, prune
+from jaxsparse.masks.packing import PackedMask
+from jaxsparse.masks.plot import plot_sparsity
+from jaxsparse.masks.registry import (
     Registry,
-    Rule,
-    Spec,
-    Summary,
-    apply_masks,
-    check,
     default_registry,
-    density,
-    make_masks,
-    mask_tree,
-    masks_from_zeros,
-    plot_sparsity,
-    prune,
-    rebase,
     register,
     register_exclusion,
     registry_scope,
     reset_exclusions,
-    scores,
-    summary,
 )
+from jaxsparse.masks.rules import Rule, Spec
+from jaxsparse.masks.sparsity import density
+from jaxsparse.masks.summary import Summary, summary
 from jaxsparse.oneshot import ADMM, LayerReport, OneShotResult, Solver, SparseGPT, Wanda, one_shot
 from jaxsparse.patterns import NM, Block, Channel, Layout, Pattern, TransposableNM, Unstructured
 from jaxsparse.patterns.permutation import find_permutation
@@ -51,6 +40,12 @@ from jaxsparse.storage import (
     to_bcoo,
     to_bcsr,
 )
+from jaxsparse.storage.state_dicts import StateDictError, load_state_dict, state_dict
+from jaxsparse.structured.fold_batch_norm import fold_batch_norm
+from jaxsparse.structured.groups import channel_groups, channel_masks
+from jaxsparse.structured.obstacles import RewriteWarning
+from jaxsparse.structured.permute import permute_channels
+from jaxsparse.structured.shrink import shrink
 from jaxsparse.training import (
     ACDC,
     SET,
@@ -69,8 +64,6 @@ from jaxsparse.training import (
     sparsify,
     state_shardings,
 )
-from jaxsparse.tree import Match, Selector, exact, match, paths, select
-from jaxsparse.tree.state_dicts import StateDictError, load_state_dict, state_dict
 
 __version__ = "0.1.0"
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxsparse.cli.arguments import parser
-from jaxsparse.cli.terminal import printable
+from jaxsparse.core.messages import printable
 
 __all__ = ["main"]
 

@@ -4,7 +4,9 @@ import argparse
 
 from jaxsparse.cli.selection import on_device, pattern_name, select
 from jaxsparse.cli.sources import open_checkpoint
-from jaxsparse.cli.terminal import counted, progress, say
+from jaxsparse.cli.terminal import say
+from jaxsparse.core.messages import counted
+from jaxsparse.core.progress import progress
 from jaxsparse.masks.sparsity import density
 
 

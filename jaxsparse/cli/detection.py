@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxsparse.patterns.layout import Layout, extent
+from jaxsparse.core.layout import Layout, extent
 
 _STRAY = 0.001
 """The share of weights that may be zero by chance, as in bfloat16, without hiding a pattern."""

@@ -13,12 +13,14 @@ from jaxsparse.cli import outputs
 from jaxsparse.cli.detection import detect
 from jaxsparse.cli.selection import describe, role_of
 from jaxsparse.cli.sources import Checkpoint, open_checkpoint
-from jaxsparse.cli.terminal import counted, printable, progress, say
-from jaxsparse.masks import plotting
+from jaxsparse.cli.terminal import say
+from jaxsparse.core.dtypes import is_floating
+from jaxsparse.core.messages import counted, printable
+from jaxsparse.core.progress import progress
+from jaxsparse.masks import plot as plotting
 from jaxsparse.masks.conventions import LeafInfo
-from jaxsparse.masks.report import SummaryRow, axis_names, table_lines
+from jaxsparse.masks.summary import SummaryRow, axis_names, table_lines
 from jaxsparse.storage.streams import Stored, spans
-from jaxsparse.tree.dtypes import is_floating
 
 _HEADER = ("name", "shape", "dtype", "layout", "sparsity", "pattern", "note")
 _NOTES = {

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jaxsparse.cli.terminal import some
+from jaxsparse.core.messages import some
 from jaxsparse.storage.atomic import draft_beside, replacing, sync_folder
 
 NOT_COPIED = (".git", ".cache")

@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxsparse.cli.host_masks import magnitude_mask
 from jaxsparse.cli.selection import Selection, on_device
-from jaxsparse.masks.making import make_masks
+from jaxsparse.core.selectors import exact
+from jaxsparse.masks.make import make_masks
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Rule
 from jaxsparse.storage.streams import BOOL, Stored, as_unsigned, in_memory
-from jaxsparse.tree.selectors import exact
 
 
 def masked(tensor: Stored, mask: Stored) -> Stored:

@@ -13,7 +13,9 @@ from jaxsparse.cli import outputs
 from jaxsparse.cli.pruning import Pruner, masked
 from jaxsparse.cli.selection import Selection, pattern_name, select
 from jaxsparse.cli.sources import Checkpoint, Shard, open_checkpoint, weights_kind
-from jaxsparse.cli.terminal import Advance, counted, progress, say, some
+from jaxsparse.cli.terminal import say
+from jaxsparse.core.messages import counted, some
+from jaxsparse.core.progress import Advance, progress
 from jaxsparse.storage.checkpoints import write_checkpoint
 from jaxsparse.storage.containers import kind_of, open_container, write_container
 from jaxsparse.storage.containers.sqlite_file import refuse_to_replace_foreign

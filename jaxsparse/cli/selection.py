@@ -11,16 +11,16 @@ import jax
 import numpy as np
 
 from jaxsparse.cli.sources import Checkpoint
-from jaxsparse.cli.terminal import some
+from jaxsparse.core.messages import some
+from jaxsparse.core.paths import nearest
+from jaxsparse.core.selectors import exact, match, segments
 from jaxsparse.masks.conventions import LeafInfo, can_be_pruned
 from jaxsparse.masks.plan import make_plan
 from jaxsparse.masks.registry import Registry
-from jaxsparse.masks.report import axis_names
 from jaxsparse.masks.rules import Rule
+from jaxsparse.masks.summary import axis_names
 from jaxsparse.patterns import NM, Layout, Pattern
 from jaxsparse.patterns.ranked import needs_axes
-from jaxsparse.tree.leaves import nearest
-from jaxsparse.tree.selectors import exact, match, segments
 
 _IN_OUT, _OUT_IN = Layout(inputs=0, outputs=1), Layout(inputs=1, outputs=0)
 

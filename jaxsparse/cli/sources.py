@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jaxsparse.cli.terminal import some
+from jaxsparse.core.messages import some
 from jaxsparse.storage.checkpoints import read_tensors
 from jaxsparse.storage.containers import open_container
 from jaxsparse.storage.errors import MAX_HEADER_BYTES, FileFormatError, without_repeats

@@ -1,7 +1,5 @@
 """What `adagrad` refuses: options, alone and together, and gradients that do not fit them."""
 
-import math
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.checks import check_number
+from jaxsparse.core.layout import Shape
+from jaxsparse.core.paths import nearest
 from jaxsparse.embedding.rows import RowGrad, as_padding_id, checked
 from jaxsparse.embedding.steps import Settings
 from jaxsparse.embedding.tables import row_shape
-from jaxsparse.patterns.layout import Shape
-from jaxsparse.tree.leaves import nearest
 
 _INJECTED = "Under optax.inject_hyperparams, list it in static_args."
 
@@ -39,18 +38,6 @@ def make_settings(
             f"without the decay. Leave weight_decay at 0, or drop lars. {_INJECTED}"
         )
     return Settings(None, eps, decay, weight_decay, lars, as_padding_id(padding_id), dedup)
-
-
-def check_number(name: str, value: Any, most: float = math.inf) -> None:
-    """Requires one finite number from 0 to `most`. A traced one is taken on trust."""
-    is_scalar_array = isinstance(value, jax.Array | np.ndarray) and value.ndim == 0
-    if isinstance(value, bool) or not (isinstance(value, numbers.Real) or is_scalar_array):
-        raise TypeError(f"{name} is {value!r}, but it must be one number.")
-    if isinstance(value, jax.core.Tracer):
-        return
-    if not (0 <= float(value) <= most and math.isfinite(value)):
-        bounds = "finite and not negative" if most == math.inf else f"between 0 and {most}"
-        raise ValueError(f"{name} is {value}, but it must be {bounds}.")
 
 
 def check_paths(given: Mapping[str, Any], accumulators: Mapping[str, Any], what: str) -> None:

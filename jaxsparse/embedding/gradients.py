@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxsparse.core.dtypes import is_floating
+from jaxsparse.core.paths import PyTree, map_leaves
+from jaxsparse.core.selectors import Selector, match, selected_paths
+from jaxsparse.core.sharding import is_traced, on_mesh
 from jaxsparse.embedding.lookups import Lookup, find_lookups
 from jaxsparse.embedding.rows import RowGrad, as_ids
 from jaxsparse.embedding.tables import replicate
-from jaxsparse.graph.compat import is_ref
-from jaxsparse.graph.dead_code import drop_dead_code
-from jaxsparse.graph.program import Program, Value, read
-from jaxsparse.graph.tracing import Traced, trace
-from jaxsparse.patterns.placement import is_traced, on_mesh
-from jaxsparse.tree.dtypes import is_floating
-from jaxsparse.tree.leaves import PyTree, map_leaves
-from jaxsparse.tree.selectors import Selector, match, selected_paths
+from jaxsparse.ir.compat import is_ref
+from jaxsparse.ir.dead_code import drop_dead_code
+from jaxsparse.ir.program import Program, Value, read
+from jaxsparse.ir.tracing import Traced, trace
 
 
 def value_and_grad(

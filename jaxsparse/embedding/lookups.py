@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.graph.program import Op, Program, Value, read
+from jaxsparse.ir.program import Op, Program, Value, read
 
 _SAME_VALUES = {
     "convert_element_type",

@@ -8,7 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsparse.embedding.checks import check_number, check_paths, checked_gradient, make_settings
+from jaxsparse.core.checks import check_number
+from jaxsparse.core.dtypes import is_floating, wide_dtype
+from jaxsparse.core.paths import PyTree, flatten, map_leaves, replace_leaves
+from jaxsparse.core.selectors import Selector, match, selected_paths
+from jaxsparse.embedding.checks import check_paths, checked_gradient, make_settings
 from jaxsparse.embedding.rows import RowGrad
 from jaxsparse.embedding.state import AdagradState
 from jaxsparse.embedding.steps import Settings, dense_step, row_step
@@ -17,9 +21,6 @@ from jaxsparse.embedding.tables import full_beside, place_scalars, row_shape
 from jaxsparse.embedding.updates import is_rows
 from jaxsparse.training.holders import visible
 from jaxsparse.training.placeholders import STAND_IN, is_placeholder
-from jaxsparse.tree.dtypes import is_floating, wide_dtype
-from jaxsparse.tree.leaves import PyTree, flatten, map_leaves, replace_leaves
-from jaxsparse.tree.selectors import Selector, match, selected_paths
 
 
 def adagrad(

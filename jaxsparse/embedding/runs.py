@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsparse.core.dtypes import wide_dtype
 from jaxsparse.embedding.rows import RowGrad
 from jaxsparse.embedding.tables import per_row, replicate
-from jaxsparse.tree.dtypes import wide_dtype
 
 
 class Runs(NamedTuple):

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxsparse.core.paths import PyTree, flatten, nearest
 from jaxsparse.embedding.rows import as_ids, lookup
 from jaxsparse.embedding.steps import step_size
 from jaxsparse.embedding.tables import per_row
-from jaxsparse.tree.leaves import PyTree, flatten, nearest
 
 
 class AdagradState(NamedTuple):

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 
+from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.embedding.rows import RowGrad, mark_padding
 from jaxsparse.embedding.runs import Runs, find_runs
 from jaxsparse.embedding.table_masks import kept_in_rows, sweep, zero_outside
 from jaxsparse.embedding.tables import per_row, read_rows, write_rows
 from jaxsparse.embedding.updates import RowUpdate
 from jaxsparse.masks.packing import PackedMask, unpack
-from jaxsparse.patterns.placement import freely_sharded
 
 
 @struct.dataclass

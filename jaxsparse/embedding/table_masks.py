@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxsparse.core.layout import Shape
+from jaxsparse.core.paths import PyTree, flatten, map_leaves
+from jaxsparse.core.sharding import freely_sharded, is_traced
 from jaxsparse.embedding.tables import per_row, place_traced, read_rows, row_shape, sharding_beside
-from jaxsparse.masks.applying import require_flat, validate_masks
+from jaxsparse.masks.apply import require_flat, validate_masks
 from jaxsparse.masks.packing import PackedMask, pack, unpack
-from jaxsparse.patterns.layout import Shape
-from jaxsparse.patterns.placement import freely_sharded, is_traced
 from jaxsparse.storage import load_masks
 from jaxsparse.storage.errors import MAX_BYTES
 from jaxsparse.training.holders import shown_masks
-from jaxsparse.tree.leaves import PyTree, flatten, map_leaves
 
 MaskSource = Mapping[str, Any] | str | os.PathLike[str] | None
 

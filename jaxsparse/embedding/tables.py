@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxsparse.patterns.layout import Shape
-from jaxsparse.patterns.placement import fitting_spec, freely_sharded, is_traced, place_like
+from jaxsparse.core.layout import Shape
+from jaxsparse.core.sharding import fitting_spec, freely_sharded, is_traced, place_like
 
 
 def replicate(array: jax.Array, table: jax.Array) -> jax.Array:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxsparse.core.paths import PyTree, flatten, map_leaves, nearest
 from jaxsparse.embedding.rows import RowGrad, checked
 from jaxsparse.embedding.runs import find_runs
 from jaxsparse.embedding.table_masks import kept_in_rows, sweep, zero_outside
 from jaxsparse.embedding.tables import read_rows, write_rows
 from jaxsparse.masks.packing import PackedMask
-from jaxsparse.tree.leaves import PyTree, flatten, map_leaves, nearest
 
 _LARGE_TABLE = 2**22  # From here a pass over the weights costs far more than a step.
 

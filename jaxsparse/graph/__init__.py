@@ -2,6 +2,6 @@
 
 from jaxsparse.graph.subgraphs import subgraph
 from jaxsparse.graph.tags import TagInfo, list_tags, tag
-from jaxsparse.graph.tracing import used_paths
+from jaxsparse.ir.tracing import used_paths
 
 __all__ = ["TagInfo", "list_tags", "subgraph", "tag", "used_paths"]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxsparse.graph import compat
-from jaxsparse.graph.dead_code import drop_dead_code
-from jaxsparse.graph.program import Call, FlatFunction, Op, Program, Scan, Value
 from jaxsparse.graph.tags import Site, Tag, find_tags, spoken
+from jaxsparse.ir import compat
+from jaxsparse.ir.dead_code import drop_dead_code
+from jaxsparse.ir.program import Call, FlatFunction, Op, Program, Scan, Value
 
 _WHY_CLOSED = {
     "cond": "only one branch runs, so the value may not exist",

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxsparse.graph import axes
-from jaxsparse.graph.garbage import collection_paused
-from jaxsparse.graph.tracing import trace
-from jaxsparse.graph.uses import Stop, Usage, Use, follow_parameters
+from jaxsparse.core.layout import Layout
+from jaxsparse.core.selectors import exact, match
+from jaxsparse.ir import axes
+from jaxsparse.ir.garbage import collection_paused
+from jaxsparse.ir.tracing import trace
+from jaxsparse.ir.uses import Stop, Usage, Use, follow_parameters
 from jaxsparse.masks.conventions import Role
 from jaxsparse.masks.registry import Registry, registry_or_default
-from jaxsparse.patterns.layout import Layout
-from jaxsparse.tree.selectors import exact, match
 
 _is_state = match(["batch_stats", "cache", "intermediates"])
 

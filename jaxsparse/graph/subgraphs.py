@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsparse.core.sharding import is_traced
 from jaxsparse.graph.cutting import Cut, cut
-from jaxsparse.graph.dead_code import used_inputs
-from jaxsparse.graph.garbage import collection_paused
-from jaxsparse.graph.loading import load
 from jaxsparse.graph.tags import Tag, for_tags
-from jaxsparse.graph.tracing import Skeleton, is_array
-from jaxsparse.patterns.placement import is_traced
+from jaxsparse.ir.dead_code import used_inputs
+from jaxsparse.ir.garbage import collection_paused
+from jaxsparse.ir.loading import load
+from jaxsparse.ir.tracing import Skeleton, is_array
 
 CACHE_SIZE = 64
 """How many traces, and how many pruned programs, are kept for one function."""

@@ -9,12 +9,12 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
 
-from jaxsparse.graph import compat
-from jaxsparse.graph.batch_axes import BatchFirstName, batch_first
-from jaxsparse.graph.garbage import collection_paused
-from jaxsparse.graph.loading import load
-from jaxsparse.graph.program import Op, Program, Scan
-from jaxsparse.graph.tracing import Skeleton
+from jaxsparse.ir import compat
+from jaxsparse.ir.batch_axes import BatchFirstName, batch_first
+from jaxsparse.ir.garbage import collection_paused
+from jaxsparse.ir.loading import load
+from jaxsparse.ir.program import Op, Program, Scan
+from jaxsparse.ir.tracing import Skeleton
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, cast
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.layout import extent
 from jaxsparse.masks.plan import Target
-from jaxsparse.patterns.counting import Count
-from jaxsparse.patterns.layout import extent
 from jaxsparse.patterns.ranked import RankedPattern
+from jaxsparse.patterns.topk.counting import Count
 
 
 class Ramp(NamedTuple):

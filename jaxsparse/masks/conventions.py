@@ -11,10 +11,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from jaxsparse.patterns.layout import Layout, Shape
-from jaxsparse.tree.dtypes import is_floating
-from jaxsparse.tree.leaves import PyTree, flatten
-from jaxsparse.tree.selectors import segments
+from jaxsparse.core.dtypes import is_floating
+from jaxsparse.core.layout import Layout, Shape
+from jaxsparse.core.paths import PyTree, flatten
+from jaxsparse.core.selectors import segments
 
 Role = Literal["weight", "embedding", "other", "unknown"]
 

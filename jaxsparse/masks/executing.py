@@ -7,18 +7,18 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 
+from jaxsparse.core.layout import Layout, other_axes
+from jaxsparse.core.sharding import freely_sharded, is_traced, place_like
 from jaxsparse.masks import budgets
-from jaxsparse.masks.applying import Masks
+from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.budgets import Ramp
 from jaxsparse.masks.plan import Plan, Target
 from jaxsparse.masks.scoring import Scorer
 from jaxsparse.masks.shares import share_of, to_digits
-from jaxsparse.patterns.counting import Count, count_true
-from jaxsparse.patterns.layout import Layout, other_axes
 from jaxsparse.patterns.n_m import NM, highest_in_groups
-from jaxsparse.patterns.placement import freely_sharded, is_traced, place_like
 from jaxsparse.patterns.ranked import RankedPattern
-from jaxsparse.patterns.selection import Ranking, keep_highest_each, share_globally
+from jaxsparse.patterns.topk.counting import Count, count_true
+from jaxsparse.patterns.topk.selection import Ranking, keep_highest_each, share_globally
 
 
 @dataclasses.dataclass(frozen=True)

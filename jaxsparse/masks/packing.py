@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxsparse.patterns.layout import Shape
-from jaxsparse.patterns.placement import freely_sharded
+from jaxsparse.core.layout import Shape
+from jaxsparse.core.sharding import freely_sharded
 
 
 @struct.dataclass

@@ -6,22 +6,19 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxsparse.core.layout import Layout, Shape, extent
+from jaxsparse.core.messages import PruningWarning
+from jaxsparse.core.paths import PyTree, flatten
+from jaxsparse.core.selectors import match, require_matches
 from jaxsparse.masks.conventions import LeafInfo, can_be_pruned
 from jaxsparse.masks.registry import PruneFn, Registry, registry_or_default
 from jaxsparse.masks.rules import Rule, Spec, as_rules
 from jaxsparse.patterns.base import Pattern, applies
-from jaxsparse.patterns.layout import Layout, Shape, extent
 from jaxsparse.patterns.ranked import needs_axes
-from jaxsparse.tree.leaves import PyTree, flatten
-from jaxsparse.tree.selectors import match, require_matches
 
 _SHOWN = 5
 _UNKNOWN = "unknown name: only on request"
 _NOTABLE_SIZE = 2**16
-
-
-class PruningWarning(UserWarning):
-    """Less was pruned than a spec asked for. The message says what, and why."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,11 +9,11 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from jaxsparse.core.layout import Layout
+from jaxsparse.core.paths import PyTree, flatten
+from jaxsparse.core.selectors import Match, Selector, match
 from jaxsparse.masks import conventions
 from jaxsparse.masks.conventions import LeafInfo, Role
-from jaxsparse.patterns.layout import Layout
-from jaxsparse.tree.leaves import PyTree, flatten
-from jaxsparse.tree.selectors import Match, Selector, match
 
 PruneFn = Callable[[Any, Any, Any], tuple[Any, Any]]
 """`prune_fn(weight, pattern, context) -> (weight, mask)`."""

@@ -6,11 +6,11 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
+from jaxsparse.core.layout import Layout
+from jaxsparse.core.selectors import Selector, match
 from jaxsparse.masks import scores
 from jaxsparse.patterns.base import Pattern
-from jaxsparse.patterns.layout import Layout
 from jaxsparse.patterns.ranked import RankedPattern
-from jaxsparse.tree.selectors import Selector, match
 
 Spread = Literal["uniform", "global", "erk"]
 

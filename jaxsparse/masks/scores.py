@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsparse.patterns.layout import Layout
-from jaxsparse.patterns.placement import freely_sharded
+from jaxsparse.core.layout import Layout
+from jaxsparse.core.sharding import freely_sharded
 
 __all__ = ["Score", "lamp", "magnitude", "random", "taylor"]
 

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxsparse.core.layout import Layout
+from jaxsparse.core.sharding import place_like
 from jaxsparse.masks.plan import Target
 from jaxsparse.masks.scores import Score, as_score
-from jaxsparse.patterns.layout import Layout
-from jaxsparse.patterns.placement import place_like
 
 
 def leaf_key(key: jax.Array, path: str) -> jax.Array:

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.masks.applying import require_values
+from jaxsparse.core.paths import PyTree, flatten
+from jaxsparse.core.sharding import freely_sharded, is_traced
+from jaxsparse.masks.apply import require_values
 from jaxsparse.masks.packing import PackedMask, unpack
-from jaxsparse.patterns.counting import column_axes, count_true, total_true
-from jaxsparse.patterns.keys import is_nonzero
-from jaxsparse.patterns.placement import freely_sharded, is_traced
-from jaxsparse.tree.leaves import PyTree, flatten
+from jaxsparse.patterns.topk.counting import column_axes, count_true, total_true
+from jaxsparse.patterns.topk.keys import is_nonzero
 
 
 def density(array_or_tree: PyTree) -> Any:

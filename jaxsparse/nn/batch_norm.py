@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsparse.core.dtypes import wide_dtype
 from jaxsparse.nn.signs import pack_positive, unpack_positive
-from jaxsparse.tree.dtypes import wide_dtype
 
 Activation = str | Callable[[jax.Array], jax.Array] | None
 AxisName = Hashable | tuple[Hashable, ...]

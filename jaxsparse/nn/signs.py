@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsparse.graph.rewrites.derivatives import PACKING_SCOPE
-from jaxsparse.patterns.placement import sharding_is_hidden
+from jaxsparse.core.sharding import sharding_is_hidden
+from jaxsparse.structured.derivatives import PACKING_SCOPE
 
 
 def pack_positive(y: jax.Array) -> jax.Array:

@@ -7,15 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.oneshot.solving import (
-    MatrixSolver,
-    Pruned,
-    check_positive,
-    choose,
-    inverse_factor,
-    ridge,
-)
-from jaxsparse.patterns.base import Pattern, checked_size
+from jaxsparse.core.checks import check_positive, checked_size
+from jaxsparse.oneshot.solving import MatrixSolver, Pruned, choose, inverse_factor, ridge
+from jaxsparse.patterns.base import Pattern
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.graph.loading import ALL_CALLS
-from jaxsparse.graph.program import Program
-from jaxsparse.graph.tracing import Skeleton, is_array, trace
+from jaxsparse.ir.loading import ALL_CALLS
+from jaxsparse.ir.program import Program
+from jaxsparse.ir.tracing import Skeleton, is_array, trace
 from jaxsparse.oneshot import taps
 from jaxsparse.oneshot.frontier import Compiled, Frontier, Schedule
 from jaxsparse.oneshot.matrices import Folding

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.graph.program import Op, Program, Value
-from jaxsparse.graph.uses import Use
+from jaxsparse.ir.program import Op, Program, Value
+from jaxsparse.ir.uses import Use
 from jaxsparse.oneshot.sites import UNCHANGED
 from jaxsparse.oneshot.solving import cholesky, ridge
 from jaxsparse.oneshot.taps import Views

@@ -14,13 +14,16 @@ import numpy as np
 import rich.console
 import rich.progress
 
+from jaxsparse.core.messages import PruningWarning
+from jaxsparse.core.paths import PyTree, flatten, replace_leaves
+from jaxsparse.core.sharding import is_traced, place_like
 from jaxsparse.graph.layouts import trace_registry
-from jaxsparse.graph.tracing import is_array
+from jaxsparse.ir.tracing import is_array
 from jaxsparse.masks import scores
-from jaxsparse.masks.applying import Masks, require_values, validate_masks
+from jaxsparse.masks.apply import Masks, require_values, validate_masks
 from jaxsparse.masks.executing import execute
 from jaxsparse.masks.packing import unpack
-from jaxsparse.masks.plan import Plan, PruningWarning, Target, make_plan
+from jaxsparse.masks.plan import Plan, Target, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.scoring import Scorer
@@ -34,9 +37,7 @@ from jaxsparse.oneshot.solving import Solver, all_finite
 from jaxsparse.oneshot.stacks import Workpiece, take
 from jaxsparse.oneshot.wiring import Layer
 from jaxsparse.patterns.base import Pattern
-from jaxsparse.patterns.placement import is_traced, place_like
 from jaxsparse.patterns.ranked import RankedPattern
-from jaxsparse.tree.leaves import PyTree, flatten, replace_leaves
 
 _log = logging.getLogger("jaxsparse")
 

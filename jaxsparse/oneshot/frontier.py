@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsparse.graph.fingerprints import fingerprint
-from jaxsparse.graph.program import Op, Program, Value
+from jaxsparse.ir.fingerprints import fingerprint
+from jaxsparse.ir.program import Op, Program, Value
 from jaxsparse.oneshot.drift import descendants
 from jaxsparse.oneshot.taps import Tap
 from jaxsparse.oneshot.wiring import Layer, Wiring

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from jaxsparse.graph import axes
-from jaxsparse.graph.program import Op
-from jaxsparse.patterns.layout import extent, other_axes
+from jaxsparse.core.layout import extent, other_axes
+from jaxsparse.ir import axes
+from jaxsparse.ir.program import Op
 
 NONE = -1
 """The label of entries that come from elsewhere, as after a concatenation."""

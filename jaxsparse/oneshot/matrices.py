@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsparse.core.layout import Axes, Layout, Shape, extent, other_axes
 from jaxsparse.oneshot.solving import Static
 from jaxsparse.patterns.base import Pattern
-from jaxsparse.patterns.layout import Axes, Layout, Shape, extent, other_axes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxsparse.graph.program import Program
+from jaxsparse.ir.program import Program
 
 
 def training_signs(program: Program, params: Any) -> list[str]:

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jaxsparse.graph import axes
-from jaxsparse.graph.program import Op, Program, Scan, Value
-from jaxsparse.graph.tracing import Traced
+from jaxsparse.core.layout import Shape, extent, other_axes
+from jaxsparse.ir import axes
+from jaxsparse.ir.program import Op, Program, Scan, Value
+from jaxsparse.ir.tracing import Traced
 from jaxsparse.oneshot import labels
 from jaxsparse.oneshot.taps import DotRows, Tap
-from jaxsparse.patterns.layout import Shape, extent, other_axes
 
 Marks = list[tuple[int, np.ndarray]]
 """An axis of `valid`, and labels for it. Attention's scores have two for the tokens' axis."""

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxsparse.masks.applying import Masks
+from jaxsparse.masks.apply import Masks
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsparse.graph import axes
-from jaxsparse.graph.products import operand_roles
-from jaxsparse.graph.program import Op, Scan, Value
-from jaxsparse.graph.uses import Use
+from jaxsparse.core.layout import extent, other_axes
+from jaxsparse.ir import axes
+from jaxsparse.ir.products import operand_roles
+from jaxsparse.ir.program import Op, Scan, Value
+from jaxsparse.ir.uses import Use
 from jaxsparse.oneshot import labels
 from jaxsparse.oneshot.matrices import Folding
 from jaxsparse.oneshot.taps import DotRows, PatchRows, Routing
-from jaxsparse.patterns.layout import extent, other_axes
 
 UNCHANGED = frozenset(
     {"convert_element_type", "copy", "device_put", "name", "optimization_barrier"}

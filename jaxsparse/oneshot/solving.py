@@ -2,17 +2,15 @@
 
 import abc
 import functools
-import math
-import numbers
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.layout import Layout
+from jaxsparse.core.sharding import freely_sharded, is_traced, place_like
 from jaxsparse.patterns.base import Pattern, as_array
-from jaxsparse.patterns.layout import Layout
-from jaxsparse.patterns.placement import freely_sharded, is_traced, place_like
 
 Pruned = tuple[jax.Array, jax.Array]
 """A weight, and its mask."""
@@ -154,13 +152,6 @@ def inverse_factor(matrix: jax.Array) -> jax.Array:
     """The lower triangular F with FᵀF = matrix⁻¹."""
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     return jax.scipy.linalg.solve_triangular(cholesky(matrix), identity, lower=True)
-
-
-def check_positive(solver: str, name: str, value: Any) -> None:
-    """Refuses a setting that is not a finite number above zero."""
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not 0 < value < math.inf:
-        raise ValueError(f"{solver} got {name}={value!r}. Give a number above 0.")
 
 
 def _check_problem(weight: Any, gram: Any, pattern: Any, prior: Any) -> None:

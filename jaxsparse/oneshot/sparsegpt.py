@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsparse.core.checks import check_positive, checked_size
+from jaxsparse.core.layout import Layout
 from jaxsparse.oneshot.matrices import unwrap, window_size
-from jaxsparse.oneshot.solving import MatrixSolver, Pruned, check_positive, choose, inverse_factor
-from jaxsparse.patterns.base import Pattern, checked_size
-from jaxsparse.patterns.layout import Layout
+from jaxsparse.oneshot.solving import MatrixSolver, Pruned, choose, inverse_factor
+from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.n_m import NM
 from jaxsparse.patterns.ranked import Unstructured
-from jaxsparse.patterns.selection import keep_highest
+from jaxsparse.patterns.topk.selection import keep_highest
 
 # `step(carry, weight, factor, allowed) -> (carry, (weight, mask, errors))`, for a run of rows.
 _Step = Callable[[Any, jax.Array, jax.Array, jax.Array], tuple[Any, tuple[jax.Array, ...]]]

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsparse.masks.applying import Masks, zero_pruned
+from jaxsparse.core.sharding import freely_sharded, place_like
+from jaxsparse.masks.apply import Masks, zero_pruned
 from jaxsparse.oneshot.matrices import Folding
 from jaxsparse.oneshot.wiring import Layer
-from jaxsparse.patterns.placement import freely_sharded, place_like
 
 
 class Workpiece:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsparse.graph.program import Op, Value
+from jaxsparse.core.layout import extent, other_axes
+from jaxsparse.core.sharding import freely_sharded
+from jaxsparse.ir.program import Op, Value
 from jaxsparse.oneshot.solving import working_dtype
-from jaxsparse.patterns.layout import extent, other_axes
-from jaxsparse.patterns.placement import freely_sharded
 
 _NARROWEST_BAND = 192
 _MOST_BANDS = 6

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.graph.dead_code import drop_dead_code
-from jaxsparse.graph.loading import ALL_CALLS, load
-from jaxsparse.graph.program import Op, Program, Scan, Value, read
-from jaxsparse.graph.tracing import Traced
-from jaxsparse.graph.uses import follow_parameters
-from jaxsparse.patterns.placement import is_traced
+from jaxsparse.core.sharding import is_traced
+from jaxsparse.ir.dead_code import drop_dead_code
+from jaxsparse.ir.loading import ALL_CALLS, load
+from jaxsparse.ir.program import Op, Program, Scan, Value, read
+from jaxsparse.ir.tracing import Traced
+from jaxsparse.ir.uses import follow_parameters
 
 _LARGEST_FOLDED = 4096
 

@@ -10,9 +10,9 @@ import numpy as np
 from jaxsparse.oneshot.matrices import unwrap
 from jaxsparse.oneshot.solving import MatrixSolver, Pruned, choose
 from jaxsparse.patterns.base import Pattern
-from jaxsparse.patterns.counting import count_true, last_true
-from jaxsparse.patterns.keys import key_space, order_keys
 from jaxsparse.patterns.ranked import Unstructured
+from jaxsparse.patterns.topk.counting import count_true, last_true
+from jaxsparse.patterns.topk.keys import key_space, order_keys
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsparse.graph import compat
-from jaxsparse.graph.program import Op, Scan, Value
-from jaxsparse.graph.tracing import Traced
-from jaxsparse.graph.uses import Usage, Use, follow_parameters
+from jaxsparse.ir import compat
+from jaxsparse.ir.program import Op, Scan, Value
+from jaxsparse.ir.tracing import Traced
+from jaxsparse.ir.uses import Usage, Use, follow_parameters
 from jaxsparse.oneshot import drift
 from jaxsparse.oneshot.matrices import Folding
 from jaxsparse.oneshot.sites import UNCHANGED, Block, NotCalibratable, Site, read_site

@@ -1,14 +1,12 @@
 """What a pattern is, and the checks on arguments that the built-in ones share."""
 
-import numbers
-import operator
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 
-from jaxsparse.patterns.layout import Layout, Shape
-from jaxsparse.patterns.placement import is_traced, place_like
+from jaxsparse.core.layout import Layout, Shape
+from jaxsparse.core.sharding import is_traced, place_like
 
 
 @runtime_checkable
@@ -54,32 +52,3 @@ def as_array(value: Any) -> Any:
 def verdict(holds: jax.Array) -> Any:
     """A Python bool, except under jit."""
     return holds if is_traced(holds) else bool(holds)
-
-
-def checked_sparsity(pattern: str, sparsity: Any) -> float:
-    """A sparsity as a float in [0, 1]."""
-    if is_traced(sparsity):
-        raise TypeError(
-            f"{pattern} got a traced sparsity, but counts are worked out exactly on the host. "
-            "Give a Python number; for a sparsity that rises during training, use js.Gradual."
-        )
-    if isinstance(sparsity, np.ndarray | jax.Array) and sparsity.ndim == 0:
-        sparsity = sparsity.item()
-    if isinstance(sparsity, bool) or not isinstance(sparsity, numbers.Real):
-        raise TypeError(f"{pattern} got sparsity={sparsity!r}. Give a number from 0 to 1.")
-    share = float(sparsity)
-    if not 0 <= share <= 1:
-        remedy = f"For {share:g}%, give {share / 100:g}." if 1 < share <= 100 else "Give one."
-        raise ValueError(
-            f"{pattern} got sparsity={sparsity}, which is not a fraction from 0 to 1. {remedy}"
-        )
-    return share
-
-
-def checked_size(pattern: str, name: str, value: Any) -> int:
-    """A positive integer."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{pattern} got {name}={value!r}. Give a positive integer.")
-    if operator.index(value) < 1:
-        raise ValueError(f"{pattern} got {name}={value}, which is less than 1. Give 1 or more.")
-    return operator.index(value)

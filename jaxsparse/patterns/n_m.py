@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsparse.patterns.base import as_array, checked_scores, checked_size, verdict
-from jaxsparse.patterns.counting import column_axes, count_true
-from jaxsparse.patterns.keys import is_nonzero, key_space, order_keys
-from jaxsparse.patterns.layout import Layout, Shape, extent, other_axes
-from jaxsparse.patterns.placement import freely_sharded
-from jaxsparse.patterns.selection import Ranking, keep_highest
+from jaxsparse.core.checks import checked_size
+from jaxsparse.core.layout import Layout, Shape, extent, other_axes
+from jaxsparse.core.sharding import freely_sharded
+from jaxsparse.patterns.base import as_array, checked_scores, verdict
+from jaxsparse.patterns.topk.counting import column_axes, count_true
+from jaxsparse.patterns.topk.keys import is_nonzero, key_space, order_keys
+from jaxsparse.patterns.topk.selection import Ranking, keep_highest
 
 _LONGEST_UNROLLED = 8
 _LONGEST_COMPARED = 64

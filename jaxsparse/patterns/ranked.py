@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.patterns.base import as_array, checked_scores, checked_sparsity, verdict
-from jaxsparse.patterns.counting import Count, column_axes, count_true
-from jaxsparse.patterns.keys import is_nonzero
-from jaxsparse.patterns.layout import Layout, Shape, extent, other_axes
-from jaxsparse.patterns.placement import freely_sharded
-from jaxsparse.patterns.selection import Ranking, keep_highest_each
+from jaxsparse.core.checks import checked_sparsity
+from jaxsparse.core.layout import Layout, Shape, extent, other_axes
+from jaxsparse.core.sharding import freely_sharded
+from jaxsparse.patterns.base import as_array, checked_scores, verdict
+from jaxsparse.patterns.topk.counting import Count, column_axes, count_true
+from jaxsparse.patterns.topk.keys import is_nonzero
+from jaxsparse.patterns.topk.selection import Ranking, keep_highest_each
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.patterns.base import checked_size
-from jaxsparse.patterns.layout import Layout, Shape, extent, other_axes
-from jaxsparse.patterns.placement import freely_sharded
+from jaxsparse.core.checks import checked_size
+from jaxsparse.core.layout import Layout, Shape, extent, other_axes
+from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.patterns.ranked import RankedPattern
-from jaxsparse.patterns.selection import Ranking
 from jaxsparse.patterns.tiles import Tiling
+from jaxsparse.patterns.topk.selection import Ranking
 
 
 class _Structured(RankedPattern):

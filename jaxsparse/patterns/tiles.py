@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.patterns.layout import Layout, Shape, extent
+from jaxsparse.core.layout import Layout, Shape, extent
 
 
 class Tiling:

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsparse.core.layout import Layout
+from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.patterns.base import as_array, checked_scores, verdict
-from jaxsparse.patterns.keys import is_nonzero, key_space, order_keys
-from jaxsparse.patterns.layout import Layout
 from jaxsparse.patterns.n_m import NOfM, rank_in_groups
-from jaxsparse.patterns.placement import freely_sharded
 from jaxsparse.patterns.tiles import Tiling
+from jaxsparse.patterns.topk.keys import is_nonzero, key_space, order_keys
 
 _LONGEST_ENUMERATED = 4
 _ENTRIES_AT_ONCE = 2**16

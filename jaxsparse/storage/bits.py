@@ -7,12 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.sharding import Region
 from jaxsparse.masks.packing import PackedMask
 from jaxsparse.storage import streams
 from jaxsparse.storage.errors import corrupted, parse_shape
 from jaxsparse.storage.manifest import Manifest
 from jaxsparse.storage.streams import BOOL, BYTE, Outgoing, Stored, extent, in_memory, within
-from jaxsparse.tree.placement import Region
 
 
 def byte_count(bits: int) -> int:

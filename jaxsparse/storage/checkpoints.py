@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxsparse.masks.applying import require_fit
+from jaxsparse.core.paths import flatten, replace_leaves
+from jaxsparse.core.sharding import assemble, sharding_of
+from jaxsparse.masks.apply import require_fit
 from jaxsparse.storage import bits
 from jaxsparse.storage.compression import Expander, compress
 from jaxsparse.storage.containers import Container, open_container
@@ -26,16 +28,14 @@ from jaxsparse.storage.errors import (
 )
 from jaxsparse.storage.manifest import Manifest, read_manifest, write_with_manifest
 from jaxsparse.storage.mask_stores import Store, mask_key, masks_in_memory
-from jaxsparse.storage.streams import BYTE, Outgoing, Stored, from_bytes, in_memory
-from jaxsparse.tree.leaves import flatten, replace_leaves
-from jaxsparse.tree.placement import assemble, sharding_of
-from jaxsparse.tree.state_dicts import (
+from jaxsparse.storage.state_dicts import (
     Rename,
     StateDictError,
     entry_names,
     load_state_dict,
     state_dict,
 )
+from jaxsparse.storage.streams import BYTE, Outgoing, Stored, from_bytes, in_memory
 
 # Not float128 or complex256, whose bytes mean different numbers on different processors.
 _DTYPE_NAME = re.compile(r"bool|complex(64|128)|(u?int|b?float)[0-9]{1,2}(_[a-z0-9]+)?")

@@ -7,17 +7,17 @@ from typing import Any
 
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jaxsparse.masks.applying import require_fit, require_flat
+from jaxsparse.core.paths import flatten, nearest
+from jaxsparse.core.sharding import assemble, sharding_of
+from jaxsparse.masks.apply import require_fit, require_flat
 from jaxsparse.masks.packing import PackedMask
 from jaxsparse.storage import bits, tiles
 from jaxsparse.storage.containers import Container, kind_of, open_container
 from jaxsparse.storage.containers.common import RESERVED
 from jaxsparse.storage.errors import MAX_BYTES, FileFormatError, PathLike, check_limit
 from jaxsparse.storage.manifest import read_manifest, write_with_manifest
+from jaxsparse.storage.state_dicts import spellings
 from jaxsparse.storage.streams import Stored
-from jaxsparse.tree.leaves import flatten, nearest
-from jaxsparse.tree.placement import assemble, sharding_of
-from jaxsparse.tree.state_dicts import spellings
 
 Names = Mapping[str, str] | Iterable[str] | str
 

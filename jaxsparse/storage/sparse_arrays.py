@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.dtypes import jax_keeps
 from jaxsparse.storage import bits
 from jaxsparse.storage.compression import survivors
 from jaxsparse.storage.streams import in_memory
-from jaxsparse.tree.dtypes import jax_keeps
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO, BCSR

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsparse.tree.placement import Region
+from jaxsparse.core.sharding import Region
 
 SLAB = 2**21
 """About how many elements are converted at a time."""

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxsparse.patterns.layout import Shape
+from jaxsparse.core.layout import Shape
+from jaxsparse.core.sharding import Region
 from jaxsparse.storage import bits, streams
 from jaxsparse.storage.errors import corrupted, is_count, parse_shape
 from jaxsparse.storage.manifest import Manifest
 from jaxsparse.storage.streams import BOOL, BYTE, Outgoing, Stored, extent, spans
-from jaxsparse.tree.placement import Region
 
 TILE = 2**16
 """The most entries in a tile that is written. Its checksum then adds at most 0.2%."""

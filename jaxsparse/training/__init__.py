@@ -1,13 +1,13 @@
 """Optax transformations that keep weights sparse, and the methods that change their masks."""
 
-from jaxsparse.training.acdc import ACDC
-from jaxsparse.training.gradual import Gradual
 from jaxsparse.training.holders import MaskHolder, get_masks, set_masks
 from jaxsparse.training.method import Method, Snapshot
+from jaxsparse.training.methods.acdc import ACDC
+from jaxsparse.training.methods.gradual import Gradual
+from jaxsparse.training.methods.regrowth import SET, RigL
+from jaxsparse.training.methods.ste import STE
 from jaxsparse.training.metrics import mask_metrics
-from jaxsparse.training.regrowth import SET, RigL
 from jaxsparse.training.shardings import state_shardings
-from jaxsparse.training.ste import STE
 from jaxsparse.training.transforms import MaskUpdatesState, SparsifyState, mask_updates, sparsify
 
 __all__ = [

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from jaxsparse.masks.applying import Masks
+from jaxsparse.core.paths import flatten
+from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.packing import unpack
 from jaxsparse.training.stored import Stored, check_replacement, store_like
-from jaxsparse.tree.leaves import flatten
 
 
 @runtime_checkable

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxsparse.masks.applying import Masks
+from jaxsparse.core.sharding import choose, is_traced
+from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.registry import Registry
-from jaxsparse.patterns.placement import is_traced
-from jaxsparse.training.placement import choose
 from jaxsparse.training.stored import Stored, check_replacement, store_like
 
 Arrays = dict[str, jax.Array]

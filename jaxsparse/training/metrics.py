@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.masks.applying import Masks
+from jaxsparse.masks.apply import Masks
 from jaxsparse.training.holders import get_masks
 from jaxsparse.training.stored import check_replacement
 

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath
 
-from jaxsparse.tree.leaves import flatten
+from jaxsparse.core.paths import flatten
 
 
 def find_mirrors(

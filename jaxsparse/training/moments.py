@@ -8,10 +8,10 @@ import numpy as np
 import optax
 from jax.tree_util import KeyPath
 
-from jaxsparse.masks.applying import Masks
+from jaxsparse.core.paths import flatten, replace_leaves
+from jaxsparse.core.sharding import choose, copy_like
+from jaxsparse.masks.apply import Masks
 from jaxsparse.training.mirrors import find_mirrors
-from jaxsparse.training.placement import choose, copy_like
-from jaxsparse.tree.leaves import flatten, replace_leaves
 
 
 def place_moments(state: Any, params: Any) -> Any:

@@ -8,10 +8,10 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import KeyPath
 
-from jaxsparse.patterns.placement import fitting_spec
+from jaxsparse.core.paths import flatten, nearest
+from jaxsparse.core.sharding import fitting_spec
 from jaxsparse.training.holders import holders_in, visible
 from jaxsparse.training.mirrors import find_mirrors
-from jaxsparse.tree.leaves import flatten, nearest
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: Any = None) -> Any:

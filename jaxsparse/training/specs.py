@@ -5,14 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsparse.masks.applying import Masks
+from jaxsparse.core.checks import check_key
+from jaxsparse.core.paths import flatten
+from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.plan import Plan, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec, as_rules
 from jaxsparse.masks.scores import as_score
 from jaxsparse.training.method import Snapshot
-from jaxsparse.training.options import check_key
-from jaxsparse.tree.leaves import flatten
 
 
 def checked_spec(spec: Spec, key: Any) -> Spec:

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsparse.core.paths import nearest
+from jaxsparse.core.sharding import copy_like
 from jaxsparse.masks.packing import PackedMask, pack, unpack
-from jaxsparse.training.placement import copy_like
-from jaxsparse.tree.leaves import nearest
 
 Stored = jax.Array | PackedMask
 

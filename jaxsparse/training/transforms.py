@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsparse.masks.applying import Masks, require_flat, validate_masks
+from jaxsparse.core.paths import flatten, replace_leaves
+from jaxsparse.masks.apply import Masks, require_flat, validate_masks
 from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.registry import Registry, registry_or_default
-from jaxsparse.training.fixed import Fixed
 from jaxsparse.training.holders import shown_masks, visible
 from jaxsparse.training.method import Arrays, Method, Snapshot, confine
+from jaxsparse.training.methods.fixed import Fixed
 from jaxsparse.training.moments import forget_pruned, place_moments
 from jaxsparse.training.placeholders import STAND_IN, is_placeholder
 from jaxsparse.training.stored import store
-from jaxsparse.tree.leaves import flatten, replace_leaves
 
 
 class SparsifyState(NamedTuple):

@@ -3,7 +3,8 @@ import shlex
 
 import pytest
 
-from jaxsparse.cli import main, terminal
+from jaxsparse.cli import main
+from jaxsparse.core import progress
 from tests.cli.helpers import LLAMA, snapshot, tensors_of, write_folder
 
 Result = collections.namedtuple("Result", ["status", "out", "err"])
@@ -13,7 +14,7 @@ Result = collections.namedtuple("Result", ["status", "out", "err"])
 def run(tmp_path, monkeypatch, capsys):
     """Runs a command line in a temporary folder, and checks its status."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(terminal, "LOG_SECONDS", float("inf"))
+    monkeypatch.setattr(progress, "LOG_SECONDS", float("inf"))
 
     def run(line, status=0):
         result = Result(main(shlex.split(line)), *capsys.readouterr())

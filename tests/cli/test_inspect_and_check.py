@@ -9,7 +9,7 @@ import pytest
 import jaxsparse as js
 from jaxsparse.cli.detection import detect
 from jaxsparse.masks.packing import pack
-from jaxsparse.masks.plotting import plot_sparsity
+from jaxsparse.masks.plot import plot_sparsity
 from tests.cli.helpers import (
     GPT2,
     LLAMA_WEIGHTS,

@@ -10,7 +10,8 @@ import safetensors
 import safetensors.numpy
 
 import jaxsparse as js
-from jaxsparse.cli import host_masks, terminal
+from jaxsparse.cli import host_masks
+from jaxsparse.core import progress
 from jaxsparse.storage import streams
 from tests.cli.helpers import (
     GPT2,
@@ -208,7 +209,7 @@ def test_memory_follows_the_largest_tensor(run, options):
 
 
 def test_progress(run, llama, monkeypatch):
-    monkeypatch.setattr(terminal, "LOG_SECONDS", 0)
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
     assert run("prune llama --pattern 2:4 -o a").err.endswith("Writing: 100%\n")
     assert run("prune llama --pattern 2:4 -o b --quiet").err == ""
     monkeypatch.setenv("TTY_INTERACTIVE", "1")

@@ -18,7 +18,7 @@ import pytest
 from flax import nnx
 
 import jaxsparse as js
-from jaxsparse.tree.leaves import flatten, map_leaves, replace_leaves
+from jaxsparse.core.paths import flatten, map_leaves, replace_leaves
 from tests.graph.helper import normal
 
 KEY = jax.random.PRNGKey(0)

@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxsparse.graph.dead_code import drop_dead_code, used_inputs
-from jaxsparse.graph.fingerprints import fingerprint
-from jaxsparse.graph.loading import ALL_CALLS, load
-from jaxsparse.graph.program import Program, Scan
-from jaxsparse.graph.tracing import trace
+from jaxsparse.ir.dead_code import drop_dead_code, used_inputs
+from jaxsparse.ir.fingerprints import fingerprint
+from jaxsparse.ir.loading import ALL_CALLS, load
+from jaxsparse.ir.program import Program, Scan
+from jaxsparse.ir.tracing import trace
 from tests.graph.helper import assert_close, normal, primitives
 
 PARAMS = {"first": normal(3, 3), "stack": normal(2, 3, 3), "unused": normal(3)}

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxsparse.graph.products import Roles
-from jaxsparse.graph.tracing import trace
-from jaxsparse.graph.uses import follow_parameters
+from jaxsparse.ir.products import Roles
+from jaxsparse.ir.tracing import trace
+from jaxsparse.ir.uses import follow_parameters
 
 
 def usage(fn, shape, x_shape):

@@ -13,7 +13,7 @@ from flax import nnx
 from flax.core import FrozenDict
 
 import jaxsparse as js
-from jaxsparse.tree.leaves import flatten
+from jaxsparse.core.paths import flatten
 
 KEY = jax.random.key(0)
 

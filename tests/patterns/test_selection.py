@@ -6,8 +6,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from jaxsparse.patterns.counting import Count
-from jaxsparse.patterns.selection import Ranking, keep_highest, keep_highest_each, share_globally
+from jaxsparse.patterns.topk.counting import Count
+from jaxsparse.patterns.topk.selection import (
+    Ranking,
+    keep_highest,
+    keep_highest_each,
+    share_globally,
+)
 from tests.patterns import oracles
 
 DISTRIBUTIONS = {

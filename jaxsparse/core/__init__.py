@@ -1,0 +1,1 @@
+"""What every layer needs: paths, selectors, dtypes, layouts, shardings, checks and messages."""

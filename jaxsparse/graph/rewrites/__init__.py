@@ -1,1 +1,0 @@
-"""Rewrites that make a pruned program smaller or easier to prune."""

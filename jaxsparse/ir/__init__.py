@@ -1,0 +1,1 @@
+"""The intermediate representation: traced programs, and one way to read and rewrite them."""

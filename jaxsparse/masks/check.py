@@ -1,0 +1,96 @@
+"""Whether weights satisfy a spec."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import jax
+import numpy as np
+
+from jaxsparse.core.paths import PyTree, flatten
+from jaxsparse.core.sharding import is_traced
+from jaxsparse.masks import budgets
+from jaxsparse.masks.apply import require_values
+from jaxsparse.masks.plan import Target, make_plan
+from jaxsparse.masks.registry import Registry
+from jaxsparse.masks.rules import Spec
+from jaxsparse.masks.sparsity import density
+from jaxsparse.patterns.ranked import RankedPattern
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class CheckResult:
+    """The verdict of `check`: truthy when nothing failed. Iterating gives the failed paths.
+
+    Attributes:
+        failures: For each weight that does not satisfy the spec, why not.
+        checked: The paths of all the weights that were checked.
+        notes: What the spec selects but cannot prune, and so was not checked.
+    """
+
+    failures: dict[str, str]
+    checked: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def paths(self) -> list[str]:
+        """The paths that failed."""
+        return list(self.failures)
+
+    def __bool__(self) -> bool:
+        return not self.failures
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.failures)
+
+    def __repr__(self) -> str:
+        passed = len(self.checked) - len(self.failures)
+        lines = [f"{passed} of {len(self.checked)} weights satisfy the spec."]
+        lines += [f"  {path}: {why}" for path, why in self.failures.items()]
+        return "\n".join([*lines, *self.notes])
+
+
+def check(params: PyTree, spec: Spec, *, registry: Registry | None = None) -> CheckResult:
+    """Checks that the zeros of the weights satisfy a spec. More zeros than it asks for do.
+
+    >>> js.check({"kernel": jnp.array([[1.0], [2.0], [3.0], [0.0]])}, js.NM(2, 4))
+    0 of 1 weights satisfy the spec.
+      kernel: not NM(n=2, m=4); 25.0% zeros
+    """
+    weights = flatten(params)
+    if is_traced(weights):
+        raise TypeError("js.check needs the weights' values. Under jit, use pattern.check(array).")
+    plan = make_plan(params, spec, registry, warn=False)
+    require_values({path: weights[path] for path in plan.targets})
+    failures: dict[str, str] = {}
+    alone = dict(plan.targets)
+    for targets in plan.by_rule():
+        if targets[0].rule.spread != "uniform":
+            failures |= _shared_failures([alone.pop(each.path) for each in targets], weights)
+    for path, target in alone.items():
+        if not target.pattern.check(weights[path], target.layout):
+            failures[path] = f"not {target.pattern}; {1 - density(weights[path]):.1%} zeros"
+    in_order = {path: failures[path] for path in plan.targets if path in failures}
+    return CheckResult(in_order, tuple(plan.targets), plan.shortfalls)
+
+
+def _shared_failures(targets: Sequence[Target], weights: Mapping[str, Any]) -> dict[str, str]:
+    """The failures among the targets of a global or an ERK rule."""
+    zeros = [budgets.units_of(each)[1] - _live_units(each, weights[each.path]) for each in targets]
+    if targets[0].rule.spread == "global":
+        found, asked = sum(int(each.sum()) for each in zeros), budgets.total_units(targets)[1]
+        why = f"its rule's weights together have {found:,} units pruned, not {asked:,}"
+        return {target.path: why for target in targets if found < asked}
+    triples = zip(targets, zeros, budgets.pruned_counts(targets), strict=True)
+    return {
+        target.path: f"{found.sum():,} units are pruned, and its ERK share is {asked.sum():,}"
+        for target, found, asked in triples
+        if np.any(found < asked)
+    }
+
+
+def _live_units(target: Target, weight: Any) -> np.ndarray:
+    count = cast(RankedPattern, target.pattern).live_units(weight, target.layout)
+    wrapped, rough = jax.device_get(count)
+    turns = np.rint((rough.astype(np.float64) - wrapped) / 2**32).astype(np.int64)
+    return wrapped + turns * 2**32

@@ -1,0 +1,239 @@
+"""The summary: a table of what is pruned, what is not, and why."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse.core.layout import Layout, Shape, other_axes
+from jaxsparse.core.paths import PyTree, flatten
+from jaxsparse.core.sharding import freely_sharded, is_traced
+from jaxsparse.masks.apply import validate_masks, zero_pruned
+from jaxsparse.masks.conventions import LeafInfo
+from jaxsparse.masks.packing import unpack
+from jaxsparse.masks.plan import Plan, fitting, make_plan, why_not_a_weight
+from jaxsparse.masks.registry import Registry, registry_or_default
+from jaxsparse.masks.rules import Spec
+from jaxsparse.masks.sparsity import is_numeric, nonzeros
+from jaxsparse.patterns.topk.counting import count_true
+
+_HEADER = ("path", "shape", "layout", "sparsity", "note")
+
+
+@dataclasses.dataclass(frozen=True)
+class SummaryRow:
+    """One leaf.
+
+    Attributes:
+        path: Its path.
+        shape: Its shape.
+        layout: Its axes, or None if it is no weight.
+        assumed: Whether the layout is a guess: neither given, traced nor settled by the name.
+        pruned: The entries outside its mask or, without one, its zeros. None for a shape alone.
+        masked: Whether it has a mask.
+        note: Why it was left dense, or what is amiss.
+    """
+
+    path: str
+    shape: Shape
+    layout: Layout | None
+    assumed: bool
+    pruned: int | None
+    masked: bool
+    note: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def sparsity(self) -> float | None:
+        return None if self.pruned is None else self.pruned / max(self.size, 1)
+
+    def cells(self) -> tuple[str, ...]:
+        """The row as text."""
+        layout = "" if self.layout is None else "×".join(axis_names(self.layout, len(self.shape)))
+        return (
+            self.path,
+            "×".join(map(str, self.shape)),
+            layout + " (assumed)" * self.assumed,
+            "" if self.pruned is None else _percentage(self.pruned, self.size),
+            self.note,
+        )
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """A table that prints as text in a terminal and as HTML in a notebook.
+
+    Attributes:
+        rows: One for each array. Vectors and scalars without a mask are printed as one total.
+    """
+
+    rows: tuple[SummaryRow, ...]
+
+    def __repr__(self) -> str:
+        lines = table_lines(_HEADER, self._cells())
+        rule = "-" * max(map(len, lines))
+        return "\n".join([lines[0], rule, *lines[1:], rule, *self._totals()])
+
+    def _repr_html_(self) -> str:
+        def row(cells: tuple[str, ...], tag: str) -> str:
+            sides = ["right" if name == "sparsity" else "left" for name in _HEADER]
+            items = (
+                f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
+                for side, cell in zip(sides, cells, strict=True)
+            )
+            return f"<tr>{''.join(items)}</tr>"
+
+        body = "".join(row(cells, "td") for cells in self._cells())
+        return (
+            f"<table><thead>{row(_HEADER, 'th')}</thead><tbody>{body}</tbody></table>"
+            f"<p>{'<br>'.join(self._totals())}</p>"
+        )
+
+    def _cells(self) -> list[tuple[str, ...]]:
+        return [row.cells() for row in self.rows if not _is_minor(row)]
+
+    def _totals(self) -> list[str]:
+        minor = [row for row in self.rows if _is_minor(row)]
+        groups = {
+            "Masked": [row for row in self.rows if row.masked],
+            "Vectors and scalars, left dense": minor,
+            "In all": list(self.rows),
+        }
+        lines = []
+        for name, rows in groups.items():
+            size, pruned = sum(row.size for row in rows), sum(row.pruned or 0 for row in rows)
+            known = rows is not minor and all(row.pruned is not None for row in rows)
+            share = f", {_percentage(pruned, size)} sparse" if known else ""
+            if rows:
+                arrays = f"{len(rows)} array{'s' * (len(rows) != 1)}"
+                lines.append(f"{name}: {size:,} values in {arrays}{share}")
+        return lines
+
+
+def summary(
+    params: PyTree,
+    masks: Mapping[str, Any] | None = None,
+    *,
+    spec: Spec | None = None,
+    registry: Registry | None = None,
+) -> Summary:
+    """Tabulates each weight's shape, layout and sparsity, and says why any was left dense.
+
+    Args:
+        params: Any tree of arrays or `ShapeDtypeStruct`s.
+        masks: The masks to report. Without them, zeros are counted.
+        spec: The spec, for its layouts and its reasons. Without masks, this shows what it takes.
+        registry: Which leaves are weights, and their axes.
+
+    >>> params = {"kernel": jnp.arange(1.0, 9.0).reshape(4, 2), "bias": jnp.ones(2)}
+    >>> js.summary(*js.prune(params, js.NM(2, 4)))
+    path    shape  layout  sparsity  note
+    -------------------------------------
+    kernel  4×2    in×out     50.0%
+    -------------------------------------
+    Masked: 8 values in 1 array, 50.0% sparse
+    Vectors and scalars, left dense: 2 values in 1 array
+    In all: 10 values in 2 arrays, 40.0% sparse
+    """
+    if is_traced((params, masks)):
+        raise TypeError("js.summary needs the weights' values. Under jit, use js.density.")
+    if masks is not None:
+        validate_masks(masks, params)
+    infos = registry_or_default(registry).describe_tree(params)
+    plan = None if spec is None else make_plan(params, spec, registry, warn=False)
+    leaves = {path: leaf for path, leaf in flatten(params).items() if is_numeric(leaf)}
+    return Summary(tuple(_row(p, leaf, infos[p], masks, plan) for p, leaf in leaves.items()))
+
+
+def _row(
+    path: str, leaf: Any, info: LeafInfo, masks: Mapping[str, Any] | None, plan: Plan | None
+) -> SummaryRow:
+    shape, mask = tuple(leaf.shape), unpack((masks or {}).get(path))
+    target = plan.targets.get(path) if plan else None
+    given = target.rule.layout if target else None
+    layout = None if info.role == "other" else fitting(given or info.layout, path, shape)
+    settled = given or (info.doubt is None and (info.declared or info.role != "unknown"))
+    counted = leaf if mask is None else mask
+    pruned = math.prod(shape) - nonzeros(counted) if _has_values(counted) else None
+    if mask is not None:
+        note = _faults(leaf, mask, layout)
+    elif target:
+        note = f"selected for {target.pattern}" if masks is None else "selected, but has no mask"
+    elif plan:
+        note = plan.left_dense[path]
+    else:
+        note = _why_no_mask(leaf, info, masks is not None)
+    blank = mask is None and layout is not None and pruned == math.prod(shape)
+    notes = ["all zeros" if blank else None, note, None if given else info.doubt]
+    note = "; ".join(filter(None, notes))
+    return SummaryRow(
+        path, shape, layout, bool(layout and not settled), pruned, mask is not None, note
+    )
+
+
+def _why_no_mask(leaf: Any, info: LeafInfo, has_masks: bool) -> str:
+    if info.role != "weight" or info.excluded:
+        return why_not_a_weight(leaf, info)
+    return "no mask (pass spec= to see why)" if has_masks else ""
+
+
+def _faults(weight: Any, mask: Any, layout: Layout | None) -> str:
+    """What is amiss with a masked leaf."""
+    if not _has_values(mask) or mask.size == 0:
+        return ""
+    faults = []
+    stack = layout.stack_axes(mask.ndim) if layout else ()
+    if emptied := int(_emptied_slices(mask, stack)):
+        slices = f"{emptied} of its stacked layers" if stack else "every weight is pruned"
+        faults.append(f"emptied: {slices}")
+    if _has_values(weight) and (stray := nonzeros(weight) - nonzeros(zero_pruned(weight, mask))):
+        faults.append(f"{stray:,} pruned weights are not zero: use apply_masks")
+    return "; ".join(faults)
+
+
+@jax.jit(static_argnums=1)
+def _emptied_slices(mask: jax.Array, stack: tuple[int, ...]) -> jax.Array:
+    return freely_sharded(lambda m: jnp.sum(count_true(m, other_axes(m.ndim, stack)) == 0), mask)
+
+
+def _has_values(array: Any) -> bool:
+    return not isinstance(array, jax.ShapeDtypeStruct)
+
+
+def _is_minor(row: SummaryRow) -> bool:
+    return len(row.shape) < 2 and not row.masked
+
+
+def table_lines(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[str]:
+    """Aligned columns. Nothing is cut or folded, so that a name can be copied or searched for."""
+    table = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if name == "sparsity" else cell.ljust(width)
+            for name, cell, width in zip(header, cells, widths, strict=True)
+        ).rstrip()
+        for cells in table
+    ]
+
+
+def axis_names(layout: Layout, ndim: int) -> list[str]:
+    """What each axis is for, in the words of the summary and of `--layout`."""
+    axes = layout.resolve(ndim)
+    groups = zip(("stack", "window", "in", "out"), axes, strict=True)
+    names = {axis: name for name, group in groups for axis in group}
+    return [names[axis] for axis in range(ndim)]
+
+
+def _percentage(part: int, whole: int) -> str:
+    """Never rounds to 0% or 100%, which would hide the last weights."""
+    if 0 < part < whole / 1000:
+        return "<0.1%"
+    return ">99.9%" if 0 < whole - part < whole / 1000 else f"{part / max(whole, 1):.1%}"

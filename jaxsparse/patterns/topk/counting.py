@@ -1,0 +1,113 @@
+"""Counting entries quickly, and exactly beyond the range of int32."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsparse.core.sharding import freely_sharded, on_mesh, replicated
+
+
+class Count(NamedTuple):
+    """An integer too large for int32, without 64-bit types.
+
+    `wrapped` is exact modulo 2³², and `rough` says which multiple of 2³² is meant.
+    """
+
+    wrapped: Any
+    rough: Any
+
+    @classmethod
+    def of(cls, value: Any) -> "Count":
+        """From a count, a Python or NumPy integer of any size, or an integer JAX array."""
+        if isinstance(value, Count):
+            return value
+        value = value if isinstance(value, jax.Array) else np.asarray(value, np.int64)
+        return cls(value.astype(np.int32), value.astype(np.float32))
+
+    def plus(self, other: "Count") -> "Count":
+        return Count(self.wrapped + other.wrapped, self.rough + other.rough)
+
+    def minus(self, other: "Count") -> "Count":
+        return Count(self.wrapped - other.wrapped, self.rough - other.rough)
+
+    def sum(self, axis: int | tuple[int, ...] | None = None) -> "Count":
+        return Count(jnp.sum(self.wrapped, axis, jnp.int32), jnp.sum(self.rough, axis))
+
+    def approximate(self) -> jax.Array:
+        """As a float32 whose sign is right, and which is zero only for zero."""
+        return jnp.where(
+            jnp.abs(self.rough) < 2.0**30, self.wrapped.astype(jnp.float32), self.rough
+        )
+
+
+Reduction = tuple[jax.Array, Callable[[Any, Any], Any], Any]
+"""An array, the operation to reduce it with, and that operation's neutral element."""
+
+
+def counting(flags: jax.Array) -> Reduction:
+    """The reduction that counts True entries."""
+    return flags.astype(jnp.int32), lax.add, np.int32(0)
+
+
+def reduce_together(reductions: Sequence[Reduction], axes: Sequence[int]) -> list[jax.Array]:
+    """Reduces several arrays of one shape in one pass over what they are computed from."""
+    if on_mesh([array for array, _, _ in reductions]):
+        # Only a reduction with one operand becomes an all-reduce; others gather partial results.
+        return [lax.reduce(array, start, op, axes) for array, op, start in reductions]
+    if len(reductions) == 1:
+        # On a CPU, a lone operand is written out before it is reduced, which is ten times slower.
+        # Both copies must be used, or the compiler drops one.
+        return [lax.max(*reduce_together([*reductions] * 2, axes))]
+    arrays, ops, starts = zip(*reductions, strict=True)
+
+    def combine(left: Any, right: Any) -> tuple[Any, ...]:
+        return tuple(op(a, b) for op, a, b in zip(ops, left, right, strict=True))
+
+    return list(lax.reduce(arrays, starts, combine, tuple(axes)))
+
+
+def count_true(flags: jax.Array, axes: Sequence[int] | None = None) -> jax.Array:
+    """The number of True entries along some axes, or all, as int32."""
+    return reduce_together([counting(flags)], range(flags.ndim) if axes is None else axes)[0]
+
+
+def total_true(array: Any, test: Callable[[jax.Array], jax.Array] = jnp.asarray) -> int:
+    """The number of entries of a concrete array, of any size, that pass an elementwise test."""
+    with jax.core.eval_context():  # A concrete array may be met inside somebody's jit.
+        return int(jax.device_get(_true_by_row(array, test)).sum(dtype=np.int64))
+
+
+@jax.jit(static_argnums=1)
+def _true_by_row(array: jax.Array, test: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    def count(array: jax.Array) -> jax.Array:
+        return replicated(count_true(test(array), column_axes(array.shape)))
+
+    return freely_sharded(count, array)
+
+
+def column_axes(shape: Sequence[int]) -> tuple[int, ...]:
+    """The trailing axes to count along, so that an array is as near a square as its axes allow."""
+    splits = range(1, len(shape)) or [0]
+    split = min(splits, key=lambda at: max(math.prod(shape[:at]), math.prod(shape[at:])))
+    return tuple(range(split, len(shape)))
+
+
+def last_true(holds: Callable[[jax.Array], jax.Array], low: Any, high: Any) -> jax.Array:
+    """Bisects for the last integer in `[low, high]` at which `holds`, or `low` if there is none.
+
+    The bounds are NumPy integers, or arrays of them for several searches at once.
+    """
+
+    def halve(_: Any, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        middle = (low | high) - ((low ^ high) >> 1)  # The mean, rounded up, without overflow.
+        below = holds(middle)
+        return jnp.where(below, middle, low), jnp.where(below, high, jnp.maximum(middle - 1, low))
+
+    steps = (int(np.max(high)) - int(np.min(low))).bit_length()
+    return lax.fori_loop(0, steps, halve, (low, high))[0]

@@ -1,0 +1,205 @@
+"""Keeping exactly the highest scores, without sorting, copying or gathering them."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsparse.core.sharding import freely_sharded, is_traced, sharding_is_hidden
+from jaxsparse.patterns.topk import cut, threshold
+from jaxsparse.patterns.topk.counting import Count
+from jaxsparse.patterns.topk.keys import key_space, order_keys
+
+_SMALL = 2**16
+_MEDIUM = 2**20 - 1  # Bisection stores its keys, which beyond this costs more than compiling does.
+_FEW = 8
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ranking:
+    """Scores, and how many of them to keep.
+
+    Attributes:
+        scores: An array, or a `jax.tree_util.Partial` that computes one elementwise from arrays.
+            That runs anew in each pass, so the scores never take memory.
+        keep: How many to keep in each slice: one integer, or an array over the stack axes.
+        stack: The axes, in rising order and counted from 0, whose slices are ranked on their own.
+        prior: Entries that are False here are never kept.
+    """
+
+    scores: Any
+    keep: Any = 0
+    stack: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+    prior: Any = None
+
+    def values(self) -> jax.Array:
+        """The scores as an array."""
+        return self.scores() if callable(self.scores) else self.scores
+
+    def order_keys(self) -> jax.Array:
+        """The integers that are ranked."""
+        return order_keys(self.values(), self.prior)
+
+
+def keep_highest(
+    scores: Any, keep: Any, *, stack: Sequence[int] = (), prior: Any = None
+) -> jax.Array:
+    """True at the `keep` highest scores of each slice along `stack`.
+
+    Among equal scores the lower flat index is kept, and NaN ranks lowest. Entries outside `prior`
+    are never kept, so fewer than `keep` may be.
+    """
+    stack = tuple(sorted(axis % np.ndim(scores) for axis in stack))
+    return keep_highest_each([Ranking(scores, keep, stack, prior)])[0]
+
+
+def keep_highest_each(rankings: Sequence[Ranking], *, seldom: bool = False) -> list[jax.Array]:
+    """`keep_highest` for many arrays. Those of one shape share the compiled search.
+
+    `seldom` is for a refresh every so many steps: the same masks, from a search that takes more
+    passes but is much quicker to compile.
+    """
+    rankings = [dataclasses.replace(each, keep=Count.of(each.keep)) for each in rankings]
+    masks: dict[int, jax.Array] = {}
+    # Eager calls share through jit's cache instead.
+    for indices in _alike(rankings) if is_traced(rankings) else np.arange(len(rankings))[:, None]:
+        kept = _keep_alike([rankings[i] for i in indices], seldom)
+        masks.update(zip(indices, kept, strict=True))
+    return [masks[index] for index in range(len(rankings))]
+
+
+def share_globally(rankings: Sequence[Ranking], keep: Any) -> list[Count]:
+    """How many of the `keep` highest scores of all the rankings together lie in each.
+
+    Among equal scores, those of an earlier ranking are kept. The rankings' own `keep` and `stack`
+    are not read.
+    """
+    return _share_globally(list(rankings), Count.of(keep))
+
+
+def deal(stacked: jax.Array) -> list[jax.Array]:
+    """`jnp.unstack` for small rows, by way of a loop.
+
+    A plain slice is fused into whatever reads it, whose code is then compiled once for each offset.
+    """
+    if len(stacked) == 1:
+        return [stacked[0]]
+    hand = [jnp.zeros_like(stacked[0])] * len(stacked)
+    return lax.scan(lambda hand, row: ([*hand[1:], row], None), hand, stacked)[0]
+
+
+def _alike(rankings: Sequence[Ranking]) -> list[list[int]]:
+    """The indices of the rankings, in groups that can take turns in one loop."""
+    groups = collections.defaultdict(list)
+    for index, ranking in enumerate(rankings):
+        # A loop forces one sharding on its arrays, so it is for those whose shardings can be seen.
+        leaves, structure = jax.tree.flatten(ranking)
+        kind = index if sharding_is_hidden(ranking) else (structure, *map(jax.typeof, leaves))
+        groups[kind].append(index)
+    return list(groups.values())
+
+
+def _in_turn(fn: Callable[[Ranking], Any], rankings: list[Ranking]) -> Any:
+    """The stacked results of `fn`, compiled once, at the price of copying each ranking in turn."""
+    if len(rankings) == 1:
+        return jax.tree.map(lambda result: result[None], fn(rankings[0]))
+    choices = [functools.partial(lambda ranking: ranking, each) for each in rankings]
+    return lax.map(lambda index: fn(lax.switch(index, choices)), jnp.arange(len(choices)))
+
+
+@jax.jit(static_argnames="seldom")
+def _keep_alike(rankings: list[Ranking], seldom: bool) -> list[jax.Array]:
+    find = functools.partial(_find_cuts, seldom=seldom)
+    cuts = freely_sharded(functools.partial(_in_turn, find), rankings)
+    rows = deal(jnp.stack(cuts, axis=1))
+    return [_apply_cuts(each, cut.Cut(*row)) for each, row in zip(rankings, rows, strict=True)]
+
+
+def _find_cuts(ranking: Ranking, seldom: bool) -> cut.Cut:
+    """The cut of each slice, as arrays over the stack axes."""
+    scores = jax.eval_shape(Ranking.values, ranking)
+    space = key_space(scores.dtype)
+    slices = [scores.shape[axis] for axis in ranking.stack]
+
+    def of_slice(ranking: Ranking) -> cut.Cut:
+        if scores.size == 0:
+            return cut.Cut(*jnp.zeros(4, jnp.int32))
+        if scores.size <= (_MEDIUM if seldom else _SMALL):
+            return cut.find_cut_by_bisection(ranking.order_keys(), ranking.keep, space)
+        source = dataclasses.replace(ranking, keep=None)
+        return cut.find_cut(Ranking.order_keys, source, ranking.keep, space, alone=not slices)
+
+    # Counting down columns is far slower than one transposition and counting along rows.
+    in_front = jax.tree.map(
+        lambda array: jnp.moveaxis(array, ranking.stack, range(len(slices))),
+        dataclasses.replace(ranking, keep=None),
+    )
+    keep = Count(*(jnp.broadcast_to(part, slices) for part in ranking.keep))
+    find: Callable[[Ranking], cut.Cut] = of_slice
+    for _ in slices:
+        find = jax.vmap(find)
+    return find(dataclasses.replace(in_front, keep=keep))
+
+
+@jax.jit
+def _apply_cuts(ranking: Ranking, cuts: cut.Cut) -> jax.Array:
+    def kept(ranking: Ranking, cuts: cut.Cut) -> jax.Array:
+        ranking, cuts = cut.afresh(ranking, cuts)
+        apply = cut.apply_cut
+        for depth, axis in reversed(list(enumerate(ranking.stack))):
+            apply = jax.vmap(apply, (axis - depth, 0), axis - depth)
+        mask = apply(ranking.order_keys(), cuts)
+        return mask if ranking.prior is None else mask & ranking.prior
+
+    return freely_sharded(kept, ranking, cuts, like=jax.tree.leaves(ranking.scores)[0])
+
+
+@jax.jit
+def _share_globally(rankings: list[Ranking], keep: Count) -> list[Count]:
+    groups = _alike(rankings)
+    # A few leaves are quicker to compile one by one than to copy in every pass.
+    groups = [part for g in groups for part in ([g] if len(g) > _FEW else [[i] for i in g])]
+    return freely_sharded(functools.partial(_shares, groups), rankings, keep)
+
+
+def _shares(groups: list[list[int]], rankings: list[Ranking], keep: Count) -> list[Count]:
+    shapes = [jax.eval_shape(Ranking.values, ranking) for ranking in rankings]
+    dtypes = {each.dtype for each in shapes}
+    dtype = dtypes.pop() if len(dtypes) == 1 else _wide_enough(dtypes)
+
+    @jax.jit
+    def tally_leaf(bracket: tuple[jax.Array, ...], ranking: Ranking) -> threshold.Tally:
+        ranking, bracket = cut.afresh(ranking, bracket)
+        keys = order_keys(ranking.values().astype(dtype), ranking.prior)
+        tally = threshold.tally_rows(keys, *bracket)
+        return tally._replace(parts=jax.vmap(Count.sum)(tally.parts))
+
+    def probe(thresholds: jax.Array, low: threshold.Edge, high: threshold.Edge) -> threshold.Tally:
+        count = functools.partial(tally_leaf, (thresholds, low.key, high.key))
+        tallies = [_in_turn(count, [rankings[index] for index in group]) for group in groups]
+        order = np.argsort(np.concatenate(groups))
+        tally = jax.tree.map(lambda *by_group: jnp.concatenate(by_group)[order].T, *tallies)
+        return threshold.Tally(tally.parts, tally.lowest.min(), tally.highest.max())
+
+    sizes = Count.of([math.prod(each.shape) for each in shapes])
+    low, high = threshold.find_bracket(probe, sizes, keep, key_space(dtype))
+
+    def take(room: Count, inside: Count) -> tuple[Count, Count]:
+        fits = room.minus(inside).approximate() >= 0
+        taken = Count(*(jnp.where(fits, *options) for options in zip(inside, room, strict=True)))
+        return room.minus(taken), taken
+
+    _, ties = lax.scan(take, keep.minus(high.parts.sum()), low.parts.minus(high.parts))
+    return [Count(*each) for each in zip(*map(jnp.unstack, high.parts.plus(ties)), strict=True)]
+
+
+def _wide_enough(dtypes: set[Any]) -> Any:
+    return jnp.float64 if any(dtype.itemsize == 8 for dtype in dtypes) else jnp.float32

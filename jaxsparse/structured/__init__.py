@@ -1,0 +1,1 @@
+"""Structured pruning: removing, folding and reordering whole channels."""

@@ -1,0 +1,191 @@
+"""Which channels of a program are tied together, so that they go or move as one.
+
+Axes that a signature gives the same index form a *class*. Concatenations, splits and reshapes tie
+single positions of different classes, and the positions that end up connected are one *channel*.
+Channels that run through the same classes are interchangeable, and form a `Family`.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from jaxsparse.ir.dataflow import Flow
+from jaxsparse.ir.program import Value
+from jaxsparse.ir.signatures import Axis, Index
+from jaxsparse.structured.obstacles import Obstacle
+from jaxsparse.structured.weights import LeafAxis
+
+Place = tuple[Value, int] | Index
+"""An axis of a value, or an index of a step."""
+
+Pin = tuple[Place, Obstacle]
+"""A place whose positions must stay as they are, and why."""
+
+NOT_CHOSEN = Obstacle("a nested axis", "is changed instead, as heads are and not their insides")
+_NESTED = Obstacle("a reshape", "merges the channels into an axis that has to stay as it is")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Family:
+    """Channels that can stand in for one another.
+
+    Attributes:
+        size: How many there are.
+        leaves: For each axis of a parameter that they run along, a matrix whose row i holds the
+            positions of channel i.
+        widths: For each index that was asked about, how many of its positions a channel takes.
+        obstacles: What pins them. If there is nothing, they are free.
+    """
+
+    size: int
+    leaves: Mapping[LeafAxis, np.ndarray]
+    widths: Mapping[Index, int]
+    obstacles: tuple[Obstacle, ...]
+
+
+def find_families(
+    flow: Flow,
+    params: Mapping[str, Value],
+    pins: Iterable[Pin],
+    *,
+    indices: Iterable[Index],
+    rivals: Iterable[Sequence[Index]] = (),
+    prefer_slowest: bool,
+) -> list[Family]:
+    """The families of channels that run through any of `indices`.
+
+    Of the indices that are nested in one axis, only one can be a channel; the others are pinned.
+
+    Args:
+        flow: The program.
+        params: Its parameters.
+        pins: What must not change.
+        indices: The indices of interest.
+        rivals: Further sets of indices, the slowest first, of which only one can be a channel.
+        prefer_slowest: Whether to choose heads rather than the features of a head, if both can be.
+    """
+    graph = _Graph(flow, params.values())
+    for place, obstacle in pins:
+        graph.pin(place, obstacle)
+    graph.choose(rivals, prefer_slowest)
+    return list(graph.families(params, list(indices)))
+
+
+class _Graph:
+    """A node for each position of each class, and the ties between them."""
+
+    def __init__(self, flow: Flow, params: Iterable[Value]) -> None:
+        self._parent: dict[Hashable, Hashable] = {}
+        self._composite: list[tuple[Place, Axis]] = []
+        sizes: dict[Place, int] = {(v, k): n for v in params for k, n in enumerate(v.shape)}
+        for step in flow.steps:
+            for value, axes in itertools.chain(step.reads(), step.writes()):
+                for k, axis in enumerate(axes):
+                    sizes[value, k] = value.shape[k]
+                    sizes.update((index, index.size) for index in axis.indices)
+                    if axis.is_plain:
+                        self._parent[self._root(axis.indices[0])] = self._root((value, k))
+                    else:
+                        self._composite.append(((value, k), axis))
+        roots = {self._root(place): size for place, size in sizes.items()}
+        numbers = {root: number for number, root in enumerate(roots)}
+        self._class = {place: numbers[self._root(place)] for place in sizes}
+        self._starts = np.cumsum([0, *roots.values()])
+        self._pins: dict[int, list[Obstacle]] = {}
+        self._ties = [np.zeros((2, 0), int)]
+        for place, axis in self._composite:
+            if axis.joined:
+                self._tie(place, axis, axis.indices)
+
+    def _root(self, place: Hashable) -> Hashable:
+        while (parent := self._parent.setdefault(place, place)) != place:
+            self._parent[place] = self._parent[parent]
+            place = parent
+        return place
+
+    def _nodes(self, place: Place) -> slice:
+        number = self._class[place]
+        return slice(self._starts[number], self._starts[number + 1])
+
+    def _tie(self, place: Place, axis: Axis, chosen: Sequence[Index]) -> None:
+        for index, positions in axis.positions():
+            if index in chosen:
+                own = np.arange(index.size).repeat(positions.shape[1]) + self._nodes(index).start
+                self._ties.append(np.stack([own, positions.ravel() + self._nodes(place).start]))
+
+    def _channels(self) -> np.ndarray:
+        """The channel of each node."""
+        a, b = np.concatenate(self._ties, axis=1)
+        ties = coo_array((np.ones(len(a), bool), (a, b)), shape=(self._starts[-1],) * 2)
+        return connected_components(ties, directed=False)[1]
+
+    def pin(self, place: Place, obstacle: Obstacle) -> None:
+        if place in self._class:
+            self._pins.setdefault(self._class[place], []).append(obstacle)
+
+    def choose(self, rivals: Iterable[Sequence[Index]], prefer_slowest: bool) -> None:
+        """Ties each nested axis to one of its indices, if possible one that is not pinned."""
+        channels = self._channels()
+        stuck = np.zeros(len(channels), bool)
+        for number in self._pins:
+            stuck[channels[self._starts[number] : self._starts[number + 1]]] = True
+
+        def is_stuck(place: Place) -> bool:
+            return bool(stuck[channels[self._nodes(place)]].all())
+
+        def choose_one(indices: Sequence[Index]) -> Index:
+            ordered = [i for i in indices[:: 1 if prefer_slowest else -1] if i.size > 1]
+            chosen = next((index for index in ordered if not is_stuck(index)), ordered[0])
+            obstacle = _NESTED if is_stuck(chosen) else NOT_CHOSEN
+            for index in ordered:
+                if index is not chosen:
+                    self.pin(index, obstacle)
+                    stuck[channels[self._nodes(index)]] = True
+            return chosen
+
+        nested = [(place, axis) for place, axis in self._composite if not axis.joined]
+        # A pin further on should inform an earlier choice, so spread the pins first.
+        while spread := [
+            member
+            for place, axis in nested
+            if is_stuck(place) != all(map(is_stuck, axis.indices))
+            for member in (place, *axis.indices)
+        ]:
+            for other in spread:
+                stuck[channels[self._nodes(other)]] = True
+        for indices in rivals:
+            choose_one(indices)
+        for place, axis in nested:
+            self._tie(place, axis, [choose_one(axis.indices)])
+
+    def families(self, params: Mapping[str, Value], indices: list[Index]) -> Iterator[Family]:
+        channels = self._channels()
+        classes = np.repeat(np.arange(len(self._starts) - 1), np.diff(self._starts))
+        order = np.argsort(channels, kind="stable")
+        bounds = np.cumsum([0, *np.bincount(channels)])
+        asked = (c for index in indices for c in channels[self._nodes(index)].tolist())
+        by_route: dict[bytes, list[np.ndarray]] = {}
+        for channel in dict.fromkeys(asked):
+            nodes = order[bounds[channel] : bounds[channel + 1]]
+            by_route.setdefault(classes[nodes].tobytes(), []).append(nodes)
+        leaf_axes = {(p, k): self._class[v, k] for p, v in params.items() for k in range(v.ndim)}
+        for rows in by_route.values():
+            nodes = np.stack(sorted(rows, key=lambda row: row[0]))
+            route = classes[nodes[0]]
+            positions = {
+                c: nodes[:, route == c] - self._starts[c] for c in np.unique(route).tolist()
+            }
+            yield Family(
+                len(nodes),
+                {leaf: positions[c] for leaf, c in leaf_axes.items() if c in positions},
+                {
+                    i: positions[self._class[i]].shape[1]
+                    for i in indices
+                    if self._class[i] in positions
+                },
+                tuple(dict.fromkeys(o for c in positions for o in self._pins.get(c, ()))),
+            )

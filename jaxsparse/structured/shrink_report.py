@@ -1,0 +1,140 @@
+"""What `shrink` removed, and what kept it from removing more."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+
+from jaxsparse.core.layout import Shape
+from jaxsparse.core.messages import listing
+from jaxsparse.ir.dataflow import Step
+from jaxsparse.ir.program import Value
+from jaxsparse.ir.signatures import Axis, Role
+from jaxsparse.ir.tracing import Traced
+from jaxsparse.structured.liveness import Liveness, Part, count_missing, is_whole, shape_of
+from jaxsparse.structured.obstacles import Obstacle, what_it_does
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class ShrinkReport:
+    """The outcome of `shrink`. Print it for a summary.
+
+    Attributes:
+        shapes: Each leaf's shape before and after.
+        obstacles: What keeps channels in the program that some consumer has no use for.
+    """
+
+    shapes: Mapping[str, tuple[Shape, Shape]]
+    obstacles: tuple[Obstacle, ...]
+
+    @property
+    def size_before(self) -> int:
+        return sum(math.prod(before) for before, _ in self.shapes.values())
+
+    @property
+    def size_after(self) -> int:
+        return sum(math.prod(after) for _, after in self.shapes.values())
+
+    def __repr__(self) -> str:
+        cut = (f"{path}: {a} -> {b}" for path, (a, b) in self.shapes.items() if a != b)
+        text = f"{self.size_after:,} of {self.size_before:,} numbers remain.{listing(cut, None)}"
+        return f"{text}\nIn the way:{listing(self.obstacles, None)}" if self.obstacles else text
+
+
+def find_obstacles(
+    traced: Traced, dense: Liveness, live: Liveness, kept: Mapping[str, Part]
+) -> tuple[Obstacle, ...]:
+    """The places where the masked program computes or stores channels that it might have lost."""
+    found = [*_masked_but_stored(traced, live, kept)]
+    for step in live.cuts:
+        if step in dense.cuts:
+            found += [*_computed_in_vain(step, dense, live), *_read_by_others(step, dense, live)]
+    return tuple(dict.fromkeys(found))
+
+
+def _masked_but_stored(
+    traced: Traced, live: Liveness, kept: Mapping[str, Part]
+) -> Iterator[Obstacle]:
+    for path, value in traced.params.items():
+        for axis, zeros in enumerate(live.zeros.slices.get(value, ())):
+            count = 0 if zeros is None else count_missing(kept[path][axis], ~zeros)
+            if count and shape_of(kept[path], value.shape)[axis] > 1:
+                yield Obstacle(
+                    path,
+                    f"keeps {count} masked channels on axis {axis}, as a later layer still reads "
+                    "them: a bias or an activation may have made them non-zero",
+                )
+
+
+def _computed_in_vain(step: Step, dense: Liveness, live: Liveness) -> Iterator[Obstacle]:
+    """The step computes channels that nothing reads, and it did not do so without the masks."""
+    for k, (value, axes) in enumerate(step.writes()):
+        if value not in live.needed or value not in dense.needed:
+            continue
+        for axis, computed, needed, before in zip(
+            axes,
+            live.cuts[step].results[k] or (),
+            live.needed[value],
+            dense.needed[value],
+            strict=False,
+        ):
+            if count_missing(computed, needed) and count_missing(before, needed):
+                yield Obstacle(step.place, f"{_why(step, axis)}, so it computes unread ones")
+
+
+def _read_by_others(step: Step, dense: Liveness, live: Liveness) -> Iterator[Obstacle]:
+    """The masks let the step do without channels of an operand, but they are computed anyway."""
+    for value, now, before in zip(
+        step.operands, live.cuts[step].operands, dense.cuts[step].operands, strict=True
+    ):
+        if now is None or before is None or value.is_constant:
+            continue
+        for k, (wanted, needed) in enumerate(zip(now, live.needed[value], strict=True)):
+            if wanted is None:
+                continue
+            spared = ~wanted if before[k] is None else before[k] & ~wanted
+            if count_missing(needed, ~spared):
+                yield last_reader(live, value, k)
+
+
+def last_reader(live: Liveness, value: Value, place: int) -> Obstacle:
+    """Follows an axis, by way of whichever step reads the most of it, to where it ends."""
+    outputs = zip(live.flow.program.outputs, live.wanted, strict=False)
+    seen, returned = set(), {output for output, part in outputs if is_whole(part)}
+    while value not in returned:
+        seen.add(value)
+        readers = [
+            (shape_of(part, value.shape)[place], -order, step, position)
+            for order, (step, position) in enumerate(live.flow.readers.get(value, ()))
+            if step in live.cuts and (part := live.cuts[step].operands[position]) is not None
+        ]
+        if not readers:
+            if value in live.flow.program.outputs:
+                break
+            return Obstacle("a custom derivative", "may read every channel of an operand")
+        *_, step, position = max(readers)
+        axis = step.signature.operands[position][place]
+        onward = (
+            (result, k)
+            for result, axes in step.writes()
+            for k, other in enumerate(axes)
+            if result in live.needed and result not in seen and _continues(axis, other)
+        )
+        following = next(onward, None)
+        if following is None:
+            return Obstacle(step.place, f"{_why(step, axis)}, so its input keeps them all")
+        value, place = following
+    return Obstacle("fn", "returns the channels, so they are all computed")
+
+
+def _continues(axis: Axis, other: Axis) -> bool:
+    ends = any(index.role is not Role.FREE and index.size != 1 for index in axis.indices)
+    return not ends and not set(axis.indices).isdisjoint(other.indices)
+
+
+def _why(step: Step, axis: Axis) -> str:
+    index = next((index for index in axis.indices if index.role is not Role.FREE), None)
+    if index is None:
+        return "can lose only whole groups of channels, or the same ones in every group"
+    if index.role is Role.SUMMED and len(step.operands) > 1:
+        return "has unmasked weights for channels that are masked elsewhere"
+    return what_it_does(step, index)

@@ -1,0 +1,1 @@
+"""The sparse-training methods, one to a file."""

@@ -1,0 +1,75 @@
+"""Alternating compressed and decompressed training."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxsparse.core.checks import check_span, check_steps
+from jaxsparse.masks.apply import Masks
+from jaxsparse.masks.make import plan_masks
+from jaxsparse.masks.registry import Registry
+from jaxsparse.masks.rules import Spec
+from jaxsparse.training.method import Method, Snapshot
+from jaxsparse.training.specs import checked_spec, dense_masks, key_at, plan_again
+
+
+@dataclasses.dataclass(frozen=True)
+class ACDC(Method):
+    """Alternates `period` sparse and `period` dense steps from `begin`; sparse for good from `end`.
+
+    Step t is sparse when
+
+        t ≥ end,   or   t ≥ begin and ⌊(t − begin) / period⌋ is even
+
+    (Peste et al., 2021, "AC/DC: Alternating Compressed/DeCompressed Training of Deep Neural
+    Networks"). Each sparse phase prunes the dense weights to the spec afresh. In a dense phase the
+    pruned weights train on from zero, with fresh moments.
+
+    Attributes:
+        spec: A pattern, a rule or a list of rules.
+        begin: The first sparse step.
+        end: The step from which there are no more dense ones.
+        period: The length of each phase.
+        key: For scores that are random.
+
+    Example:
+        >>> tx = js.sparsify(optax.sgd(0.1), js.ACDC(js.NM(2, 4), end=2, period=1))
+        >>> params = grads = {"kernel": jnp.arange(1.0, 5.0).reshape(4, 1)}
+        >>> state, update = tx.init(params), jax.jit(tx.update)
+        >>> for _ in range(4):
+        ...     updates, state = update(grads, state, params)
+        ...     params = optax.apply_updates(params, updates)
+        ...     print(js.density(params))
+        0.5
+        1.0
+        0.5
+        0.5
+    """
+
+    spec: Spec
+    _: dataclasses.KW_ONLY
+    begin: int = 0
+    end: int
+    period: int
+    key: Any = None
+
+    def __post_init__(self) -> None:
+        check_span(self.begin, self.end)
+        check_steps("period", self.period, least=1)
+        object.__setattr__(self, "spec", checked_spec(self.spec, self.key))
+
+    def init_masks(self, params: Any, registry: Registry) -> Masks:
+        return dense_masks(params, self.spec, registry)
+
+    def due(self, step: jax.Array) -> jax.Array:
+        return self._is_sparse(step) != self._is_sparse(step - 1)
+
+    def refresh(self, now: Snapshot) -> Masks:
+        plan, key = plan_again(now, self.spec), key_at(self.key, now.step)
+        masks = plan_masks(plan, now.weights, grads=now.grads, key=key, seldom=True)
+        return {path: mask | ~self._is_sparse(now.step) for path, mask in masks.items()}
+
+    def _is_sparse(self, step: jax.Array) -> jax.Array:
+        even_phase = (step - self.begin) // self.period % 2 == 0
+        return (step >= self.end) | ((step >= self.begin) & even_phase)

@@ -1,0 +1,198 @@
+"""Methods that start sparse, and swap weak weights for new ones: RigL and SET."""
+
+import collections
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from jaxsparse.core.checks import check_fraction, check_key, check_steps
+from jaxsparse.core.layout import extent, other_axes
+from jaxsparse.core.sharding import freely_sharded
+from jaxsparse.masks import scores
+from jaxsparse.masks.apply import Masks
+from jaxsparse.masks.scoring import leaf_key
+from jaxsparse.masks.shares import share_of, to_digits
+from jaxsparse.patterns.topk.counting import count_true
+from jaxsparse.patterns.topk.selection import Ranking, deal, keep_highest_each
+from jaxsparse.training.method import Arrays, Optimize, Outcome, Snapshot, if_due, train_subnetwork
+from jaxsparse.training.methods.fixed import Fixed
+from jaxsparse.training.stored import Stored
+
+_PARTS = 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Regrowth(Fixed):
+    """The swap itself. A subclass says which pruned weights are the most promising."""
+
+    _: dataclasses.KW_ONLY
+    end: int
+    every: int = 100
+    drop: float = 0.3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_steps("end", self.end)
+        check_steps("every", self.every, least=1)
+        check_fraction("drop", self.drop)
+        if not self.masks:
+            raise ValueError(
+                f"{type(self).__name__} got no masks, so it would train a dense model. Make the "
+                "first ones with js.prune(params, spec)."
+            )
+
+    def due(self, step: jax.Array) -> jax.Array:
+        return (step > 0) & (step < self.end) & (step % self.every == 0)
+
+    def refresh(self, now: Snapshot) -> Masks:
+        masks, infos = now.masks, now.registry.describe_tree(now.params)
+        stacks = {path: infos[path].layout.stack_axes(mask.ndim) for path, mask in masks.items()}
+        digits = jnp.asarray(to_digits(self._shares()))[now.step // self.every]
+        rankings = []
+        for path, (stay, come) in _swap_counts(masks, stacks, digits).items():
+            mask, stack = masks[path], stacks[path]
+            rankings.append(Ranking(Partial(jnp.abs, now.weights[path]), stay, stack, mask))
+            rankings.append(Ranking(Partial(jnp.abs, self._promise(now, path)), come, stack, ~mask))
+        chosen = iter(keep_highest_each(rankings, seldom=True))
+        return {path: next(chosen) | next(chosen) for path in masks}
+
+    def advance(self, now: Snapshot, optimize: Optimize) -> Outcome:
+        stored: dict[str, Stored] = {}
+        staying: dict[str, Stored] = {}
+        due = self.due(now.step)
+        for paths in self._parts(now.weights):
+            part = dataclasses.replace(now, stored={path: now.stored[path] for path in paths})
+            new, old = self._swap_if(due, part)
+            stored |= new
+            staying |= old
+        # Newcomers sit this step out, so they end it at zero and with fresh moments.
+        return Outcome(train_subnetwork(now, optimize, staying), stored, None)
+
+    def _swap_if(self, due: jax.Array, now: Snapshot) -> tuple[Any, Any]:
+        """The new masks, and what they have in common with the old."""
+
+        def swap() -> tuple[Any, Any]:
+            new = now.store(self.refresh(now))
+            return new, jax.tree.map(jnp.bitwise_and, new, now.stored)
+
+        return if_due(due, swap, (now.stored, now.stored))
+
+    @staticmethod
+    def _parts(weights: Arrays) -> list[list[str]]:
+        """A few groups of leaves to swap separately, those of one shape together.
+
+        A branch needs all its operands at once, taken or not, so a single one would keep every
+        gradient in memory until the last is computed. One for each leaf is slow to compile.
+        """
+        paths = sorted(weights, key=lambda path: weights[path].shape)
+        size = max(math.ceil(len(paths) / _PARTS), 1)
+        return [paths[start : start + size] for start in range(0, len(paths), size)]
+
+    def _shares(self) -> list[float]:
+        end = max(self.end, 1)
+        steps = range(0, end, self.every)
+        return [float(self.drop) * (1 + math.cos(math.pi * step / end)) / 2 for step in steps]
+
+    def _promise(self, now: Snapshot, path: str) -> jax.Array:
+        """An array like the weight, largest in magnitude where weights should come in."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RigL(_Regrowth):
+    """Swaps each layer's smallest weights for the pruned ones with the largest gradient.
+
+    At each multiple t of `every` with 0 < t < `end`, the swapped share of a layer's kept weights is
+
+        drop · (1 + cos(π t / end)) / 2
+
+    (Evci et al., 2020, "Rigging the Lottery: Making All Tickets Winners"), or as many as the layer
+    has pruned, if those are fewer. Newcomers start at zero with fresh moments. Each layer's count
+    never changes. The swap is unstructured: it does not preserve N:M or blocks.
+
+    Attributes:
+        masks: The masks to start from, which settle each layer's count.
+        end: The step from which the masks stay as they are.
+        every: The steps between swaps.
+        drop: The share that is swapped at first.
+
+    Example:
+        >>> params, grads = {"w": jnp.array([2.0, 1, 0, 0])}, {"w": jnp.array([9.0, 0, 2, 1])}
+        >>> tx = js.sparsify(optax.sgd(0.01), js.RigL({"w": params["w"] != 0}, end=99, every=1))
+        >>> state, update = tx.init(params), jax.jit(tx.update)
+        >>> for _ in range(2):
+        ...     _, state = update(grads, state, params)
+        >>> js.get_masks(state)["w"].tolist()
+        [True, False, True, False]
+    """
+
+    def _promise(self, now: Snapshot, path: str) -> jax.Array:
+        grad, weight = now.grads[path], now.weights[path]
+        if grad.shape != weight.shape:
+            raise ValueError(
+                f"RigL ranks the gradient of {path!r}, but it has shape {grad.shape}, not "
+                f"{weight.shape}. Aggregate per-example gradients before sparsify, or use js.SET."
+            )
+        return grad
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SET(_Regrowth):
+    """Swaps each layer's smallest weights for pruned ones drawn at random.
+
+    Mocanu et al., 2018, "Scalable training of artificial neural networks with adaptive sparse
+    connectivity inspired by network science". The schedule and the other options are `RigL`'s.
+
+    Attributes:
+        key: Each swap of each leaf draws from its own key, folded from this one.
+
+    Example:
+        >>> masks = {"w": jnp.array([True, False, False])}
+        >>> js.SET(masks, end=1000, key=jax.random.key(0)).every
+        100
+    """
+
+    key: Any = dataclasses.field(kw_only=True, default=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_key(self.key, "SET grows weights at random, so it")
+
+    def _promise(self, now: Snapshot, path: str) -> jax.Array:
+        key = leaf_key(jax.random.fold_in(self.key, now.step), path)
+        return scores.random(now.weights[path], key=key)
+
+
+def _swap_counts(
+    masks: Masks, stacks: dict[str, tuple[int, ...]], digits: jax.Array
+) -> dict[str, jax.Array]:
+    """How many weights stay and how many come in, in each layer of each leaf's stack."""
+    # Leaves with stacks of one shape go together, so that the arithmetic is compiled once.
+    alike = collections.defaultdict(list)
+    for path, mask in masks.items():
+        alike[tuple(mask.shape[axis] for axis in stacks[path])].append(path)
+    counts: dict[str, jax.Array] = {}
+    for paths in alike.values():
+        kept, pruned = jnp.stack([_census(masks[p], stacks[p]) for p in paths], axis=1)
+        swapped = jnp.minimum(share_of(digits, kept), pruned)
+        counts.update(zip(paths, deal(jnp.stack([kept - swapped, swapped], axis=1)), strict=True))
+    return {path: counts[path] for path in masks}
+
+
+@jax.jit(static_argnames="stack")
+def _census(mask: jax.Array, stack: tuple[int, ...]) -> jax.Array:
+    """The numbers of kept and of pruned weights in each layer of the stack."""
+    axes = other_axes(mask.ndim, stack)
+    size = extent(mask.shape, axes)
+    if size >= 2**32:
+        raise ValueError(
+            f"A weight of shape {mask.shape} is one layer, and a swap counts only up to 2³². "
+            "Register one of its axes as a stack, with js.Layout(stack=...)."
+        )
+    kept = freely_sharded(lambda mask: count_true(mask, axes), mask).astype(jnp.uint32)
+    return jnp.stack([kept, np.uint32(size) - kept])
