@@ -14,8 +14,8 @@ from jaxsparse.ir.program import Program
 from jaxsparse.ir.tracing import Skeleton, is_array, trace
 from jaxsparse.oneshot import taps
 from jaxsparse.oneshot.frontier import Compiled, Frontier, Schedule
-from jaxsparse.oneshot.matrices import Folding
 from jaxsparse.oneshot.padding import find_tokens
+from jaxsparse.oneshot.solvers.matrix_view import MatrixView
 from jaxsparse.oneshot.taps import Moments, Sample, Tap
 from jaxsparse.oneshot.wiring import Feed, Layer, Wiring, wire
 
@@ -123,18 +123,18 @@ class Calibration:
         fn: Callable[[Any, Any], Any],
         params: Any,
         batches: Sequence[Batch],
-        foldings: Mapping[str, Folding],
+        views: Mapping[str, MatrixView],
         options: Options,
     ) -> None:
         alike: dict[Hashable, list[Batch]] = {}
         for batch in batches:
             alike.setdefault(_signature(batch), []).append(batch)
         compiled: Compiled = {}
-        self._foldings = foldings
+        self._views = views
         self._streams = []
         for group in alike.values():
             traced = trace(fn, params, group[0].data, inline=ALL_CALLS)
-            wiring = wire(traced, foldings, residuals=options.correct_drift)
+            wiring = wire(traced, views, residuals=options.correct_drift)
             self._streams.append(_Stream(wiring, group, compiled, options))
 
     @property
@@ -154,7 +154,7 @@ class Calibration:
         """Every layer, in the order to prune them. Those that fn never uses come last."""
         stages = self._streams[0].wiring.stages()
         used = {layer for stage in stages for layer in stage}
-        every = (Layer(p, i) for p, each in self._foldings.items() for i in range(each.num_slices))
+        every = (Layer(p, i) for p, each in self._views.items() for i in range(each.num_slices))
         return stages + [[layer] for layer in every if layer not in used]
 
     def collect(self, stage: list[Layer], pruned: Weights, dense: Weights) -> dict[Layer, Parts]:
@@ -164,7 +164,7 @@ class Calibration:
             moments = stream.collect(stage, pruned, dense)
             for layer in stage:
                 feeds = stream.wiring.feeds.get(layer, [])
-                parts = _parts(feeds, moments, self._foldings[layer.path].matrix_shape)
+                parts = _parts(feeds, moments, self._views[layer.path].matrix_shape)
                 totals[layer] = _joined(layer, totals[layer], parts)
         return totals
 

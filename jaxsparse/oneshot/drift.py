@@ -15,7 +15,7 @@ import numpy as np
 from jaxsparse.ir.program import Op, Program, Value
 from jaxsparse.ir.uses import Use
 from jaxsparse.oneshot.sites import UNCHANGED
-from jaxsparse.oneshot.solving import cholesky, ridge
+from jaxsparse.oneshot.solvers.base import cholesky, ridge
 from jaxsparse.oneshot.taps import Views
 
 

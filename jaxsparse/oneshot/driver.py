@@ -27,13 +27,13 @@ from jaxsparse.masks.plan import Plan, Target, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.scoring import Scorer
-from jaxsparse.oneshot.admm import ADMM
 from jaxsparse.oneshot.calibration import Calibration, Options, read_batches
 from jaxsparse.oneshot.fitting import Damage, fit
-from jaxsparse.oneshot.matrices import Folding, for_matrix
 from jaxsparse.oneshot.modes import training_signs
 from jaxsparse.oneshot.report import LayerReport, OneShotResult
-from jaxsparse.oneshot.solving import Solver, all_finite
+from jaxsparse.oneshot.solvers.admm import ADMM
+from jaxsparse.oneshot.solvers.base import Solver, all_finite
+from jaxsparse.oneshot.solvers.matrix_view import MatrixView, for_matrix
 from jaxsparse.oneshot.stacks import Workpiece, take
 from jaxsparse.oneshot.wiring import Layer
 from jaxsparse.patterns.base import Pattern
@@ -100,14 +100,14 @@ def one_shot(
 
     dense = {path: jnp.asarray(leaf) if is_array(leaf) else leaf for path, leaf in leaves.items()}
     prior = {p: place_like(jnp.asarray(unpack(m)), dense[p]) for p, m in (prior or {}).items()}
-    foldings = {
-        path: Folding(target.shape, target.layout.resolve(len(target.shape)))
+    views = {
+        path: MatrixView(target.shape, target.layout.resolve(len(target.shape)))
         for path, target in plan.targets.items()
         if target.prune_fn is None
     }
     correct_drift = getattr(solver, "correct_drift", False)
     sketch = getattr(solver, "diagonal_only", False)
-    calibration = Calibration(fn, params, data, foldings, Options(correct_drift, sketch, offload))
+    calibration = Calibration(fn, params, data, views, Options(correct_drift, sketch, offload))
     if signs := training_signs(calibration.program, params):
         warnings.warn(
             f"fn seems to run the model in training mode: {', and '.join(signs)}. The weights "
@@ -116,7 +116,7 @@ def one_shot(
             PruningWarning,
             stacklevel=2,
         )
-    job = _Job(plan, dense, prior, foldings, calibration, solver)
+    job = _Job(plan, dense, prior, views, calibration, solver)
     reports = job.run(progress)
 
     masks = {path: job.model.masks[path] for path in leaves if path in job.model.masks}
@@ -157,12 +157,12 @@ class _Job:
         plan: Plan,
         dense: Mapping[str, Any],
         prior: Masks,
-        foldings: Mapping[str, Folding],
+        views: Mapping[str, MatrixView],
         calibration: Calibration,
         solver: Solver,
     ) -> None:
-        self.model = Workpiece(dense, prior, foldings)
-        self._plan, self._dense, self._prior, self._foldings = plan, dense, prior, foldings
+        self.model = Workpiece(dense, prior, views)
+        self._plan, self._dense, self._prior, self._views = plan, dense, prior, views
         self._calibration, self._solver = calibration, solver
         self._budgets: Masks = {}
         self._outcomes: dict[str, dict[int, _Outcome]] = {}
@@ -223,14 +223,14 @@ class _Job:
             _log.info("%s, slice %d: error %.3g in %.1f s", *layer, error, seconds)
 
     def _pattern(self, target: Target, index: int) -> Pattern:
-        folding = self._foldings[target.path]
+        view = self._views[target.path]
         if target.rule.spread == "uniform":
-            return for_matrix(target.pattern, folding)
-        pattern, one = cast(RankedPattern, target.pattern), folding.one_slice
-        mask = one.unfold(take(self._budgets[target.path], index, folding))
+            return for_matrix(target.pattern, view)
+        pattern, one = cast(RankedPattern, target.pattern), view.one_slice
+        mask = one.unfold(take(self._budgets[target.path], index, view))
         kept = np.asarray(pattern.ranking(mask, one.layout, mask).prior)
         sparsity = 1 - np.count_nonzero(kept) / kept.size
-        return for_matrix(dataclasses.replace(pattern, sparsity=sparsity), folding)
+        return for_matrix(dataclasses.replace(pattern, sparsity=sparsity), view)
 
 
 def _report(by_index: Mapping[int, _Outcome]) -> LayerReport:

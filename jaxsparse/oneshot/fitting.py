@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxsparse.oneshot import drift
 from jaxsparse.oneshot.calibration import Parts, Statistics
-from jaxsparse.oneshot.solving import Solver, all_finite, checked_mask, choose, working_dtype
+from jaxsparse.oneshot.solvers.base import Solver, all_finite, checked_mask, choose, working_dtype
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.ranked import Unstructured
 

@@ -13,7 +13,7 @@ from jaxsparse.ir.products import operand_roles
 from jaxsparse.ir.program import Op, Scan, Value
 from jaxsparse.ir.uses import Use
 from jaxsparse.oneshot import labels
-from jaxsparse.oneshot.matrices import Folding
+from jaxsparse.oneshot.solvers.matrix_view import MatrixView
 from jaxsparse.oneshot.taps import DotRows, PatchRows, Routing
 
 UNCHANGED = frozenset(
@@ -80,12 +80,12 @@ class _Choice(NamedTuple):
     experts: np.ndarray
 
 
-def read_site(use: Use, leaf: Value, folding: Folding) -> Site:
+def read_site(use: Use, leaf: Value, view: MatrixView) -> Site:
     """Works out one use of a weight, or raises `NotCalibratable`."""
     for scope in use.scopes:
         if not isinstance(scope, Scan) and scope.name != "cond":
             raise NotCalibratable(f"its inputs stay inside the {scope.name} at {scope.source}")
-    numbers, choice = _follow(use, leaf, folding)
+    numbers, choice = _follow(use, leaf, view)
     reader, numbers = _rows(use), _by_group(use, numbers)
     exact = all(op.name in UNCHANGED or op.name not in axes.ELEMENTWISE for op in use.steps)
     if choice is not None:
@@ -101,10 +101,10 @@ def read_site(use: Use, leaf: Value, folding: Folding) -> Site:
     return Site(reader, blocks, None, None, exact)
 
 
-def _follow(use: Use, leaf: Value, folding: Folding) -> tuple[_Numbers, _Choice | None]:
+def _follow(use: Use, leaf: Value, view: MatrixView) -> tuple[_Numbers, _Choice | None]:
     """Numbers the weight's entries, and takes the numbers along to the product's operand."""
-    stack, window, inputs, outputs = folding.axes
-    numbers = _Numbers(*map(folding.numbering, (stack, window + inputs, outputs)))
+    stack, window, inputs, outputs = view.axes
+    numbers = _Numbers(*map(view.numbering, (stack, window + inputs, outputs)))
     choice = None
     for op, operand, result in _steps(use, leaf):
         _check_linear(op, operand, numbers, gathered=choice is not None)

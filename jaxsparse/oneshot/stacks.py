@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxsparse.core.sharding import freely_sharded, place_like
 from jaxsparse.masks.apply import Masks, zero_pruned
-from jaxsparse.oneshot.matrices import Folding
+from jaxsparse.oneshot.solvers.matrix_view import MatrixView
 from jaxsparse.oneshot.wiring import Layer
 
 
@@ -22,9 +22,9 @@ class Workpiece:
     """
 
     def __init__(
-        self, dense: Mapping[str, Any], prior: Masks, foldings: Mapping[str, Folding]
+        self, dense: Mapping[str, Any], prior: Masks, views: Mapping[str, MatrixView]
     ) -> None:
-        self._dense, self._prior, self._foldings = dense, prior, foldings
+        self._dense, self._prior, self._views = dense, prior, views
         self._owned: set[str] = set()
         self.weights = {p: zero_pruned(w, prior[p]) if p in prior else w for p, w in dense.items()}
         self.masks = dict(prior)
@@ -36,31 +36,31 @@ class Workpiece:
     def take(self, layer: Layer) -> tuple[jax.Array, jax.Array | None]:
         """A layer's matrix as it was given, and its prior."""
         path, index = layer
-        return take((self._dense[path], self._prior.get(path)), index, self._foldings[path])
+        return take((self._dense[path], self._prior.get(path)), index, self._views[path])
 
     def put(self, layer: Layer, weight: jax.Array, mask: jax.Array) -> None:
         """Stores a layer. A stack is copied for its first, and then changed in place."""
         path, index = layer
-        folding, dense = self._foldings[path], self._dense[path]
+        view, dense = self._views[path], self._dense[path]
         if path in self._owned:
-            new = _put_in_place(self.weights[path], self.masks[path], index, weight, mask, folding)
+            new = _put_in_place(self.weights[path], self.masks[path], index, weight, mask, view)
         else:
-            new = _put_in_copy(self.weights[path], None, index, weight, mask, folding)
+            new = _put_in_copy(self.weights[path], None, index, weight, mask, view)
         self.weights[path], self.masks[path] = (place_like(array, dense) for array in new)
         self._owned.add(path)
 
 
 @jax.jit(static_argnums=2)
-def take(arrays: Any, index: int, folding: Folding) -> Any:
+def take(arrays: Any, index: int, view: MatrixView) -> Any:
     """The matrix of one slice of each array, whole on every device."""
-    return freely_sharded(lambda tree: jax.tree.map(lambda x: folding.take(x, index), tree), arrays)
+    return freely_sharded(lambda tree: jax.tree.map(lambda x: view.take(x, index), tree), arrays)
 
 
 def _put(
-    weights: jax.Array, masks: Any, index: int, weight: jax.Array, mask: jax.Array, folding: Folding
+    weights: jax.Array, masks: Any, index: int, weight: jax.Array, mask: jax.Array, view: MatrixView
 ) -> tuple[jax.Array, jax.Array]:
-    masks = place_like(jnp.ones(folding.shape, bool), weights) if masks is None else masks
-    put = functools.partial(freely_sharded, folding.put, like=weights)
+    masks = place_like(jnp.ones(view.shape, bool), weights) if masks is None else masks
+    put = functools.partial(freely_sharded, view.put, like=weights)
     return put(weights, index, weight), put(masks, index, mask)
 
 

@@ -14,7 +14,7 @@ from jax import lax
 from jaxsparse.core.layout import extent, other_axes
 from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.ir.program import Op, Value
-from jaxsparse.oneshot.solving import working_dtype
+from jaxsparse.oneshot.solvers.base import working_dtype
 
 _NARROWEST_BAND = 192
 _MOST_BANDS = 6

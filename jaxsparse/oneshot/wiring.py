@@ -12,8 +12,8 @@ from jaxsparse.ir.program import Op, Scan, Value
 from jaxsparse.ir.tracing import Traced
 from jaxsparse.ir.uses import Usage, Use, follow_parameters
 from jaxsparse.oneshot import drift
-from jaxsparse.oneshot.matrices import Folding
 from jaxsparse.oneshot.sites import UNCHANGED, Block, NotCalibratable, Site, read_site
+from jaxsparse.oneshot.solvers.matrix_view import MatrixView
 from jaxsparse.oneshot.taps import Reader, Tap, Views
 from jaxsparse.oneshot.unrolling import expose, unroll_layers
 
@@ -56,21 +56,21 @@ class Wiring:
         return list(stages.values())
 
 
-def wire(traced: Traced, foldings: Mapping[str, Folding], *, residuals: bool) -> Wiring:
+def wire(traced: Traced, views: Mapping[str, MatrixView], *, residuals: bool) -> Wiring:
     """Finds the inputs of these weights, and with `residuals` what their results are added to."""
     _check_program(traced)
-    traced = unroll_layers(traced, foldings)
+    traced = unroll_layers(traced, views)
     usages = follow_parameters(traced)
     sites, problems = [], {}
-    for path, folding in foldings.items():
+    for path, view in views.items():
         try:
             sites += [
-                (use, read_site(use, traced.params[path], folding)) for use in _uses(usages[path])
+                (use, read_site(use, traced.params[path], view)) for use in _uses(usages[path])
             ]
         except NotCalibratable as problem:
             problems[path] = str(problem)
 
-    tapper = _Tapper(traced, [traced.params[path] for path in foldings], residuals)
+    tapper = _Tapper(traced, [traced.params[path] for path in views], residuals)
     uses = collections.Counter(layer for use, site in sites for layer in _layers(use, site))
     feeds: dict[Layer, list[Feed]] = {}
     layers_in: dict[Op, set[Layer]] = {}

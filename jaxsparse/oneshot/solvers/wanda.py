@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.oneshot.matrices import unwrap
-from jaxsparse.oneshot.solving import MatrixSolver, Pruned, choose
+from jaxsparse.oneshot.solvers.base import MatrixSolver, Pruned, choose
+from jaxsparse.oneshot.solvers.matrix_view import unwrap
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.ranked import Unstructured
 from jaxsparse.patterns.topk.counting import count_true, last_true

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.checks import check_positive, checked_size
-from jaxsparse.oneshot.solving import MatrixSolver, Pruned, choose, inverse_factor, ridge
+from jaxsparse.oneshot.solvers.base import MatrixSolver, Pruned, choose, inverse_factor, ridge
 from jaxsparse.patterns.base import Pattern
 
 

@@ -12,8 +12,8 @@ from jax import lax
 
 from jaxsparse.core.checks import check_positive, checked_size
 from jaxsparse.core.layout import Layout
-from jaxsparse.oneshot.matrices import unwrap, window_size
-from jaxsparse.oneshot.solving import MatrixSolver, Pruned, choose, inverse_factor
+from jaxsparse.oneshot.solvers.base import MatrixSolver, Pruned, choose, inverse_factor
+from jaxsparse.oneshot.solvers.matrix_view import unwrap, window_size
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.n_m import NM
 from jaxsparse.patterns.ranked import Unstructured

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from jaxsparse.core.layout import Axes, Layout, Shape, extent, other_axes
-from jaxsparse.oneshot.solving import Static
+from jaxsparse.oneshot.solvers.base import Static
 from jaxsparse.patterns.base import Pattern
 
 
 @dataclasses.dataclass(frozen=True)
-class Folding:
+class MatrixView:
     """How a weight is a stack of matrices, each with a row per window position and input."""
 
     shape: Shape
@@ -33,12 +33,12 @@ class Folding:
         return rows, extent(self.shape, self.axes.outputs)
 
     @property
-    def one_slice(self) -> "Folding":
-        """The folding of a slice, which has no stack axes."""
+    def one_slice(self) -> "MatrixView":
+        """The view of a slice, which has no stack axes."""
         kept = other_axes(len(self.shape), self.axes.stack)
         _, *groups = self.axes
         axes = Axes((), *(tuple(map(kept.index, group)) for group in groups))
-        return Folding(tuple(self.shape[axis] for axis in kept), axes)
+        return MatrixView(tuple(self.shape[axis] for axis in kept), axes)
 
     @property
     def layout(self) -> Layout:
@@ -78,36 +78,36 @@ class Folding:
 
 
 @dataclasses.dataclass(frozen=True)
-class FoldedPattern:
+class MatrixPattern:
     """A pattern for a weight's own shape and layout, as one for its matrix."""
 
     inner: Static
-    folding: Folding
+    view: MatrixView
 
     def mask(self, scores: Any, layout: Layout = Layout(), *, prior: Any = None) -> jax.Array:
-        scores, prior = jax.tree.map(self.folding.unfold, (scores, prior))
-        return self.folding.fold(self.inner.value.mask(scores, self.folding.layout, prior=prior))
+        scores, prior = jax.tree.map(self.view.unfold, (scores, prior))
+        return self.view.fold(self.inner.value.mask(scores, self.view.layout, prior=prior))
 
     def __repr__(self) -> str:
         return repr(self.inner.value)
 
     def check(self, array: Any, layout: Layout = Layout()) -> Any:
-        return self.inner.value.check(self.folding.unfold(array), self.folding.layout)
+        return self.inner.value.check(self.view.unfold(array), self.view.layout)
 
 
-def for_matrix(pattern: Pattern, folding: Folding) -> Pattern:
+def for_matrix(pattern: Pattern, view: MatrixView) -> Pattern:
     """The pattern for the matrix of one slice: itself, if that slice is `(in, out)` already."""
-    one = folding.one_slice
-    return pattern if one.axes == Axes((), (), (0,), (1,)) else FoldedPattern(Static(pattern), one)
+    one = view.one_slice
+    return pattern if one.axes == Axes((), (), (0,), (1,)) else MatrixPattern(Static(pattern), one)
 
 
 def unwrap(pattern: Pattern) -> Pattern:
     """The pattern that the user gave."""
-    return pattern.inner.value if isinstance(pattern, FoldedPattern) else pattern
+    return pattern.inner.value if isinstance(pattern, MatrixPattern) else pattern
 
 
 def window_size(pattern: Pattern) -> int:
     """The number of runs that a matrix's rows come in. No N:M group may span two."""
-    if isinstance(pattern, FoldedPattern):
-        return extent(pattern.folding.shape, pattern.folding.axes.window)
+    if isinstance(pattern, MatrixPattern):
+        return extent(pattern.view.shape, pattern.view.axes.window)
     return 1

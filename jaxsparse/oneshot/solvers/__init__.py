@@ -1,0 +1,1 @@
+"""Solvers: each prunes one matrix, given the Gram matrix of its inputs."""
