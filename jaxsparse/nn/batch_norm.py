@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsparse.core.checks import check_number
 from jaxsparse.core.dtypes import wide_dtype
 from jaxsparse.nn.signs import pack_positive, unpack_positive
 
@@ -115,8 +116,7 @@ def _resolve(act: Activation) -> Callable[[jax.Array], jax.Array]:
 
 
 def _check(x: jax.Array, z: jax.Array | None, epsilon: float, **per_channel: jax.Array) -> None:
-    if isinstance(epsilon, int | float) and not epsilon >= 0:
-        raise ValueError(f"epsilon is {epsilon}, but it is added to a variance: use 0 or more.")
+    check_number("epsilon", epsilon)
     if z is not None and not hasattr(z, "dtype"):
         raise TypeError(
             f"z is {z!r}, but it is the shortcut: an array with the shape of x, or None. Give a "

@@ -6,8 +6,9 @@ from flax import linen as nn
 from flax.typing import Initializer
 from jax.typing import DTypeLike
 
+from jaxsparse.core.checks import check_number
 from jaxsparse.nn.batch_norm import Activation, AxisName
-from jaxsparse.nn.running import check_momentum, infer, train
+from jaxsparse.nn.running import infer, train
 
 __all__ = ["BatchNormAddAct"]
 
@@ -60,7 +61,7 @@ class BatchNormAddAct(nn.Module):
         inference = nn.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
-        check_momentum(self.momentum)
+        check_number("momentum", self.momentum, most=1)
         shape = x.shape[-1:]
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
         var = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)

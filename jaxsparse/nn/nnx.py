@@ -6,8 +6,9 @@ from flax import nnx
 from flax.typing import Initializer
 from jax.typing import DTypeLike
 
+from jaxsparse.core.checks import check_number
 from jaxsparse.nn.batch_norm import Activation, AxisName
-from jaxsparse.nn.running import check_momentum, infer, train
+from jaxsparse.nn.running import infer, train
 
 __all__ = ["BatchNormAddAct"]
 
@@ -60,7 +61,7 @@ class BatchNormAddAct(nnx.Module):
         axis_name: AxisName | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        check_momentum(momentum)
+        check_number("momentum", momentum, most=1)
         shape = (num_features,)
         self.mean = nnx.BatchStat(jnp.zeros(shape, jnp.float32))
         self.var = nnx.BatchStat(jnp.ones(shape, jnp.float32))

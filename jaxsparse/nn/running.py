@@ -18,15 +18,6 @@ class Options(Protocol):
     dtype: DTypeLike | None
 
 
-def check_momentum(momentum: float) -> None:
-    """Refuses a momentum that would make the running statistics diverge."""
-    if isinstance(momentum, int | float) and not 0 <= momentum <= 1:
-        raise ValueError(
-            f"momentum is {momentum}, but it is the share of the running statistics that each "
-            "step keeps, from 0 to 1, such as 0.99."
-        )
-
-
 def train(
     layer: Options,
     x: jax.Array,

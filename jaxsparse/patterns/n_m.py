@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsparse.core.checks import checked_size
+from jaxsparse.core.checks import check_integer
 from jaxsparse.core.layout import Layout, Shape, extent, other_axes
 from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.patterns.base import as_array, checked_scores, verdict
@@ -31,7 +31,7 @@ class NOfM:
     def __post_init__(self) -> None:
         name = type(self).__name__
         for field in ("n", "m"):
-            object.__setattr__(self, field, checked_size(name, field, getattr(self, field)))
+            object.__setattr__(self, field, check_integer(field, getattr(self, field)))
         if self.n > self.m:
             raise ValueError(
                 f"{name} got n={self.n} and m={self.m}, but n is the number kept in each group of "

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.core.checks import checked_sparsity
+from jaxsparse.core.checks import check_fraction
 from jaxsparse.core.layout import Layout, Shape, extent, other_axes
 from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.patterns.base import as_array, checked_scores, verdict
@@ -27,7 +27,7 @@ class RankedPattern(abc.ABC):
     sparsity: float
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "sparsity", checked_sparsity(type(self).__name__, self.sparsity))
+        object.__setattr__(self, "sparsity", check_fraction("sparsity", self.sparsity))
 
     @abc.abstractmethod
     def units(self, shape: Shape, layout: Layout) -> tuple[Shape, int]:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.core.checks import checked_size
+from jaxsparse.core.checks import check_integer
 from jaxsparse.core.layout import Layout, Shape, extent, other_axes
 from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.patterns.ranked import RankedPattern
@@ -82,7 +82,7 @@ class Block(_Structured):
             raise TypeError(
                 f"Block got shape={self.shape!r}. Give (inputs, outputs), as in (4, 4)."
             )
-        sides = tuple(checked_size("Block", "a side", side) for side in self.shape)
+        sides = tuple(check_integer("A block's side", side) for side in self.shape)
         object.__setattr__(self, "shape", sides)
 
     def units(self, shape: Shape, layout: Layout) -> tuple[Shape, int]:

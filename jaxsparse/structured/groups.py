@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.core.checks import checked_size, checked_sparsity
+from jaxsparse.core.checks import check_fraction, check_integer
 from jaxsparse.core.messages import listing
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.core.selectors import Selector, selected_paths
@@ -102,8 +102,8 @@ def channel_masks(
         >>> masks["up"].tolist(), masks["down"].tolist()
         ([[False, True]], [[False], [True]])
     """
-    sparsity = checked_sparsity("channel_masks", sparsity)
-    multiple_of = checked_size("channel_masks", "multiple_of", multiple_of)
+    sparsity = check_fraction("sparsity", sparsity)
+    multiple_of = check_integer("multiple_of", multiple_of)
     leaves = flatten(params)
     require_flat(scores or {}, what="score")
     require_fit(scores or {}, leaves, what="score")

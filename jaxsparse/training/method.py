@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxsparse.core.checks import check_integer
 from jaxsparse.core.sharding import choose, is_traced
 from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.packing import unpack
@@ -142,3 +143,19 @@ def confine(updates: Arrays, weights: Arrays, masks: Masks) -> Arrays:
             dtype = jnp.result_type(update, weight)
         confined[path] = choose(mask, update.astype(dtype), -weight.astype(dtype))
     return confined
+
+
+def check_steps(name: str, value: Any, least: int = 0) -> None:
+    """Requires a number of steps that int32, in which optax counts too, can pass."""
+    check_integer(name, value, least, 2**31 - 2)
+
+
+def check_span(begin: Any, end: Any) -> None:
+    """Requires `0 <= begin <= end`."""
+    check_steps("begin", begin)
+    check_steps("end", end)
+    if end < begin:
+        raise ValueError(
+            f"end ({end}) lies before begin ({begin}). Both are step numbers counted from the "
+            "start of training, not durations: pass end >= begin."
+        )

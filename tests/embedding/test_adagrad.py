@@ -247,9 +247,9 @@ def test_a_row_grad_applied_as_an_update_is_added():
     ("options", "error", "message"),
     [
         ({"learning_rate": -0.1}, ValueError, "learning_rate is -0.1"),
-        ({"learning_rate": "0.1"}, TypeError, "one number"),
+        ({"learning_rate": "0.1"}, TypeError, "a finite number"),
         ({"eps": float("nan")}, ValueError, "eps is nan"),
-        ({"decay": 1.5}, ValueError, "between 0 and 1"),
+        ({"decay": 1.5}, ValueError, "from 0 to 1"),
         ({"lars": -1}, ValueError, "lars is -1"),
         ({"lars": True}, TypeError, "lars is True"),
         ({"lars": 0.1, "weight_decay": 0.1}, ValueError, "do not combine"),

@@ -225,5 +225,5 @@ def test_a_bad_problem_is_refused(arguments, message):
     ],
 )
 def test_a_bad_setting_is_refused(solver, option, value):
-    with pytest.raises((TypeError, ValueError), match=f"got {option}="):
+    with pytest.raises((TypeError, ValueError), match=rf"{option}( is |=)"):
         solver(**{option: value})

@@ -88,14 +88,14 @@ def test_patterns_are_values():
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [
-        (lambda: js.Unstructured(80), ValueError, r"sparsity=80.*give 0\.8\."),
+        (lambda: js.Unstructured(80), ValueError, r"sparsity is 80.*give 0\.8\."),
         (lambda: js.Block(-0.1, (2, 2)), ValueError, "fraction from 0 to 1"),
         (lambda: js.Channel(float("nan")), ValueError, "fraction from 0 to 1"),
-        (lambda: js.Unstructured("50%"), TypeError, "Give a number"),
+        (lambda: js.Unstructured("50%"), TypeError, "must be a fraction"),
         (lambda: jax.jit(js.Unstructured)(0.5), TypeError, "traced.*js.Gradual"),
         (lambda: js.NM(4, 2), ValueError, r"number kept.*NM\(2, 4\)"),
-        (lambda: js.NM(0, 4), ValueError, "n=0"),
-        (lambda: js.NM(2.0, 4), TypeError, "positive integer"),
+        (lambda: js.NM(0, 4), ValueError, "n is 0"),
+        (lambda: js.NM(2.0, 4), TypeError, "an integer, 1 or more"),
         (lambda: js.TransposableNM(2, 4, "fast"), ValueError, "'best' or 'greedy'"),
         (lambda: js.Block(0.5, 4), TypeError, r"\(inputs, outputs\)"),
         (lambda: js.Channel(0.5, "out"), ValueError, "'output' or 'input'"),

@@ -264,8 +264,8 @@ def test_a_closed_over_weight_is_reported():
     ("options", "error", "message"),
     [
         ({"sparsity": 80}, ValueError, "give 0.8"),
-        ({"sparsity": "half"}, TypeError, "Give a number"),
-        ({"multiple_of": 0}, ValueError, "less than 1"),
+        ({"sparsity": "half"}, TypeError, "must be a fraction"),
+        ({"multiple_of": 0}, ValueError, "1 or more"),
         ({"where": "d"}, ValueError, "matches no leaf"),
         ({"exclude": "d"}, ValueError, "matches no leaf"),
         ({"where": "c"}, ValueError, "(?s)no channels.*of c: left whole, as fn returns"),

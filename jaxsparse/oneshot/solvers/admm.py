@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.core.checks import check_positive, checked_size
+from jaxsparse.core.checks import check_integer, check_positive
 from jaxsparse.oneshot.solvers.base import MatrixSolver, Pruned, choose, inverse_factor, ridge
 from jaxsparse.patterns.base import Pattern
 
@@ -50,16 +50,15 @@ class ADMM(MatrixSolver):
     correct_drift: bool = True
 
     def __post_init__(self) -> None:
-        checked_size("ADMM", "steps", self.steps)
-        if self.refit_steps != 0:
-            checked_size("ADMM", "refit_steps", self.refit_steps)
+        check_integer("steps", self.steps)
+        check_integer("refit_steps", self.refit_steps, least=0)
         if not isinstance(self.penalty, tuple | list) or len(self.penalty) != 2:
             raise TypeError(f"ADMM got penalty={self.penalty!r}. Give (first, last), as (0.1, 1).")
         object.__setattr__(self, "penalty", tuple(self.penalty))
         for value in self.penalty:
-            check_positive("ADMM", "penalty", value)
+            check_positive("penalty", value)
         if self.damping is not None:
-            check_positive("ADMM", "damping", self.damping)
+            check_positive("damping", self.damping)
 
     def _prune(self, weight: jax.Array, gram: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
         damped = gram + jnp.diag(ridge(gram, self.damping))

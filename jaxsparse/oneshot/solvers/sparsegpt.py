@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsparse.core.checks import check_positive, checked_size
+from jaxsparse.core.checks import check_integer, check_positive
 from jaxsparse.core.layout import Layout
 from jaxsparse.oneshot.solvers.base import MatrixSolver, Pruned, choose, inverse_factor
 from jaxsparse.oneshot.solvers.matrix_view import unwrap, window_size
@@ -48,8 +48,8 @@ class SparseGPT(MatrixSolver):
     block_size: int = 128
 
     def __post_init__(self) -> None:
-        check_positive("SparseGPT", "damping", self.damping)
-        checked_size("SparseGPT", "block_size", self.block_size)
+        check_positive("damping", self.damping)
+        check_integer("block_size", self.block_size)
 
     def _prune(self, weight: jax.Array, gram: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
         damped = gram + self.damping * jnp.diagonal(gram).mean() * jnp.eye(len(gram))

@@ -5,12 +5,11 @@ from typing import Any
 
 import jax
 
-from jaxsparse.core.checks import check_span, check_steps
 from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.make import plan_masks
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
-from jaxsparse.training.method import Method, Snapshot
+from jaxsparse.training.method import Method, Snapshot, check_span, check_steps
 from jaxsparse.training.specs import checked_spec, dense_masks, key_at, plan_again
 
 

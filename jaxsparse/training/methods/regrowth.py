@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxsparse.core.checks import check_fraction, check_key, check_steps
+from jaxsparse.core.checks import check_fraction, check_key
 from jaxsparse.core.layout import extent, other_axes
 from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.masks import scores
@@ -19,7 +19,15 @@ from jaxsparse.masks.scoring import leaf_key
 from jaxsparse.masks.shares import share_of, to_digits
 from jaxsparse.patterns.topk.counting import count_true
 from jaxsparse.patterns.topk.selection import Ranking, deal, keep_highest_each
-from jaxsparse.training.method import Arrays, Optimize, Outcome, Snapshot, if_due, train_subnetwork
+from jaxsparse.training.method import (
+    Arrays,
+    Optimize,
+    Outcome,
+    Snapshot,
+    check_steps,
+    if_due,
+    train_subnetwork,
+)
 from jaxsparse.training.methods.fixed import Fixed
 from jaxsparse.training.stored import Stored
 

@@ -1,13 +1,12 @@
 """The sparse-refined straight-through estimator."""
 
 import dataclasses
-import math
-import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxsparse.core.checks import check_number
 from jaxsparse.core.paths import flatten
 from jaxsparse.core.sharding import choose
 from jaxsparse.masks.apply import Masks
@@ -52,11 +51,7 @@ class STE(Method):
     key: Any = None
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.decay, numbers.Real) and 0 <= self.decay < math.inf):
-            raise ValueError(
-                f"decay is {self.decay!r}, but it must be a finite Python number, 0 or more. "
-                "The usual value is 2e-4."
-            )
+        check_number("decay", self.decay)
         object.__setattr__(self, "spec", checked_spec(self.spec, self.key))
 
     def init_masks(self, params: Any, registry: Registry) -> Masks:
