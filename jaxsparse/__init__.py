@@ -12,8 +12,7 @@ from jaxsparse.graph.layouts import trace_registry
 from jaxsparse.masks import scores
 from jaxsparse.masks.apply import Masks, apply_masks, mask_tree, rebase
 from jaxsparse.masks.check import CheckResult, check
-from jaxsparse.masks.executing import PruneContext
-from jaxsparse.masks.make import make_masks, masks_from_zeros, prune
+from jaxsparse.masks.make import PruneContext, make_masks, prune
 from jaxsparse.masks.packing import PackedMask
 from jaxsparse.masks.plot import plot_sparsity
 from jaxsparse.masks.registry import (
@@ -25,7 +24,7 @@ from jaxsparse.masks.registry import (
     reset_exclusions,
 )
 from jaxsparse.masks.rules import Rule, Spec
-from jaxsparse.masks.sparsity import density
+from jaxsparse.masks.sparsity import density, masks_from_zeros
 from jaxsparse.masks.summary import Summary, summary
 from jaxsparse.oneshot import ADMM, LayerReport, OneShotResult, Solver, SparseGPT, Wanda, one_shot
 from jaxsparse.patterns import NM, Block, Channel, Layout, Pattern, TransposableNM, Unstructured

@@ -1,4 +1,4 @@
-"""Keeping arrays on the devices of the weight that they belong to, in and out of `jit`."""
+"""Where arrays live, and how to keep a result on the devices of the weight that it belongs to."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +10,11 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxsparse.core.dtypes import jax_keeps
+
+Region = tuple[range, ...]
+"""A rectangular part of an array: its indices along each axis."""
+
+ReadRegions = Callable[[Sequence[Region]], list[np.ndarray]]
 
 
 def is_traced(tree: Any) -> bool:
@@ -27,19 +32,78 @@ def sharding_is_hidden(tree: Any) -> bool:
     return any(_devices(mesh, mesh.auto_axes) > 1 for mesh in _meshes(tree))
 
 
+def sharding_of(like: Any) -> Sharding | None:
+    """Where `like` is bound to live, or None if JAX is free to move it."""
+    if isinstance(like, jax.core.Tracer) or (isinstance(like, jax.Array) and not like.committed):
+        return None
+    sharding = getattr(like, "sharding", None)
+    if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)):
+        return sharding
+    # `jax.eval_shape` remembers how a result is split, but not over which devices.
+    mesh = jax.sharding.get_mesh()
+    if mesh.shape == sharding.mesh.shape and not mesh.empty:
+        return NamedSharding(mesh, sharding.spec)
+    if any(sharding.spec):
+        raise ValueError(
+            f"`like` is split as {sharding.spec} over a mesh that has no devices. "
+            "Load inside `with jax.set_mesh(mesh):`."
+        )
+    return None
+
+
+def fitting_spec(sharding: NamedSharding, shape: tuple[int, ...]) -> PartitionSpec:
+    """The spec of `sharding`, less the axes along which `shape` does not split evenly."""
+
+    def fits(names: Any, size: int) -> bool:
+        return size % _devices(sharding.mesh, names if isinstance(names, tuple) else (names,)) == 0
+
+    pairs = zip(sharding.spec, shape, strict=False)
+    return PartitionSpec(*(names if names and fits(names, size) else None for names, size in pairs))
+
+
+def with_shape(leaf: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    """The type of a leaf, but for its shape."""
+    aval = jax.typeof(leaf)
+    sharding = _fitted(aval.sharding, shape) if aval.sharding.mesh.explicit_axes else None
+    return jax.ShapeDtypeStruct(shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
 def place_like(array: Any, like: Any) -> Any:
-    """Gives `array` the sharding of `like`, an array of the same shape, inside or outside jit."""
+    """Gives `array` the sharding of `like`, or leaves it be if `like` is no JAX array.
+
+    Under jit the two must have one shape. Outside, `array` is split along the axes that divide it.
+    """
     if not isinstance(like, jax.Array):
         return array
     if not is_traced((array, like)):
-        return jax.device_put(array, like.sharding) if like.committed else array
+        sharding = sharding_of(like)
+        if sharding is None and isinstance(array, jax.Array):
+            return array
+        if np.shape(array) != like.shape:
+            sharding = _fitted(sharding, np.shape(array))
+        elif not like.is_fully_addressable and getattr(array, "is_fully_addressable", False):
+            array = np.asarray(array)  # Each process then takes its own part from the host.
+        return jax.device_put(array, sharding)
     sharding = jax.typeof(like).sharding
     if sharding.mesh.explicit_axes and jax.typeof(array).sharding != sharding:
         array = jax.sharding.reshard(array, sharding)
-    if on_mesh(like):
-        # Auto shardings spread along elementwise operations; the compiler then drops this one.
-        return jnp.where(like != like, array, array)
-    return array
+    return _tie(array, like) if on_mesh(like) else array
+
+
+def copy_like(array: Any, like: Any) -> jax.Array:
+    """`place_like` for a state: a copy that is safe to donate."""
+    placed = jnp.array(place_like(array, like))
+    # Shardings given as `jit(in_shardings=...)` leave no trace, so tie the two in any case.
+    return _tie(placed, like) if is_traced(like) else placed
+
+
+def where_like(mask: jax.Array, kept: jax.Array, pruned: Any = 0) -> jax.Array:
+    """`jnp.where` in the dtype and sharding of `kept`, which may have more leading axes."""
+    mask, pruned = (
+        place_like(jnp.broadcast_to(array, kept.shape), kept)
+        for array in (mask, jnp.asarray(pruned, kept.dtype))
+    )
+    return jax.lax.select(mask, kept, pruned)
 
 
 def replicated(array: jax.Array) -> jax.Array:
@@ -75,53 +139,6 @@ def freely_sharded(fn: Callable[..., Any], *args: Any, like: Any = None) -> Any:
     return place_like(result, like) if like is not None and result.shape == like.shape else result
 
 
-def fitting_spec(sharding: NamedSharding, shape: tuple[int, ...]) -> PartitionSpec:
-    """The spec of `sharding`, less the axes along which `shape` does not split evenly."""
-
-    def fits(names: Any, size: int) -> bool:
-        return size % _devices(sharding.mesh, names if isinstance(names, tuple) else (names,)) == 0
-
-    pairs = zip(sharding.spec, shape, strict=False)
-    return PartitionSpec(*(names if names and fits(names, size) else None for names, size in pairs))
-
-
-def _meshes(tree: Any) -> list[Any]:
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
-    return [
-        *(jax.typeof(array).sharding.mesh for array in arrays),
-        jax.sharding.get_abstract_mesh(),
-    ]
-
-
-def _devices(mesh: Any, axes: tuple[str, ...]) -> int:
-    return math.prod(mesh.shape[axis] for axis in axes)
-
-
-Region = tuple[range, ...]
-"""A rectangular part of an array: its indices along each axis."""
-
-ReadRegions = Callable[[Sequence[Region]], list[np.ndarray]]
-
-
-def sharding_of(like: Any) -> Sharding | None:
-    """Where `like` is bound to live, or None if JAX is free to move it."""
-    if isinstance(like, jax.core.Tracer) or (isinstance(like, jax.Array) and not like.committed):
-        return None
-    sharding = getattr(like, "sharding", None)
-    if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)):
-        return sharding
-    # `jax.eval_shape` remembers how a result is split, but not over which devices.
-    mesh = jax.sharding.get_mesh()
-    if mesh.shape == sharding.mesh.shape and not mesh.empty:
-        return NamedSharding(mesh, sharding.spec)
-    if any(sharding.spec):
-        raise ValueError(
-            f"`like` is split as {sharding.spec} over a mesh that has no devices. "
-            "Load inside `with jax.set_mesh(mesh):`."
-        )
-    return None
-
-
 def assemble(shape: tuple[int, ...], sharding: Sharding | None, read: ReadRegions) -> Any:
     """An array with `sharding`, for which `read` is asked just the parts on this process.
 
@@ -149,49 +166,23 @@ def read_whole(shape: tuple[int, ...], read: ReadRegions) -> np.ndarray:
     return read([tuple(map(range, shape))])[0]
 
 
-def copy_like(array: Any, like: Any) -> jax.Array:
-    """A copy of `array`, safe to donate, with the sharding of `like`, which has its shape."""
-    if is_traced(like):
-        array = place_like(jnp.asarray(array), like)
-        # Shardings given as `jit(in_shardings=...)` leave no trace, so tie the two in any case.
-        return jnp.where(like != like, array, array)
-    if _spans_processes(like) and not is_traced(array) and not _spans_processes(array):
-        array = np.asarray(array)  # Each process then takes its own part from the host.
-    return jnp.array(place_like(array, like))
+def _tie(array: jax.Array, like: jax.Array) -> jax.Array:
+    """Auto shardings spread along elementwise operations; the compiler then drops this one."""
+    return jnp.where(like != like, array, array)
 
 
-def choose(mask: jax.Array, kept: jax.Array, pruned: Any = 0) -> jax.Array:
-    """`jnp.where` in the dtype and sharding of `kept`, which may have more leading axes."""
-    mask, pruned = (
-        place_like(jnp.broadcast_to(array, kept.shape), kept)
-        for array in (mask, jnp.asarray(pruned, kept.dtype))
-    )
-    return jax.lax.select(mask, kept, pruned)
+def _fitted(sharding: Any, shape: tuple[int, ...]) -> Any:
+    named = isinstance(sharding, NamedSharding)
+    return sharding.update(spec=fitting_spec(sharding, shape)) if named else sharding
 
 
-def _spans_processes(array: Any) -> bool:
-    return isinstance(array, jax.Array) and not array.is_fully_addressable
+def _meshes(tree: Any) -> list[Any]:
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    return [
+        *(jax.typeof(array).sharding.mesh for array in arrays),
+        jax.sharding.get_abstract_mesh(),
+    ]
 
 
-def put_like(array: np.ndarray, like: Any) -> Any:
-    """`array` on the devices of `like`, split as it is along each axis that still divides."""
-    if not isinstance(like, jax.Array):
-        return array
-    sharding = like.sharding
-    if isinstance(sharding, NamedSharding):
-        sharding = sharding.update(spec=fitting_spec(sharding, array.shape))
-    return jax.device_put(array, sharding if like.committed else None)
-
-
-def put_mask_like(mask: np.ndarray, like: Any) -> jax.Array:
-    """A mask beside its weight, and a JAX array even if the weight is not."""
-    return put_like(mask, like) if isinstance(like, jax.Array) else jax.device_put(mask)
-
-
-def with_shape(leaf: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-    """The type of a leaf, but for its shape."""
-    aval = jax.typeof(leaf)
-    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-    if sharding is not None:
-        sharding = sharding.update(spec=fitting_spec(sharding, shape))
-    return jax.ShapeDtypeStruct(shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+def _devices(mesh: Any, axes: tuple[str, ...]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, nearest
 from jaxsparse.core.sharding import is_traced, place_like
 from jaxsparse.masks.packing import PackedMask, unpack
+from jaxsparse.patterns.topk.counts import total_true
 
 Masks = dict[str, jax.Array]
 """`{path: bool array}`, True where a weight is kept, for the pruned leaves only."""
@@ -138,3 +139,14 @@ def _other_root(path: str, leaves: Mapping[str, Any], what: str) -> str | None:
         arrays = {"gradient": "js.state_dict(grads)", "score": "scores"}.get(what, "masks")
         return f"They have {leaf!r}, under another root: use js.rebase({arrays}, {change})."
     return None
+
+
+def require_no_nan(arrays: Mapping[str, Any], what: str = "") -> None:
+    """Refuses concrete arrays that hold NaN."""
+    require_values(arrays)
+    for path, array in arrays.items():
+        if not is_traced(array) and (count := total_true(array, jnp.isnan)):
+            raise ValueError(
+                f"{what}{path!r} holds {count} NaN, so its weights cannot be ranked. Training may "
+                "have diverged: go back to an earlier checkpoint, or use jnp.nan_to_num."
+            )

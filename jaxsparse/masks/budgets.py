@@ -1,17 +1,18 @@
-"""How many units each ranking loses. These are integers, worked out on the host."""
+"""How many units each ranking loses, as exact integers: float32 miscounts above 2²⁴."""
 
 import math
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.layout import extent
 from jaxsparse.masks.plan import Target
 from jaxsparse.patterns.ranked import RankedPattern
-from jaxsparse.patterns.topk.counting import Count
+from jaxsparse.patterns.topk.counts import Count
 
 
 class Ramp(NamedTuple):
@@ -84,3 +85,43 @@ def _erk_density(target: Target) -> Fraction:
     sides = [extent(shape, axes.inputs), extent(shape, axes.outputs)]
     sides += [shape[axis] for axis in axes.window]
     return Fraction(sum(sides), max(math.prod(sides), 1))
+
+
+_BITS = 16
+_BASE = 1 << _BITS
+_DIGITS = 6  # 96 bits hold every float64 share large enough to matter to a 32-bit count.
+
+
+def to_fixed_point(shares: Sequence[float]) -> np.ndarray:
+    """One row of digits for each share in [0, 1], least significant first."""
+    rows = []
+    for share in shares:
+        rest, row = int(share * 2.0 ** (_BITS * _DIGITS)), []
+        for _ in range(_DIGITS - 1):
+            rest, digit = divmod(rest, _BASE)
+            row.append(digit)
+        rows.append([*row, rest])
+    return np.array(rows, np.uint32).reshape(-1, _DIGITS)
+
+
+def round_product(digits: jax.Array, counts: jax.Array) -> jax.Array:
+    """Python's `round(share * count)` for each uint32 count, given the share's row of digits.
+
+    It is for counts that live on a device, where there may be no float64: a long multiplication.
+    """
+    high, low = jnp.divmod(counts, _BASE)
+    whole, fraction = jnp.zeros_like(low), []
+    for digit in digits:
+        partial = digit * low + whole % _BASE
+        fraction.append((partial % _BASE).astype(jnp.float32))
+        whole = digit * high + whole // _BASE + partial // _BASE
+
+    # From the top digit down, so that the sum is exact while it is close to zero.
+    above_half = fraction.pop() - _BASE / 2
+    for digit in reversed(fraction):
+        above_half = above_half * _BASE + digit
+    # Python rounds the product to float64 first, which turns what is this near a half into a tie.
+    exponent = 31 - jax.lax.clz(whole).astype(jnp.int32)
+    tie = jnp.abs(above_half) <= jnp.ldexp(jnp.float32(1), exponent - 53 + _BITS * _DIGITS)
+    round_up = jnp.where(tie, whole % 2 == 1, above_half > 0)
+    return whole + round_up.astype(jnp.uint32)

@@ -1,35 +1,36 @@
 """Making masks for a tree of parameters, and pruning it."""
 
-import warnings
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
-from jaxsparse.core.messages import PruningWarning
+from jaxsparse.core.layout import Layout, other_axes
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
-from jaxsparse.core.selectors import Selector
-from jaxsparse.core.sharding import is_traced, place_like
+from jaxsparse.core.sharding import freely_sharded, is_traced, place_like
+from jaxsparse.masks import budgets
 from jaxsparse.masks.apply import (
     Masks,
     apply_masks,
     require_fit,
     require_flat,
-    require_values,
+    require_no_nan,
     validate_masks,
 )
-from jaxsparse.masks.budgets import Ramp
-from jaxsparse.masks.executing import execute
+from jaxsparse.masks.budgets import Ramp, round_product, to_fixed_point
 from jaxsparse.masks.packing import unpack
-from jaxsparse.masks.plan import Plan, make_plan
+from jaxsparse.masks.plan import Plan, Target, make_plan
 from jaxsparse.masks.registry import Registry
-from jaxsparse.masks.rules import Rule, Spec
-from jaxsparse.masks.scores import as_score
-from jaxsparse.masks.scoring import Scorer
-from jaxsparse.patterns.ranked import Unstructured
-from jaxsparse.patterns.topk.counting import total_true
-from jaxsparse.patterns.topk.keys import is_nonzero
+from jaxsparse.masks.rules import Spec
+from jaxsparse.masks.scores import Score, as_score, leaf_key
+from jaxsparse.patterns.n_m import NM, highest_in_groups
+from jaxsparse.patterns.ranked import RankedPattern
+from jaxsparse.patterns.topk.counts import Count, count_true
+from jaxsparse.patterns.topk.selection import Ranking, global_counts, keep_highest_each
 
 Arrays = Mapping[str, Any]
 
@@ -94,49 +95,14 @@ def plan_masks(
     scores: Arrays | None = None,
     prior: Arrays | None = None,
     ramp: Ramp | None = None,
-    seldom: bool = False,
+    fast_compile: bool = False,
 ) -> Masks:
     """The masks of a plan's targets, from flat dicts that the caller has validated.
 
-    `seldom` trades running time for compile time, as in `keep_highest_each`.
+    `fast_compile` trades running time for compile time, as in `keep_highest_each`.
     """
     scorer = Scorer(weights, grads, key, scores or {})
-    return execute(plan, scorer, _placed(prior or {}, weights), ramp, seldom)[0]
-
-
-def masks_from_zeros(
-    params: PyTree, where: "Selector | None" = None, *, registry: Registry | None = None
-) -> Masks:
-    """Takes over a sparse checkpoint: masks that keep the non-zero weights.
-
-    A leaf without zeros gets no mask. Nor does one that is all zeros, such as a new LoRA's B,
-    since it could never train. Both depend on the values, so this cannot run under jit.
-
-    Args:
-        params: Any tree of arrays.
-        where: The leaves to look at, as in `Rule`. By default, the registry's weights.
-        registry: Which leaves are weights.
-
-    >>> js.masks_from_zeros({"kernel": jnp.array([[0.0, 2.0]]), "bias": jnp.zeros(2)})
-    {'kernel': Array([[False,  True]], dtype=bool)}
-    """
-    leaves = flatten(params)
-    if is_traced(leaves):
-        raise TypeError("Which leaves get a mask depends on their values. Call this outside jit.")
-    plan = make_plan(params, Rule(Unstructured(0), where), registry)
-    _refuse_nan({path: leaves[path] for path in plan.targets})
-    masks = {}
-    for path in plan.targets:
-        mask = _nonzero(leaves[path])
-        if 0 < total_true(mask) < mask.size:
-            masks[path] = place_like(mask, leaves[path])
-    if not masks:
-        message = "No selected weight is partly zeros, so there are no masks. Is it pruned yet?"
-        warnings.warn(message, PruningWarning, stacklevel=2)
-    return masks
-
-
-_nonzero = jax.jit(is_nonzero)
+    return execute(plan, scorer, _placed(prior or {}, weights), ramp, fast_compile)[0]
 
 
 def _pruned(
@@ -155,10 +121,10 @@ def _pruned(
         grads = {path: grad for path, grad in flatten(grads).items() if hasattr(grad, "shape")}
         require_fit(grads, weights, what="gradient")
         read = [path for path, each in plan.targets.items() if as_score(each.rule.score).needs_grad]
-        _refuse_nan({path: grads[path] for path in read if path in grads}, "The gradient of ")
+        require_no_nan({path: grads[path] for path in read if path in grads}, "The gradient of ")
     if key is not None and not hasattr(key, "dtype"):
         raise TypeError(f"key={key!r} is not a random key. Give jax.random.key(seed).")
-    _refuse_nan({path: weights[path] for path in plan.targets})
+    require_no_nan({path: weights[path] for path in plan.targets})
     prior = _placed(prior, weights)
     masks, new_weights = execute(plan, Scorer(weights, grads, key, scores), prior)
     masks = prior | masks
@@ -183,11 +149,180 @@ def _validate_scores(scores: Arrays, plan: Plan, weights: Arrays) -> None:
             )
 
 
-def _refuse_nan(arrays: Arrays, what: str = "") -> None:
-    require_values(arrays)
-    for path, array in arrays.items():
-        if not is_traced(array) and (count := total_true(array, jnp.isnan)):
+@dataclasses.dataclass(frozen=True)
+class PruneContext:
+    """What a registered `prune_fn` is told about its leaf.
+
+    Attributes:
+        path: The leaf's path.
+        layout: Its axes.
+        scores: Its scores under the rule.
+        prior: Its earlier mask, or None. What that prunes stays pruned, whatever is returned.
+    """
+
+    path: str
+    layout: Layout
+    scores: jax.Array
+    prior: jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    """Scores leaves on demand, so that they need not all be held at once."""
+
+    weights: Mapping[str, Any]
+    grads: Mapping[str, Any] | None
+    key: jax.Array | None
+    given: Mapping[str, Any]
+
+    def __call__(self, target: Target) -> Any:
+        """The scores of a target, as an array."""
+        scores = self.deferred(target)
+        return scores() if callable(scores) else scores
+
+    def deferred(self, target: Target) -> Any:
+        """The scores of a target; for an elementwise score, a `Partial` that computes them."""
+        path, weight = target.path, self.weights[target.path]
+        if path in self.given:
+            return place_like(self.given[path], weight)
+        score = as_score(target.rule.score)
+        grad = None if self.grads is None else self.grads.get(path)
+        if score.needs_grad and self.grads is not None and grad is None:
             raise ValueError(
-                f"{what}{path!r} holds {count} NaN, so its weights cannot be ranked. Training may "
-                "have diverged: go back to an earlier checkpoint, or use jnp.nan_to_num."
+                f"The score {score!r} needs the gradient of {path!r}, and grads has none. "
+                "Pass gradients with the structure of the params."
             )
+        score.require(grad=grad is not None, key=self.key is not None)
+        if score.elementwise:
+            grad = place_like(grad, weight) if score.needs_grad else None
+            return Partial(_elementwise(score, target.layout), weight, grad)
+        key = None if self.key is None else leaf_key(self.key, path)
+        scores = score(weight, grad=grad, key=key, layout=target.layout)
+        if getattr(scores, "shape", None) != target.shape:
+            raise ValueError(
+                f"The score {score!r} gave shape {getattr(scores, 'shape', None)} for {path!r}, "
+                f"which has shape {target.shape}. Return one score for each weight."
+            )
+        return place_like(scores, weight)
+
+
+@functools.lru_cache(maxsize=256)
+def _elementwise(score: Score, layout: Layout) -> Any:
+    """One function for each score and layout, since jit's cache compares them by identity."""
+    return lambda weight, grad: score(weight, grad=grad, layout=layout)
+
+
+def execute(
+    plan: Plan,
+    scorer: Scorer,
+    prior: Mapping[str, Any],
+    ramp: Ramp | None = None,
+    fast_compile: bool = False,
+) -> tuple[Masks, dict[str, Any]]:
+    """The masks of a plan's targets, and the weights that pruning functions returned."""
+    masks: Masks = {}
+    for targets in plan.by_rule():
+        if isinstance(targets[0].pattern, RankedPattern):
+            masks |= _ranked_masks(targets, scorer, prior, ramp, fast_compile)
+    others = [target for path, target in plan.targets.items() if path not in masks]
+    new_weights = {}
+    for target in others:
+        path, earlier = target.path, prior.get(target.path)
+        if target.prune_fn is not None:
+            context = PruneContext(path, target.layout, scorer(target), earlier)
+            new_weights[path], masks[path] = _call_prune_fn(target, scorer.weights[path], context)
+        elif type(target.pattern) is NM:
+            entries = Ranking(scorer.deferred(target), prior=earlier)
+            masks[path] = highest_in_groups(entries, target.pattern, target.layout)
+        else:
+            mask = target.pattern.mask(scorer(target), target.layout, prior=earlier)
+            masks[path] = _checked_mask(mask, target, f"{target.pattern}.mask")
+        masks[path] = place_like(masks[path], scorer.weights[path])
+    if ramp is not None:
+        masks |= _partway(others, masks, scorer, prior, ramp)
+    return {p: masks[p] & prior[p] if p in prior else masks[p] for p in plan.targets}, new_weights
+
+
+def _ranked_masks(
+    targets: Sequence[Target],
+    scorer: Scorer,
+    prior: Mapping[str, Any],
+    ramp: Ramp | None,
+    fast_compile: bool,
+) -> Masks:
+    pattern = cast(RankedPattern, targets[0].pattern)
+
+    def ranking(target: Target, **changes: Any) -> Ranking:
+        units = pattern.ranking(scorer.deferred(target), target.layout, prior.get(target.path))
+        return dataclasses.replace(units, **changes)
+
+    if targets[0].rule.spread == "global":
+        whole = [ranking(target, stack=()) for target in targets]
+        keeps = global_counts(whole, budgets.kept_count(*budgets.total_units(targets), ramp))
+        rankings = (dataclasses.replace(r, keep=k) for r, k in zip(whole, keeps, strict=True))
+    else:
+        rankings = (
+            ranking(target, keep=budgets.kept_count(budgets.units_of(target)[1], pruned, ramp))
+            for target, pruned in zip(targets, budgets.pruned_counts(targets), strict=True)
+        )
+    if is_traced((scorer.weights, scorer.grads, scorer.key, scorer.given, prior, ramp)):
+        kept = keep_highest_each(list(rankings), fast_compile=fast_compile)
+    else:  # One leaf at a time, so that one leaf's scores are held at a time.
+        kept = [keep_highest_each([each])[0] for each in rankings]
+    return {
+        target.path: pattern.expand(units, scorer.weights[target.path], target.layout)
+        for target, units in zip(targets, kept, strict=True)
+    }
+
+
+def _partway(
+    targets: Sequence[Target], masks: Masks, scorer: Scorer, prior: Mapping[str, Any], ramp: Ramp
+) -> Masks:
+    """Spares the highest of the weights that the full masks remove."""
+    rankings = []
+    for target in targets:
+        removed = ~masks[target.path]
+        stack = target.layout.stack_axes(len(target.shape))
+        if isinstance(target.pattern, NM) and target.prune_fn is None:
+            count = target.pattern.pruned_count(target.shape, target.layout)
+            spared = budgets.kept_count(count, count, ramp)
+        else:
+            spared = _spared(removed, stack, ramp)
+        candidates = removed & prior[target.path] if target.path in prior else removed
+        rankings.append(Ranking(scorer.deferred(target), spared, stack, candidates))
+    pairs = zip(targets, keep_highest_each(rankings, fast_compile=True), strict=True)
+    return {target.path: masks[target.path] | spared for target, spared in pairs}
+
+
+def _spared(removed: jax.Array, stack: tuple[int, ...], ramp: Ramp) -> Count:
+    """`kept_count` where the number removed depends on the scores, and is not known on the host."""
+    count = freely_sharded(lambda r: count_true(r, other_axes(r.ndim, stack)), removed)
+    digits = jnp.asarray(to_fixed_point(ramp.shares))[ramp.index]
+    return Count.of(count - round_product(digits, count.astype(jnp.uint32)).astype(jnp.int32))
+
+
+def _call_prune_fn(target: Target, weight: Any, context: PruneContext) -> tuple[Any, jax.Array]:
+    result = cast(Any, target.prune_fn)(weight, target.pattern, context)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"The prune_fn of {target.path!r} returned a {type(result).__name__}. "
+            "Return the pair (weight, mask)."
+        )
+    new, mask = result
+    if getattr(new, "shape", None) != target.shape:
+        raise ValueError(
+            f"The prune_fn of {target.path!r} returned a weight of shape "
+            f"{getattr(new, 'shape', None)}. Keep the weight's shape, {target.shape}."
+        )
+    new = place_like(new.astype(weight.dtype), weight)
+    return new, _checked_mask(mask, target, "The prune_fn")
+
+
+def _checked_mask(mask: Any, target: Target, source: str) -> jax.Array:
+    shape, dtype = getattr(mask, "shape", None), getattr(mask, "dtype", type(mask).__name__)
+    if shape != target.shape or dtype != jnp.bool:
+        raise ValueError(
+            f"{source} gave {target.path!r} a mask of shape {shape} and dtype {dtype}. "
+            f"Return a bool array of the weight's shape, {target.shape}."
+        )
+    return jnp.asarray(mask)

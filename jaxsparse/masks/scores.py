@@ -5,11 +5,13 @@ the weight's shape. `grad` and `key` are None unless the caller has them.
 """
 
 import dataclasses
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxsparse.core.layout import Layout
@@ -120,3 +122,8 @@ lamp = Score(_lamp)
 
 See Lee et al., "Layer-adaptive Sparsity for the Magnitude-based Pruning" (2021).
 """
+
+
+def leaf_key(key: jax.Array, path: str) -> jax.Array:
+    """A leaf's own key, which does not change when other leaves come or go."""
+    return jax.random.fold_in(key, np.uint32(zlib.crc32(path.encode())))

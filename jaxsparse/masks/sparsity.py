@@ -1,17 +1,28 @@
-"""Counting non-zeros."""
+"""The zeros of weights: their density, and the masks that they imply."""
 
 import math
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.messages import PruningWarning
 from jaxsparse.core.paths import PyTree, flatten
-from jaxsparse.core.sharding import freely_sharded, is_traced
-from jaxsparse.masks.apply import require_values
+from jaxsparse.core.selectors import Selector
+from jaxsparse.core.sharding import freely_sharded, is_traced, place_like
+from jaxsparse.masks.apply import (
+    Masks,
+    require_no_nan,
+    require_values,
+)
 from jaxsparse.masks.packing import PackedMask, unpack
-from jaxsparse.patterns.topk.counting import column_axes, count_true, total_true
+from jaxsparse.masks.plan import make_plan
+from jaxsparse.masks.registry import Registry
+from jaxsparse.masks.rules import Rule
+from jaxsparse.patterns.ranked import Unstructured
+from jaxsparse.patterns.topk.counts import column_axes, count_true, total_true
 from jaxsparse.patterns.topk.keys import is_nonzero
 
 
@@ -53,3 +64,38 @@ def nonzeros(array: Any) -> int:
 def _rough_nonzeros(array: jax.Array) -> jax.Array:
     array = jnp.atleast_1d(array)
     return count_true(is_nonzero(array), column_axes(array.shape)).sum(dtype=jnp.float32)
+
+
+def masks_from_zeros(
+    params: PyTree, where: "Selector | None" = None, *, registry: Registry | None = None
+) -> Masks:
+    """Takes over a sparse checkpoint: masks that keep the non-zero weights.
+
+    A leaf without zeros gets no mask. Nor does one that is all zeros, such as a new LoRA's B,
+    since it could never train. Both depend on the values, so this cannot run under jit.
+
+    Args:
+        params: Any tree of arrays.
+        where: The leaves to look at, as in `Rule`. By default, the registry's weights.
+        registry: Which leaves are weights.
+
+    >>> js.masks_from_zeros({"kernel": jnp.array([[0.0, 2.0]]), "bias": jnp.zeros(2)})
+    {'kernel': Array([[False,  True]], dtype=bool)}
+    """
+    leaves = flatten(params)
+    if is_traced(leaves):
+        raise TypeError("Which leaves get a mask depends on their values. Call this outside jit.")
+    plan = make_plan(params, Rule(Unstructured(0), where), registry)
+    require_no_nan({path: leaves[path] for path in plan.targets})
+    masks = {}
+    for path in plan.targets:
+        mask = _nonzero(leaves[path])
+        if 0 < total_true(mask) < mask.size:
+            masks[path] = place_like(mask, leaves[path])
+    if not masks:
+        message = "No selected weight is partly zeros, so there are no masks. Is it pruned yet?"
+        warnings.warn(message, PruningWarning, stacklevel=2)
+    return masks
+
+
+_nonzero = jax.jit(is_nonzero)

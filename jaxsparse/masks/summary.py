@@ -19,7 +19,7 @@ from jaxsparse.masks.plan import Plan, fitting, make_plan, why_not_a_weight
 from jaxsparse.masks.registry import Registry, registry_or_default
 from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.sparsity import is_numeric, nonzeros
-from jaxsparse.patterns.topk.counting import count_true
+from jaxsparse.patterns.topk.counts import count_true
 
 _HEADER = ("path", "shape", "layout", "sparsity", "note")
 

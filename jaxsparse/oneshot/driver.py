@@ -21,12 +21,11 @@ from jaxsparse.graph.layouts import trace_registry
 from jaxsparse.ir.tracing import is_array
 from jaxsparse.masks import scores
 from jaxsparse.masks.apply import Masks, require_values, validate_masks
-from jaxsparse.masks.executing import execute
+from jaxsparse.masks.make import Scorer, execute
 from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.plan import Plan, Target, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
-from jaxsparse.masks.scoring import Scorer
 from jaxsparse.oneshot.calibration import Calibration, Options, read_batches
 from jaxsparse.oneshot.fitting import Damage, fit
 from jaxsparse.oneshot.modes import training_signs

@@ -49,6 +49,6 @@ def as_array(value: Any) -> Any:
     return value if hasattr(value, "dtype") else np.asarray(value)
 
 
-def verdict(holds: jax.Array) -> Any:
+def as_bool(holds: jax.Array) -> Any:
     """A Python bool, except under jit."""
     return holds if is_traced(holds) else bool(holds)

@@ -12,8 +12,8 @@ from jax import lax
 from jaxsparse.core.checks import check_integer
 from jaxsparse.core.layout import Layout, Shape, extent, other_axes
 from jaxsparse.core.sharding import freely_sharded
-from jaxsparse.patterns.base import as_array, checked_scores, verdict
-from jaxsparse.patterns.topk.counting import column_axes, count_true
+from jaxsparse.patterns.base import as_array, as_bool, checked_scores
+from jaxsparse.patterns.topk.counts import column_axes, count_true
 from jaxsparse.patterns.topk.keys import is_nonzero, key_space, order_keys
 from jaxsparse.patterns.topk.selection import Ranking, keep_highest
 
@@ -62,7 +62,7 @@ class NM(NOfM):
 
     def check(self, array: Any, layout: Layout = Layout()) -> Any:
         """Whether no group has more than n non-zeros."""
-        return verdict(_check(as_array(array), self, layout))
+        return as_bool(_check(as_array(array), self, layout))
 
     def pruned_count(self, shape: Shape, layout: Layout) -> int:
         """The number of weights that it prunes in each slice of the stack."""
@@ -80,16 +80,16 @@ def rank_in_groups(keys: jax.Array, axis: int) -> jax.Array:
     axis %= keys.ndim
     place = lax.broadcasted_iota(keys.dtype, keys.shape, axis)
 
-    def add_rival(index: Any, rank: jax.Array) -> jax.Array:
+    def compare(index: Any, rank: jax.Array) -> jax.Array:
         # An earlier member wins a tie. No key is its dtype's largest, so this cannot overflow.
-        rival = lax.dynamic_index_in_dim(keys, index, axis)
-        return rank + (rival + (index < place).astype(keys.dtype) > keys).astype(rank.dtype)
+        other = lax.dynamic_index_in_dim(keys, index, axis)
+        return rank + (other + (index < place).astype(keys.dtype) > keys).astype(rank.dtype)
 
     rank = jnp.zeros(keys.shape, jnp.int32)
     if keys.shape[axis] > _LONGEST_UNROLLED:
-        return lax.fori_loop(0, keys.shape[axis], add_rival, rank)
+        return lax.fori_loop(0, keys.shape[axis], compare, rank)
     for index in range(keys.shape[axis]):
-        rank = add_rival(index, rank)
+        rank = compare(index, rank)
     return rank
 
 

@@ -1,8 +1,9 @@
 """Searching for the order of a matrix's inputs under which N:M keeps the most.
 
 The search swaps two inputs at a time. Among the other members of input `a`'s group, call the n-th
-highest score in an output `a`'s bar. Whoever sits in `a`'s seat adds `max(bar, score)` to what the
-group keeps, so one table holds the exact gain of every swap, and a swap changes 2m rows of it.
+highest score in an output `a`'s threshold. The input at `a`'s position adds `max(threshold, score)`
+to what the group keeps, so one table holds the exact gain of every swap, and a swap changes 2m rows
+of it.
 """
 
 import functools
@@ -83,15 +84,15 @@ def _validate(scores: jax.Array, pattern: object, effort: float) -> None:
         raise ValueError("scores holds NaN or infinity, so orders cannot be compared by their sum.")
 
 
-class _Seating(NamedTuple):
+class _Assignment(NamedTuple):
     """An assignment of inputs to groups, with what every swap would gain."""
 
-    seat: jax.Array
-    """Each input's position; its group is `seat // m`."""
+    position: jax.Array
+    """Each input's position; its group is `position // m`."""
     order: jax.Array
     """The input at each position."""
     gain: jax.Array
-    """At `[a, b]`, what `a`'s group would gain if `b` took `a`'s seat."""
+    """At `[a, b]`, what `a`'s group would gain if `b` took `a`'s position."""
     swap_gain: jax.Array
     """`gain + gain.T`, and -inf where a swap is no move. Stored, as transposing it all is slow."""
     kept: jax.Array
@@ -106,47 +107,50 @@ class _Problem(NamedTuple):
     n: int
     m: int
 
-    def given_order(self) -> _Seating:
+    def given_order(self) -> _Assignment:
         size = len(self.scores)
         order, groups = jnp.arange(size), size // self.m
         table = jnp.zeros((size, size), "float32")
-        blank = _Seating(order, order, table, table, jnp.zeros(groups, "float32"))
+        blank = _Assignment(order, order, table, table, jnp.zeros(groups, "float32"))
         return lax.fori_loop(0, groups, lambda g, s: self.rescore(s, jnp.reshape(g, 1)), blank)
 
-    def rescore(self, seating: _Seating, groups: jax.Array) -> _Seating:
+    def rescore(self, assignment: _Assignment, groups: jax.Array) -> _Assignment:
         """Brings the table up to date for groups whose members have changed."""
-        members = seating.order.reshape(-1, self.m)[groups]
+        members = assignment.order.reshape(-1, self.m)[groups]
         own = self.scores[members]
-        bars, kept = _bars(own, self.n)
-        now = jnp.maximum(bars, own).sum(axis=-1)
-        instead = jnp.maximum(bars.reshape(members.size, 1, -1), self.scores[None]).sum(axis=-1)
+        thresholds, kept = _thresholds(own, self.n)
+        now = jnp.maximum(thresholds, own).sum(axis=-1)
+        instead = jnp.maximum(thresholds.reshape(members.size, 1, -1), self.scores[None]).sum(
+            axis=-1
+        )
         changed, rows = members.ravel(), instead - now.reshape(-1, 1)
-        gain = seating.gain.at[changed].set(rows)
-        swaps = jnp.where(self.is_move(seating, changed), rows + gain[:, changed].T, -jnp.inf)
-        return seating._replace(
+        gain = assignment.gain.at[changed].set(rows)
+        swaps = jnp.where(self.is_move(assignment, changed), rows + gain[:, changed].T, -jnp.inf)
+        return assignment._replace(
             gain=gain,
-            swap_gain=seating.swap_gain.at[changed].set(swaps).at[:, changed].set(swaps.T),
-            kept=seating.kept.at[groups].set(kept),
+            swap_gain=assignment.swap_gain.at[changed].set(swaps).at[:, changed].set(swaps.T),
+            kept=assignment.kept.at[groups].set(kept),
         )
 
-    def is_move(self, seating: _Seating, some: jax.Array) -> jax.Array:
+    def is_move(self, assignment: _Assignment, some: jax.Array) -> jax.Array:
         """Whether each of `some` inputs may be swapped with each input."""
-        group = seating.seat // self.m
+        group = assignment.position // self.m
         real = jnp.arange(len(group)) < self.inputs
         return (group[some, None] != group[None]) & real[some, None] & real[None]
 
-    def swap(self, seating: _Seating, a: jax.Array, b: jax.Array) -> _Seating:
+    def swap(self, assignment: _Assignment, a: jax.Array, b: jax.Array) -> _Assignment:
         """Swaps the inputs `a[i]` and `b[i]`, for every i."""
         movers = jnp.concatenate([a, b])
-        seats = seating.seat[jnp.concatenate([b, a])]
-        moved = seating._replace(
-            seat=seating.seat.at[movers].set(seats), order=seating.order.at[seats].set(movers)
+        positions = assignment.position[jnp.concatenate([b, a])]
+        moved = assignment._replace(
+            position=assignment.position.at[movers].set(positions),
+            order=assignment.order.at[positions].set(movers),
         )
-        return self.rescore(moved, seats // self.m)
+        return self.rescore(moved, positions // self.m)
 
 
-def _bars(groups: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
-    """For `(groups, m, outputs)` scores, each member's bar and the total that each group keeps."""
+def _thresholds(groups: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
+    """For `(groups, m, outputs)` scores, each member's threshold and each group's kept total."""
     rank = sum((groups[:, k, None] >= groups).astype("int32") for k in range(groups.shape[1]))
     nth, next_best = (
         functools.reduce(jnp.maximum, jnp.unstack(jnp.where(rank >= k, groups, 0), axis=1))[:, None]
@@ -164,21 +168,21 @@ def _search(scores: jax.Array, steps: jax.Array, key: jax.Array, *, n: int, m: i
     scores -= scores.min(axis=0, keepdims=True)
     scores /= jnp.maximum(scores.max(), jnp.finfo("float32").tiny)
     problem = _Problem(jnp.pad(scores, ((0, -inputs % m), (0, 0))), inputs, n, m)
-    return _tabu_search(problem, _climb(problem, problem.given_order()), steps, key)[:inputs]
+    return _tabu_search(problem, _local_search(problem, problem.given_order()), steps, key)[:inputs]
 
 
-def _climb(problem: _Problem, seating: _Seating) -> _Seating:
+def _local_search(problem: _Problem, assignment: _Assignment) -> _Assignment:
     """Makes the best swaps until none gains, many at a time to read the table less often."""
-    at_once = max(1, len(seating.kept) // 32)
+    at_once = max(1, len(assignment.kept) // 32)
 
-    def step(state: tuple[_Seating, jax.Array]) -> tuple[_Seating, jax.Array]:
+    def step(state: tuple[_Assignment, jax.Array]) -> tuple[_Assignment, jax.Array]:
         before, _ = state
-        pairs = _disjoint_swaps(before.swap_gain, before.seat // problem.m, at_once)
+        pairs = _disjoint_swaps(before.swap_gain, before.position // problem.m, at_once)
         after = problem.swap(before, *pairs)
         # Judged on the totals: gains carry rounding errors, and following those could cycle.
         return after, (after.kept - before.kept).sum() > 1e-6 * before.kept.max()
 
-    return lax.while_loop(lambda state: state[1], step, (seating, jnp.array(True)))[0]
+    return lax.while_loop(lambda state: state[1], step, (assignment, jnp.array(True)))[0]
 
 
 def _disjoint_swaps(gains: jax.Array, group: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
@@ -186,45 +190,47 @@ def _disjoint_swaps(gains: jax.Array, group: jax.Array, count: int) -> tuple[jax
     partner = gains.argmax(axis=1)
     size = len(group)
 
-    def take(offers: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        a = offers.argmax()
-        b = jnp.where(offers[a] > 0, partner[a], a)
+    def take(best_gains: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        a = best_gains.argmax()
+        b = jnp.where(best_gains[a] > 0, partner[a], a)
         busy = (group == group[a]) | (group == group[b])
-        return jnp.where(busy, -jnp.inf, jnp.where(busy[partner], 0, offers)), (a, b)
+        return jnp.where(busy, -jnp.inf, jnp.where(busy[partner], 0, best_gains)), (a, b)
 
-    offers = jnp.maximum(gains[jnp.arange(size), partner], 0)
-    return lax.scan(take, offers, length=count)[1]
+    best_gains = jnp.maximum(gains[jnp.arange(size), partner], 0)
+    return lax.scan(take, best_gains, length=count)[1]
 
 
-class _Walk(NamedTuple):
-    seating: _Seating
-    barred_until: jax.Array
+class _TabuState(NamedTuple):
+    assignment: _Assignment
+    tabu_until: jax.Array
     """At `[group, input]`, the step from which the input may return to the group."""
     best_order: jax.Array
     best_kept: jax.Array
 
 
-def _tabu_search(problem: _Problem, start: _Seating, steps: jax.Array, key: jax.Array) -> jax.Array:
+def _tabu_search(
+    problem: _Problem, start: _Assignment, steps: jax.Array, key: jax.Array
+) -> jax.Array:
     """Always makes the best swap, even at a loss, but none that undoes a recent one."""
     size = len(start.order)
     shortest = min(size // 2, _TENURE)
     tenures = jax.random.randint(key, (1021, 2), shortest, 3 * shortest + 1, "int32")
 
-    def step(now: jax.Array, walk: _Walk) -> _Walk:
-        group = walk.seating.seat // problem.m
-        gains = walk.seating.swap_gain
-        barred = walk.barred_until > now
-        sets_record = gains > (walk.best_kept - walk.seating.kept).sum() + 1e-4
-        allowed = ~(barred[group] & barred.T[:, group]) | sets_record
+    def step(now: jax.Array, state: _TabuState) -> _TabuState:
+        group = state.assignment.position // problem.m
+        gains = state.assignment.swap_gain
+        tabu = state.tabu_until > now
+        sets_record = gains > (state.best_kept - state.assignment.kept).sum() + 1e-4
+        allowed = ~(tabu[group] & tabu.T[:, group]) | sets_record
         pair = jnp.stack(jnp.divmod(jnp.where(allowed, gains, -jnp.inf).argmax(), size))
-        seating = problem.swap(walk.seating, pair[:1], pair[1:])
-        is_best = (seating.kept - walk.best_kept).sum() > 0
-        return _Walk(
-            seating,
-            walk.barred_until.at[group[pair], pair].set(now + tenures[now % len(tenures)]),
-            jnp.where(is_best, seating.order, walk.best_order),
-            jnp.where(is_best, seating.kept, walk.best_kept),
+        assignment = problem.swap(state.assignment, pair[:1], pair[1:])
+        is_best = (assignment.kept - state.best_kept).sum() > 0
+        return _TabuState(
+            assignment,
+            state.tabu_until.at[group[pair], pair].set(now + tenures[now % len(tenures)]),
+            jnp.where(is_best, assignment.order, state.best_order),
+            jnp.where(is_best, assignment.kept, state.best_kept),
         )
 
-    walk = _Walk(start, jnp.zeros((len(start.kept), size), "int32"), start.order, start.kept)
-    return lax.fori_loop(jnp.int32(0), steps, step, walk).best_order
+    state = _TabuState(start, jnp.zeros((len(start.kept), size), "int32"), start.order, start.kept)
+    return lax.fori_loop(jnp.int32(0), steps, step, state).best_order

@@ -11,8 +11,8 @@ import numpy as np
 from jaxsparse.core.checks import check_fraction
 from jaxsparse.core.layout import Layout, Shape, extent, other_axes
 from jaxsparse.core.sharding import freely_sharded
-from jaxsparse.patterns.base import as_array, checked_scores, verdict
-from jaxsparse.patterns.topk.counting import Count, column_axes, count_true
+from jaxsparse.patterns.base import as_array, as_bool, checked_scores
+from jaxsparse.patterns.topk.counts import Count, column_axes, count_true
 from jaxsparse.patterns.topk.keys import is_nonzero
 from jaxsparse.patterns.topk.selection import Ranking, keep_highest_each
 
@@ -56,7 +56,7 @@ class RankedPattern(abc.ABC):
         array = as_array(array)
         _, units = self.units(array.shape, layout)
         allowed = Count.of(units - round(self.sparsity * units))
-        return verdict(jnp.all(allowed.minus(self.live_units(array, layout)).approximate() >= 0))
+        return as_bool(jnp.all(allowed.minus(self.live_units(array, layout)).approximate() >= 0))
 
     def live_units(self, array: Any, layout: Layout) -> Count:
         """The number of units that are not all zeros, in each ranking."""

@@ -1,4 +1,4 @@
-"""Patterns whose units are whole tiles or channels."""
+"""Patterns whose units are whole tiles or channels, and the tiling of a weight."""
 
 import abc
 import dataclasses
@@ -14,7 +14,6 @@ from jaxsparse.core.checks import check_integer
 from jaxsparse.core.layout import Layout, Shape, extent, other_axes
 from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.patterns.ranked import RankedPattern
-from jaxsparse.patterns.tiles import Tiling
 from jaxsparse.patterns.topk.selection import Ranking
 
 
@@ -30,7 +29,7 @@ class _Structured(RankedPattern):
         """Whether each unit has a True entry."""
 
     @abc.abstractmethod
-    def _spread(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
+    def _broadcast(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
         """Each unit's flag at all of its entries."""
 
     def ranking(self, scores: Any, layout: Layout, prior: Any) -> Ranking:
@@ -56,7 +55,9 @@ def _ranking(entries: Ranking, pattern: _Structured, layout: Layout) -> Ranking:
 
 @jax.jit(static_argnums=(2, 3))
 def _expand(kept: jax.Array, like: jax.Array, pattern: _Structured, layout: Layout) -> jax.Array:
-    return freely_sharded(lambda kept: pattern._spread(kept, like.shape, layout), kept, like=like)
+    return freely_sharded(
+        lambda kept: pattern._broadcast(kept, like.shape, layout), kept, like=like
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Block(_Structured):
         tiling = Tiling(flags.shape, layout, self.shape)
         return tiling.to_flat_order(tiling.split(flags, False).any((-2, -1)))
 
-    def _spread(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
+    def _broadcast(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
         tiling = Tiling(shape, layout, self.shape)
         grid = tiling.from_flat_order(kept)
         return tiling.join(jnp.broadcast_to(grid[..., None, None], grid.shape + self.shape))
@@ -163,7 +164,60 @@ class Channel(_Structured):
     def _any(self, flags: jax.Array, layout: Layout) -> jax.Array:
         return jnp.any(*self._by_channel(flags, layout))
 
-    def _spread(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
+    def _broadcast(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
         stack, channels, inside = self._axes(len(shape), layout)
         in_order = kept.transpose(np.argsort(stack + channels).tolist())
         return jnp.broadcast_to(jnp.expand_dims(in_order, inside), shape)
+
+
+class Tiling:
+    """The tiles of one weight. `grid` is `(*stack, *window, tiles down, tiles across)`."""
+
+    def __init__(self, shape: Shape, layout: Layout, tile: tuple[int, int]) -> None:
+        self._shape, self._tile = shape, tile
+        self._axes = axes = layout.resolve(len(shape))
+        self._sides = extent(shape, axes.inputs), extent(shape, axes.outputs)
+        counts = [-(-side // size) for side, size in zip(self._sides, tile, strict=True)]
+        self.grid = (*(shape[axis] for axis in axes.stack + axes.window), *counts)
+        # Where each axis of the grid lies in the weight, with the stack in front.
+        places = [*axes.window, min(axes.inputs, default=0), min(axes.outputs, default=0)]
+        self._flat_order = np.argsort([-1] * len(axes.stack) + places, stable=True).tolist()
+
+    @property
+    def outputs_first(self) -> bool:
+        """Whether the weight is stored with its outputs before its inputs."""
+        return min(self._axes.outputs, default=0) < min(self._axes.inputs, default=0)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The number of weights in each tile of one matrix."""
+        pairs = zip(self._sides, self._tile, strict=True)
+        return np.outer(
+            *(np.minimum(side - np.arange(0, side, size), size) for side, size in pairs)
+        )
+
+    def split(self, array: jax.Array, fill: Any) -> jax.Array:
+        """As `(*grid, *tile)`, with the tiles at the edge filled up."""
+        matrices = self._axes.to_matrices(array)
+        edges = [(0, -side % size) for side, size in zip(self._sides, self._tile, strict=True)]
+        padded = jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 2) + edges, constant_values=fill)
+        *leading, down, across = self.grid
+        return padded.reshape(*leading, down, self._tile[0], across, self._tile[1]).swapaxes(-3, -2)
+
+    def join(self, tiles: jax.Array) -> jax.Array:
+        """Undoes `split`."""
+        *leading, down, across = self.grid
+        padded = tiles.swapaxes(-3, -2).reshape(
+            *leading, down * self._tile[0], across * self._tile[1]
+        )
+        return self._axes.from_matrices(
+            padded[..., : self._sides[0], : self._sides[1]], self._shape
+        )
+
+    def to_flat_order(self, grid: jax.Array) -> jax.Array:
+        """One value a tile, with the axes in the weight's own order, by which ties are broken."""
+        return grid.transpose(self._flat_order)
+
+    def from_flat_order(self, grid: jax.Array) -> jax.Array:
+        """Undoes `to_flat_order`."""
+        return grid.transpose(np.argsort(self._flat_order).tolist())

@@ -12,9 +12,9 @@ from jax import lax
 
 from jaxsparse.core.layout import Layout
 from jaxsparse.core.sharding import freely_sharded
-from jaxsparse.patterns.base import as_array, checked_scores, verdict
+from jaxsparse.patterns.base import as_array, as_bool, checked_scores
 from jaxsparse.patterns.n_m import NOfM, rank_in_groups
-from jaxsparse.patterns.tiles import Tiling
+from jaxsparse.patterns.structured import Tiling
 from jaxsparse.patterns.topk.keys import is_nonzero, key_space, order_keys
 
 _LONGEST_ENUMERATED = 4
@@ -51,7 +51,7 @@ class TransposableNM(NOfM):
 
     def check(self, array: Any, layout: Layout = Layout()) -> Any:
         """Whether no row and no column of any tile has more than n non-zeros."""
-        return verdict(_check(as_array(array), self, layout))
+        return as_bool(_check(as_array(array), self, layout))
 
 
 @jax.jit(static_argnums=(2, 3))
@@ -107,8 +107,8 @@ def _greedy(scores: jax.Array, allowed: jax.Array, n: int) -> jax.Array:
 
     def take(kept: jax.Array) -> jax.Array:
         candidates = open_entries(kept)
-        rivals = jnp.where(candidates, keys, lowest)
-        sure = [rank_in_groups(rivals, axis) < room(kept, axis) for axis in (0, 1)]
+        open_keys = jnp.where(candidates, keys, lowest)
+        sure = [rank_in_groups(open_keys, axis) < room(kept, axis) for axis in (0, 1)]
         return kept | (candidates & sure[0] & sure[1])
 
     return lax.while_loop(lambda kept: open_entries(kept).any(), take, jnp.zeros_like(allowed))
@@ -145,7 +145,7 @@ def _best(scores: jax.Array, pruned: jax.Array, n: int) -> jax.Array:
 def _exchange(kept: jax.Array, scores: jax.Array, allowed: jax.Array, n: int) -> jax.Array:
     """Makes the best exchange between two rows, while one raises the total score.
 
-    Row `a` hands one of its columns to row `b`, and takes one back from `b` or, if `b` had room,
+    Row `a` gives one of its columns to row `b`, and takes one back from `b` or, if `b` had room,
     takes a column that has room.
     """
     m = len(scores)
@@ -156,15 +156,15 @@ def _exchange(kept: jax.Array, scores: jax.Array, allowed: jax.Array, n: int) ->
 
     def improve(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         kept, _ = state
-        handing = jnp.where(kept[:, None] & ~kept[None], worth[None] - worth[:, None], -jnp.inf)
+        giving = jnp.where(kept[:, None] & ~kept[None], worth[None] - worth[:, None], -jnp.inf)
         taking = jnp.where(~kept & (kept.sum(0, keepdims=True) < n), worth, -jnp.inf)
-        handed = handing.max(2)
+        given_gain = giving.max(2)
         fills = jnp.where(kept.sum(1)[None] < n, taking.max(1)[:, None], -jnp.inf)
-        gains = handed + jnp.maximum(handed.T, fills)
+        gains = given_gain + jnp.maximum(given_gain.T, fills)
         a, b = jnp.unravel_index(gains.argmax(), gains.shape)
-        swaps = handed[b, a] >= fills[a, b]
-        given = handing[a, b].argmax()
-        taken = jnp.where(swaps, handing[b, a].argmax(), taking[a].argmax())
+        swaps = given_gain[b, a] >= fills[a, b]
+        given = giving[a, b].argmax()
+        taken = jnp.where(swaps, giving[b, a].argmax(), taking[a].argmax())
         row, column = jnp.ogrid[:m, :m]
         changed = ((row == a) | (row == b)) & (column == given)
         changed |= ((row == a) | (swaps & (row == b))) & (column == taken)

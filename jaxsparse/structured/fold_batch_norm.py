@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsparse.core.layout import other_axes
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, replace_leaves
-from jaxsparse.core.sharding import put_like, with_shape
+from jaxsparse.core.sharding import place_like, with_shape
 from jaxsparse.ir.dead_code import drop_dead_code
 from jaxsparse.ir.program import Program
 from jaxsparse.ir.rewritten import Rewritten
@@ -55,10 +55,12 @@ def fold_batch_norm(fn: Callable[..., Any], params: PyTree, *args: Any) -> tuple
     new: dict[str, Any] = dict.fromkeys(folds.freed)
     baked = {}
     for fold, scale, shift in _affine_maps(folds, list(leaves.values())):
-        new[fold.kernel] = put_like(_scaled(fold, leaves[fold.kernel], scale), leaves[fold.kernel])
+        new[fold.kernel] = place_like(
+            _scaled(fold, leaves[fold.kernel], scale), leaves[fold.kernel]
+        )
         if fold.home is not None:
             home = leaves[fold.home]
-            new[fold.home] = put_like(shift.reshape(home.shape).astype(home.dtype), home)
+            new[fold.home] = place_like(shift.reshape(home.shape).astype(home.dtype), home)
         elif fold.shifts:
             baked[fold.kernel] = shift.astype(fold.terms[-1].vector.dtype)
 

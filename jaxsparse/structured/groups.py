@@ -14,7 +14,7 @@ from jaxsparse.core.checks import check_fraction, check_integer
 from jaxsparse.core.messages import listing
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.core.selectors import Selector, selected_paths
-from jaxsparse.core.sharding import put_mask_like
+from jaxsparse.core.sharding import place_like
 from jaxsparse.ir.dataflow import INLINED, Flow
 from jaxsparse.ir.tracing import trace
 from jaxsparse.masks.apply import Masks, require_fit, require_flat
@@ -265,4 +265,5 @@ def _sum_squares(arrays: Mapping[str, jax.Array], slicings: tuple[_Slicing, ...]
 
 def _mask(path: str, leaf: Any, keep: Mapping[_Slicing, np.ndarray]) -> jax.Array:
     sides = (along(keep[s], s.stack, s.axis, leaf.ndim) for s in keep if s.path == path)
-    return put_mask_like(functools.reduce(np.logical_and, sides, np.ones(leaf.shape, bool)), leaf)
+    mask = functools.reduce(np.logical_and, sides, np.ones(leaf.shape, bool))
+    return jnp.asarray(place_like(mask, leaf))

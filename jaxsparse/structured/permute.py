@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
 from jaxsparse.core.selectors import Selector
-from jaxsparse.core.sharding import put_like
+from jaxsparse.core.sharding import place_like
 from jaxsparse.graph.layouts import trace_registry
 from jaxsparse.ir.dataflow import Flow
 from jaxsparse.ir.tracing import Traced, trace
@@ -92,7 +92,7 @@ def permute_channels(
         warn("permute_channels left some things in their order.", left)
     moved = dict.fromkeys(path for path, _ in search.orders)
     new = {
-        p: put_like(_reordered(p, np.asarray(leaves[p]), search.orders), leaves[p]) for p in moved
+        p: place_like(_reordered(p, np.asarray(leaves[p]), search.orders), leaves[p]) for p in moved
     }
     return replace_leaves(params, new)
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsparse.core.sharding import put_like, with_shape
+from jaxsparse.core.sharding import place_like, with_shape
 from jaxsparse.ir.dataflow import Flow
 from jaxsparse.ir.program import Value
 from jaxsparse.ir.signatures import Flags, Index, Role, is_known
@@ -66,7 +66,7 @@ class Remains:
         array = _select(self._line_up.reorder(path, np.asarray(leaf)), self.kept[path])
         if path in self.masks:
             array = np.where(self.masks[path], array, np.zeros((), array.dtype))
-        return put_like(array, leaf)
+        return place_like(array, leaf)
 
     def check(self, traced: Traced, live: Liveness, versions: Mapping[int, str]) -> None:
         """Refuses another call of the model unless what stays is enough for it."""

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
-from jaxsparse.core.sharding import put_mask_like, with_shape
+from jaxsparse.core.sharding import place_like, with_shape
 from jaxsparse.ir.dataflow import INLINED, Flow
 from jaxsparse.ir.rewritten import Rewritten
 from jaxsparse.ir.tracing import Skeleton, is_array, trace
@@ -63,7 +64,9 @@ def shrink(
         warn(summary + "js.channel_masks makes masks that do.", remains.report.obstacles)
     leaves = flatten(params)
     small = {path: remains.cut(path, leaves[path]) for path in traced.params}
-    small_masks = {path: put_mask_like(mask, small[path]) for path, mask in remains.masks.items()}
+    small_masks = {
+        path: jnp.asarray(place_like(mask, small[path])) for path, mask in remains.masks.items()
+    }
     return Shrunk(fn, remains, small_masks), replace_leaves(params, small)
 
 

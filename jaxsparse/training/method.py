@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxsparse.core.checks import check_integer
-from jaxsparse.core.sharding import choose, is_traced
+from jaxsparse.core.sharding import is_traced, where_like
 from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.registry import Registry
@@ -128,8 +128,8 @@ def if_due(due: ArrayLike, refresh: Callable[[], Any], otherwise: Any) -> Any:
 def train_subnetwork(now: Snapshot, optimize: Optimize, stored: Mapping[str, Stored]) -> Arrays:
     """The updates that train the weights inside the masks, and cancel the rest."""
     masks = {path: unpack(mask) for path, mask in stored.items()}
-    grads = {path: choose(masks[path], grad) for path, grad in now.grads.items()}
-    weights = {path: choose(masks[path], weight) for path, weight in now.weights.items()}
+    grads = {path: where_like(masks[path], grad) for path, grad in now.grads.items()}
+    weights = {path: where_like(masks[path], weight) for path, weight in now.weights.items()}
     return confine(optimize(weights, grads, masks), now.weights, masks)
 
 
@@ -141,7 +141,7 @@ def confine(updates: Arrays, weights: Arrays, masks: Masks) -> Arrays:
         # In a narrower dtype, `-weight` would not cancel the weight.
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(update, weight)
-        confined[path] = choose(mask, update.astype(dtype), -weight.astype(dtype))
+        confined[path] = where_like(mask, update.astype(dtype), -weight.astype(dtype))
     return confined
 
 

@@ -9,7 +9,7 @@ import optax
 from jax.tree_util import KeyPath
 
 from jaxsparse.core.paths import flatten, replace_leaves
-from jaxsparse.core.sharding import choose, copy_like
+from jaxsparse.core.sharding import copy_like, where_like
 from jaxsparse.masks.apply import Masks
 from jaxsparse.training.mirrors import find_mirrors
 
@@ -52,7 +52,7 @@ def forget_pruned(
             mask = _ravel(masks, weights)  # The state of `optax.flatten`.
         else:
             return value
-        return choose(mask, jnp.asarray(value), fresh[keys])
+        return where_like(mask, jnp.asarray(value), fresh[keys])
 
     return jax.tree.map_with_path(forget, state)
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from jaxsparse.patterns.topk.counting import Count
+from jaxsparse.patterns.topk.counts import Count
 from jaxsparse.patterns.topk.selection import (
     Ranking,
+    global_counts,
     keep_highest,
     keep_highest_each,
-    share_globally,
 )
 from tests.patterns import oracles
 
@@ -99,5 +99,5 @@ def test_a_global_ranking_counts_past_two_to_the_31():
         return Ranking(jax.tree_util.Partial(lambda v: jnp.full((20_000, 30_000), v), value))
 
     size, keep = 600_000_000, 2**31 + 12_345
-    shares = share_globally([leaf(jnp.bfloat16(value)) for value in (1, 2, 1, 1)], keep)
+    shares = global_counts([leaf(jnp.bfloat16(value)) for value in (1, 2, 1, 1)], keep)
     assert [int(share.wrapped) for share in shares] == [size, size, size, keep - 3 * size]

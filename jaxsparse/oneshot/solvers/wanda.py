@@ -11,7 +11,7 @@ from jaxsparse.oneshot.solvers.base import MatrixSolver, Pruned, choose
 from jaxsparse.oneshot.solvers.matrix_view import unwrap
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.ranked import Unstructured
-from jaxsparse.patterns.topk.counting import count_true, last_true
+from jaxsparse.patterns.topk.counts import count_true, last_true
 from jaxsparse.patterns.topk.keys import key_space, order_keys
 
 

@@ -13,9 +13,19 @@ import numpy as np
 from jax import lax
 
 from jaxsparse.core.sharding import freely_sharded, is_traced, sharding_is_hidden
-from jaxsparse.patterns.topk import cut, threshold
-from jaxsparse.patterns.topk.counting import Count
+from jaxsparse.patterns.topk.counts import Count
 from jaxsparse.patterns.topk.keys import key_space, order_keys
+from jaxsparse.patterns.topk.threshold import (
+    Bound,
+    Cutoff,
+    Tally,
+    apply_cutoff,
+    barrier,
+    bisect_cutoff,
+    find_bracket,
+    find_cutoff,
+    tally_rows,
+)
 
 _SMALL = 2**16
 _MEDIUM = 2**20 - 1  # Bisection stores its keys, which beyond this costs more than compiling does.
@@ -61,42 +71,46 @@ def keep_highest(
     return keep_highest_each([Ranking(scores, keep, stack, prior)])[0]
 
 
-def keep_highest_each(rankings: Sequence[Ranking], *, seldom: bool = False) -> list[jax.Array]:
+def keep_highest_each(
+    rankings: Sequence[Ranking], *, fast_compile: bool = False
+) -> list[jax.Array]:
     """`keep_highest` for many arrays. Those of one shape share the compiled search.
 
-    `seldom` is for a refresh every so many steps: the same masks, from a search that takes more
-    passes but is much quicker to compile.
+    `fast_compile` is for a search that seldom runs: the same masks, from more passes that are much
+    quicker to compile.
     """
     rankings = [dataclasses.replace(each, keep=Count.of(each.keep)) for each in rankings]
     masks: dict[int, jax.Array] = {}
     # Eager calls share through jit's cache instead.
-    for indices in _alike(rankings) if is_traced(rankings) else np.arange(len(rankings))[:, None]:
-        kept = _keep_alike([rankings[i] for i in indices], seldom)
+    for indices in (
+        _group_by_type(rankings) if is_traced(rankings) else np.arange(len(rankings))[:, None]
+    ):
+        kept = _keep_highest_group([rankings[i] for i in indices], fast_compile)
         masks.update(zip(indices, kept, strict=True))
     return [masks[index] for index in range(len(rankings))]
 
 
-def share_globally(rankings: Sequence[Ranking], keep: Any) -> list[Count]:
+def global_counts(rankings: Sequence[Ranking], keep: Any) -> list[Count]:
     """How many of the `keep` highest scores of all the rankings together lie in each.
 
     Among equal scores, those of an earlier ranking are kept. The rankings' own `keep` and `stack`
     are not read.
     """
-    return _share_globally(list(rankings), Count.of(keep))
+    return _global_counts(list(rankings), Count.of(keep))
 
 
-def deal(stacked: jax.Array) -> list[jax.Array]:
+def unstack_via_scan(stacked: jax.Array) -> list[jax.Array]:
     """`jnp.unstack` for small rows, by way of a loop.
 
     A plain slice is fused into whatever reads it, whose code is then compiled once for each offset.
     """
     if len(stacked) == 1:
         return [stacked[0]]
-    hand = [jnp.zeros_like(stacked[0])] * len(stacked)
-    return lax.scan(lambda hand, row: ([*hand[1:], row], None), hand, stacked)[0]
+    rows = [jnp.zeros_like(stacked[0])] * len(stacked)
+    return lax.scan(lambda rows, row: ([*rows[1:], row], None), rows, stacked)[0]
 
 
-def _alike(rankings: Sequence[Ranking]) -> list[list[int]]:
+def _group_by_type(rankings: Sequence[Ranking]) -> list[list[int]]:
     """The indices of the rankings, in groups that can take turns in one loop."""
     groups = collections.defaultdict(list)
     for index, ranking in enumerate(rankings):
@@ -107,7 +121,7 @@ def _alike(rankings: Sequence[Ranking]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _in_turn(fn: Callable[[Ranking], Any], rankings: list[Ranking]) -> Any:
+def _map_sequentially(fn: Callable[[Ranking], Any], rankings: list[Ranking]) -> Any:
     """The stacked results of `fn`, compiled once, at the price of copying each ranking in turn."""
     if len(rankings) == 1:
         return jax.tree.map(lambda result: result[None], fn(rankings[0]))
@@ -115,27 +129,27 @@ def _in_turn(fn: Callable[[Ranking], Any], rankings: list[Ranking]) -> Any:
     return lax.map(lambda index: fn(lax.switch(index, choices)), jnp.arange(len(choices)))
 
 
-@jax.jit(static_argnames="seldom")
-def _keep_alike(rankings: list[Ranking], seldom: bool) -> list[jax.Array]:
-    find = functools.partial(_find_cuts, seldom=seldom)
-    cuts = freely_sharded(functools.partial(_in_turn, find), rankings)
-    rows = deal(jnp.stack(cuts, axis=1))
-    return [_apply_cuts(each, cut.Cut(*row)) for each, row in zip(rankings, rows, strict=True)]
+@jax.jit(static_argnames="fast_compile")
+def _keep_highest_group(rankings: list[Ranking], fast_compile: bool) -> list[jax.Array]:
+    find = functools.partial(_find_cutoffs, fast_compile=fast_compile)
+    cutoffs = freely_sharded(functools.partial(_map_sequentially, find), rankings)
+    rows = unstack_via_scan(jnp.stack(cutoffs, axis=1))
+    return [_apply_cutoffs(each, Cutoff(*row)) for each, row in zip(rankings, rows, strict=True)]
 
 
-def _find_cuts(ranking: Ranking, seldom: bool) -> cut.Cut:
-    """The cut of each slice, as arrays over the stack axes."""
+def _find_cutoffs(ranking: Ranking, fast_compile: bool) -> Cutoff:
+    """The cutoff of each slice, as arrays over the stack axes."""
     scores = jax.eval_shape(Ranking.values, ranking)
     space = key_space(scores.dtype)
     slices = [scores.shape[axis] for axis in ranking.stack]
 
-    def of_slice(ranking: Ranking) -> cut.Cut:
+    def of_slice(ranking: Ranking) -> Cutoff:
         if scores.size == 0:
-            return cut.Cut(*jnp.zeros(4, jnp.int32))
-        if scores.size <= (_MEDIUM if seldom else _SMALL):
-            return cut.find_cut_by_bisection(ranking.order_keys(), ranking.keep, space)
+            return Cutoff(*jnp.zeros(4, jnp.int32))
+        if scores.size <= (_MEDIUM if fast_compile else _SMALL):
+            return bisect_cutoff(ranking.order_keys(), ranking.keep, space)
         source = dataclasses.replace(ranking, keep=None)
-        return cut.find_cut(Ranking.order_keys, source, ranking.keep, space, alone=not slices)
+        return find_cutoff(Ranking.order_keys, source, ranking.keep, space, alone=not slices)
 
     # Counting down columns is far slower than one transposition and counting along rows.
     in_front = jax.tree.map(
@@ -143,54 +157,56 @@ def _find_cuts(ranking: Ranking, seldom: bool) -> cut.Cut:
         dataclasses.replace(ranking, keep=None),
     )
     keep = Count(*(jnp.broadcast_to(part, slices) for part in ranking.keep))
-    find: Callable[[Ranking], cut.Cut] = of_slice
+    find: Callable[[Ranking], Cutoff] = of_slice
     for _ in slices:
         find = jax.vmap(find)
     return find(dataclasses.replace(in_front, keep=keep))
 
 
 @jax.jit
-def _apply_cuts(ranking: Ranking, cuts: cut.Cut) -> jax.Array:
-    def kept(ranking: Ranking, cuts: cut.Cut) -> jax.Array:
-        ranking, cuts = cut.afresh(ranking, cuts)
-        apply = cut.apply_cut
+def _apply_cutoffs(ranking: Ranking, cutoffs: Cutoff) -> jax.Array:
+    def kept(ranking: Ranking, cutoffs: Cutoff) -> jax.Array:
+        ranking, cutoffs = barrier(ranking, cutoffs)
+        apply = apply_cutoff
         for depth, axis in reversed(list(enumerate(ranking.stack))):
             apply = jax.vmap(apply, (axis - depth, 0), axis - depth)
-        mask = apply(ranking.order_keys(), cuts)
+        mask = apply(ranking.order_keys(), cutoffs)
         return mask if ranking.prior is None else mask & ranking.prior
 
-    return freely_sharded(kept, ranking, cuts, like=jax.tree.leaves(ranking.scores)[0])
+    return freely_sharded(kept, ranking, cutoffs, like=jax.tree.leaves(ranking.scores)[0])
 
 
 @jax.jit
-def _share_globally(rankings: list[Ranking], keep: Count) -> list[Count]:
-    groups = _alike(rankings)
+def _global_counts(rankings: list[Ranking], keep: Count) -> list[Count]:
+    groups = _group_by_type(rankings)
     # A few leaves are quicker to compile one by one than to copy in every pass.
     groups = [part for g in groups for part in ([g] if len(g) > _FEW else [[i] for i in g])]
-    return freely_sharded(functools.partial(_shares, groups), rankings, keep)
+    return freely_sharded(functools.partial(_search_counts, groups), rankings, keep)
 
 
-def _shares(groups: list[list[int]], rankings: list[Ranking], keep: Count) -> list[Count]:
+def _search_counts(groups: list[list[int]], rankings: list[Ranking], keep: Count) -> list[Count]:
     shapes = [jax.eval_shape(Ranking.values, ranking) for ranking in rankings]
     dtypes = {each.dtype for each in shapes}
     dtype = dtypes.pop() if len(dtypes) == 1 else _wide_enough(dtypes)
 
     @jax.jit
-    def tally_leaf(bracket: tuple[jax.Array, ...], ranking: Ranking) -> threshold.Tally:
-        ranking, bracket = cut.afresh(ranking, bracket)
+    def tally_leaf(bracket: tuple[jax.Array, ...], ranking: Ranking) -> Tally:
+        ranking, bracket = barrier(ranking, bracket)
         keys = order_keys(ranking.values().astype(dtype), ranking.prior)
-        tally = threshold.tally_rows(keys, *bracket)
+        tally = tally_rows(keys, *bracket)
         return tally._replace(parts=jax.vmap(Count.sum)(tally.parts))
 
-    def probe(thresholds: jax.Array, low: threshold.Edge, high: threshold.Edge) -> threshold.Tally:
+    def probe(thresholds: jax.Array, low: Bound, high: Bound) -> Tally:
         count = functools.partial(tally_leaf, (thresholds, low.key, high.key))
-        tallies = [_in_turn(count, [rankings[index] for index in group]) for group in groups]
+        tallies = [
+            _map_sequentially(count, [rankings[index] for index in group]) for group in groups
+        ]
         order = np.argsort(np.concatenate(groups))
         tally = jax.tree.map(lambda *by_group: jnp.concatenate(by_group)[order].T, *tallies)
-        return threshold.Tally(tally.parts, tally.lowest.min(), tally.highest.max())
+        return Tally(tally.parts, tally.lowest.min(), tally.highest.max())
 
     sizes = Count.of([math.prod(each.shape) for each in shapes])
-    low, high = threshold.find_bracket(probe, sizes, keep, key_space(dtype))
+    low, high = find_bracket(probe, sizes, keep, key_space(dtype))
 
     def take(room: Count, inside: Count) -> tuple[Count, Count]:
         fits = room.minus(inside).approximate() >= 0

@@ -66,7 +66,7 @@ class ACDC(Method):
 
     def refresh(self, now: Snapshot) -> Masks:
         plan, key = plan_again(now, self.spec), key_at(self.key, now.step)
-        masks = plan_masks(plan, now.weights, grads=now.grads, key=key, seldom=True)
+        masks = plan_masks(plan, now.weights, grads=now.grads, key=key, fast_compile=True)
         return {path: mask | ~self._is_sparse(now.step) for path, mask in masks.items()}
 
     def _is_sparse(self, step: jax.Array) -> jax.Array:

@@ -74,7 +74,7 @@ class Gradual(Method):
             key=key_at(self.key, now.step),
             prior=now.masks,
             ramp=Ramp(self._shares(), index),
-            seldom=True,
+            fast_compile=True,
         )
 
     def _shares(self) -> tuple[float, ...]:

@@ -15,10 +15,10 @@ from jaxsparse.core.layout import extent, other_axes
 from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.masks import scores
 from jaxsparse.masks.apply import Masks
-from jaxsparse.masks.scoring import leaf_key
-from jaxsparse.masks.shares import share_of, to_digits
-from jaxsparse.patterns.topk.counting import count_true
-from jaxsparse.patterns.topk.selection import Ranking, deal, keep_highest_each
+from jaxsparse.masks.budgets import round_product, to_fixed_point
+from jaxsparse.masks.scores import leaf_key
+from jaxsparse.patterns.topk.counts import count_true
+from jaxsparse.patterns.topk.selection import Ranking, keep_highest_each, unstack_via_scan
 from jaxsparse.training.method import (
     Arrays,
     Optimize,
@@ -60,13 +60,13 @@ class _Regrowth(Fixed):
     def refresh(self, now: Snapshot) -> Masks:
         masks, infos = now.masks, now.registry.describe_tree(now.params)
         stacks = {path: infos[path].layout.stack_axes(mask.ndim) for path, mask in masks.items()}
-        digits = jnp.asarray(to_digits(self._shares()))[now.step // self.every]
+        digits = jnp.asarray(to_fixed_point(self._shares()))[now.step // self.every]
         rankings = []
         for path, (stay, come) in _swap_counts(masks, stacks, digits).items():
             mask, stack = masks[path], stacks[path]
             rankings.append(Ranking(Partial(jnp.abs, now.weights[path]), stay, stack, mask))
             rankings.append(Ranking(Partial(jnp.abs, self._promise(now, path)), come, stack, ~mask))
-        chosen = iter(keep_highest_each(rankings, seldom=True))
+        chosen = iter(keep_highest_each(rankings, fast_compile=True))
         return {path: next(chosen) | next(chosen) for path in masks}
 
     def advance(self, now: Snapshot, optimize: Optimize) -> Outcome:
@@ -187,8 +187,10 @@ def _swap_counts(
     counts: dict[str, jax.Array] = {}
     for paths in alike.values():
         kept, pruned = jnp.stack([_census(masks[p], stacks[p]) for p in paths], axis=1)
-        swapped = jnp.minimum(share_of(digits, kept), pruned)
-        counts.update(zip(paths, deal(jnp.stack([kept - swapped, swapped], axis=1)), strict=True))
+        swapped = jnp.minimum(round_product(digits, kept), pruned)
+        counts.update(
+            zip(paths, unstack_via_scan(jnp.stack([kept - swapped, swapped], axis=1)), strict=True)
+        )
     return {path: counts[path] for path in masks}
 
 

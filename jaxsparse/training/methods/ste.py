@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxsparse.core.checks import check_number
 from jaxsparse.core.paths import flatten
-from jaxsparse.core.sharding import choose
+from jaxsparse.core.sharding import where_like
 from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.make import plan_masks
 from jaxsparse.masks.plan import make_plan
@@ -64,7 +64,7 @@ class STE(Method):
 
     def advance(self, now: Snapshot, optimize: Optimize) -> Outcome:
         # Where the params have a value it counts, so that changes made to them are not undone.
-        dense = {path: choose(w != 0, w, now.memory[path]) for path, w in now.weights.items()}
+        dense = {path: where_like(w != 0, w, now.memory[path]) for path, w in now.weights.items()}
         grads = {
             path: self._refine(now.grads[path], dense[path], mask)
             for path, mask in now.masks.items()
@@ -77,4 +77,4 @@ class STE(Method):
         return Outcome(confine(moves, now.weights, masks), now.store(masks), trained)
 
     def _refine(self, grad: jax.Array, weight: jax.Array, mask: jax.Array) -> jax.Array:
-        return choose(mask, grad, grad + float(self.decay) * weight.astype(grad.dtype))
+        return where_like(mask, grad, grad + float(self.decay) * weight.astype(grad.dtype))

@@ -1,4 +1,4 @@
-"""Counting entries quickly, and exactly beyond the range of int32."""
+"""Counts of entries: quick, and exact beyond the range of int32."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -49,7 +49,7 @@ Reduction = tuple[jax.Array, Callable[[Any, Any], Any], Any]
 """An array, the operation to reduce it with, and that operation's neutral element."""
 
 
-def counting(flags: jax.Array) -> Reduction:
+def count_reduction(flags: jax.Array) -> Reduction:
     """The reduction that counts True entries."""
     return flags.astype(jnp.int32), lax.add, np.int32(0)
 
@@ -73,7 +73,7 @@ def reduce_together(reductions: Sequence[Reduction], axes: Sequence[int]) -> lis
 
 def count_true(flags: jax.Array, axes: Sequence[int] | None = None) -> jax.Array:
     """The number of True entries along some axes, or all, as int32."""
-    return reduce_together([counting(flags)], range(flags.ndim) if axes is None else axes)[0]
+    return reduce_together([count_reduction(flags)], range(flags.ndim) if axes is None else axes)[0]
 
 
 def total_true(array: Any, test: Callable[[jax.Array], jax.Array] = jnp.asarray) -> int:
