@@ -16,7 +16,9 @@ def check(args: argparse.Namespace) -> int:
     with open_checkpoint(args.path, args.max_bytes) as checkpoint:
         selection = select(checkpoint, args)
         tensors = {name: checkpoint.tensors[name] for name in selection.layouts}
-        with progress("Checking", sum(t.nbytes for t in tensors.values()), args.quiet) as advance:
+        with progress(
+            "Checking", sum(t.nbytes for t in tensors.values()), args.quiet, log=True, in_bytes=True
+        ) as advance:
             for name, tensor in tensors.items():
                 with on_device(tensor.load()) as weight:
                     if not selection.pattern.check(weight, selection.layouts[name]):

@@ -64,7 +64,7 @@ def inspect(args: argparse.Namespace) -> int:
         if args.plot:
             _check_plot(args.plot, checkpoint, args.force)
         infos = describe(checkpoint, args.layout)
-        with progress("Reading", checkpoint.nbytes, args.quiet) as advance:
+        with progress("Reading", checkpoint.nbytes, args.quiet, log=True, in_bytes=True) as advance:
             for name in sorted(checkpoint.tensors, key=_natural):
                 tensor, info = checkpoint.tensors[name], infos.get(name, LeafInfo("other"))
                 keep = _nonzero(tensor) if name in infos else None

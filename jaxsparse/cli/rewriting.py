@@ -107,7 +107,9 @@ def _destination(
 def _saved_masks(path: Path, kind: str, pruner: Pruner, quiet: bool) -> Iterator[dict[str, Stored]]:
     """Makes the masks one by one into a store, and yields them from there."""
     masks = pruner.masks()
-    with progress("Making masks", sum(mask.nbytes for mask in masks.values()), quiet) as advance:
+    with progress(
+        "Making masks", sum(mask.nbytes for mask in masks.values()), quiet, log=True, in_bytes=True
+    ) as advance:
         write_masks(path, kind, {name: _watched(mask, advance) for name, mask in masks.items()})
     with open_container(path, kind) as container:
         yield Store(container).masks()
@@ -123,7 +125,9 @@ def _write(
 ) -> None:
     """Writes every file, with the `changed` tensors for the old, and compressed if given masks."""
     sizes = {path: path.stat().st_size for path in destination.copies}
-    with progress("Writing", checkpoint.nbytes + sum(sizes.values()), quiet) as advance:
+    with progress(
+        "Writing", checkpoint.nbytes + sum(sizes.values()), quiet, log=True, in_bytes=True
+    ) as advance:
         for shard in checkpoint.shards:
             tensors = {n: _watched(changed.get(n, t), advance) for n, t in shard.tensors.items()}
             _write_shard(drafts.path(destination.shards[shard.path]), shard, tensors, masks)
