@@ -20,7 +20,7 @@ from jaxsparse.core.progress import progress
 from jaxsparse.masks import plot as plotting
 from jaxsparse.masks.conventions import LeafInfo
 from jaxsparse.masks.summary import SummaryRow, axis_names, table_lines
-from jaxsparse.storage.streams import Stored, spans
+from jaxsparse.storage.streams import LazyArray, spans
 
 _HEADER = ("name", "shape", "dtype", "layout", "sparsity", "pattern", "note")
 _NOTES = {
@@ -92,7 +92,7 @@ def _natural(name: str) -> list[Any]:
     return [(len(part), part) if index % 2 else part for index, part in enumerate(parts)]
 
 
-def _nonzero(tensor: Stored) -> np.ndarray:
+def _nonzero(tensor: LazyArray) -> np.ndarray:
     keep = np.empty(tensor.size, bool)
     for start, stop in spans(0, tensor.size):
         values = tensor.read(start, stop)
@@ -104,7 +104,7 @@ def _nonzero(tensor: Stored) -> np.ndarray:
     return keep.reshape(tensor.shape)
 
 
-def _examine(name: str, tensor: Stored, info: LeafInfo, keep: np.ndarray | None) -> _Finding:
+def _examine(name: str, tensor: LazyArray, info: LeafInfo, keep: np.ndarray | None) -> _Finding:
     role = role_of(name, info)
     layout = None if role == "other" else info.layout
     assumed = bool(layout and (info.doubt or info.role == "unknown"))

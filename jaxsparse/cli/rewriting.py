@@ -19,8 +19,8 @@ from jaxsparse.core.progress import Advance, progress
 from jaxsparse.storage.checkpoints import write_checkpoint
 from jaxsparse.storage.containers import kind_of, open_container, write_container
 from jaxsparse.storage.containers.sqlite_file import refuse_to_replace_foreign
-from jaxsparse.storage.mask_stores import Store, write_masks
-from jaxsparse.storage.streams import Outgoing, Stored
+from jaxsparse.storage.mask_stores import MaskStore, write_masks
+from jaxsparse.storage.streams import ChunkedArray, LazyArray
 
 _OTHER_WEIGHTS = {".safetensors", ".npz", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack"}
 _OTHER_WEIGHTS |= {".onnx", ".ot", ".tflite", ".gguf", ".mlmodel", ".pdparams"}
@@ -104,7 +104,9 @@ def _destination(
 
 
 @contextlib.contextmanager
-def _saved_masks(path: Path, kind: str, pruner: Pruner, quiet: bool) -> Iterator[dict[str, Stored]]:
+def _saved_masks(
+    path: Path, kind: str, pruner: Pruner, quiet: bool
+) -> Iterator[dict[str, LazyArray]]:
     """Makes the masks one by one into a store, and yields them from there."""
     masks = pruner.masks()
     with progress(
@@ -112,13 +114,13 @@ def _saved_masks(path: Path, kind: str, pruner: Pruner, quiet: bool) -> Iterator
     ) as advance:
         write_masks(path, kind, {name: _watched(mask, advance) for name, mask in masks.items()})
     with open_container(path, kind) as container:
-        yield Store(container).masks()
+        yield MaskStore(container).masks()
 
 
 def _write(
     checkpoint: Checkpoint,
-    changed: Mapping[str, Stored],
-    masks: Mapping[str, Stored] | None,
+    changed: Mapping[str, LazyArray],
+    masks: Mapping[str, LazyArray] | None,
     destination: _Destination,
     drafts: outputs.Drafts,
     quiet: bool,
@@ -137,17 +139,17 @@ def _write(
 
 
 def _write_shard(
-    path: Path, shard: Shard, tensors: dict[str, Stored], masks: Mapping[str, Stored] | None
+    path: Path, shard: Shard, tensors: dict[str, LazyArray], masks: Mapping[str, LazyArray] | None
 ) -> None:
     if masks is None:
-        arrays = {name: Outgoing(t.shape, t.dtype, t.slabs()) for name, t in tensors.items()}
+        arrays = {name: ChunkedArray(t.shape, t.dtype, t.slabs()) for name, t in tensors.items()}
         write_container(path, weights_kind(path), arrays, lambda: shard.metadata)
     else:  # What was compressed and is not pruned again stays compressed.
         own = (shard.masks or {}) | {name: masks[name] for name in tensors if name in masks}
         write_checkpoint(path, tensors, own, outline=shard.outline, metadata=shard.metadata)
 
 
-def _watched(tensor: Stored, advance: Advance) -> Stored:
+def _watched(tensor: LazyArray, advance: Advance) -> LazyArray:
     def read(start: int, stop: int) -> np.ndarray:
         values = tensor.read(start, stop)
         advance(values.nbytes)

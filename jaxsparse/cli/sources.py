@@ -17,8 +17,8 @@ from jaxsparse.storage.checkpoints import read_tensors
 from jaxsparse.storage.containers import open_container
 from jaxsparse.storage.errors import MAX_HEADER_BYTES, FileFormatError, without_repeats
 from jaxsparse.storage.manifest import own_metadata, read_manifest
-from jaxsparse.storage.mask_stores import Store
-from jaxsparse.storage.streams import Stored
+from jaxsparse.storage.mask_stores import MaskStore
+from jaxsparse.storage.streams import LazyArray
 
 INDEX = ".safetensors.index.json"
 _USUAL = "model"
@@ -29,9 +29,9 @@ class Shard:
     """One open file of tensors. A compressed one reads as if it were dense."""
 
     path: Path
-    tensors: dict[str, Stored]
+    tensors: dict[str, LazyArray]
     metadata: dict[str, str]
-    masks: dict[str, Stored] | None
+    masks: dict[str, LazyArray] | None
     """The masks of a compressed file, and None for a plain one."""
     outline: Any
     """How the tensors are nested, if `js.save` recorded that."""
@@ -45,7 +45,7 @@ class Checkpoint:
     shards: list[Shard]
 
     @functools.cached_property
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, LazyArray]:
         return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
 
     @property
@@ -176,7 +176,7 @@ def _open_shard(path: Path, max_bytes: int) -> Iterator[Shard]:
         if manifest := read_manifest(container):
             if manifest.format != "checkpoint":
                 raise FileFormatError(path, "this is a mask store, which holds no weights")
-            tensors, masks = read_tensors(manifest), Store(container).masks()
+            tensors, masks = read_tensors(manifest), MaskStore(container).masks()
             outline = manifest.content.get("tree")
         for name, tensor in tensors.items():
             if tensor.nbytes > max_bytes:

@@ -12,7 +12,15 @@ from jaxsparse.masks.packing import PackedMask
 from jaxsparse.storage import streams
 from jaxsparse.storage.errors import corrupted, parse_shape
 from jaxsparse.storage.manifest import Manifest
-from jaxsparse.storage.streams import BOOL, BYTE, Outgoing, Stored, extent, in_memory, within
+from jaxsparse.storage.streams import (
+    BOOL,
+    BYTE,
+    ChunkedArray,
+    LazyArray,
+    in_memory,
+    region_shape,
+    within,
+)
 
 
 def byte_count(bits: int) -> int:
@@ -20,9 +28,9 @@ def byte_count(bits: int) -> int:
     return -(-bits // 8)
 
 
-def to_bits(mask: Stored) -> Outgoing:
+def to_bits(mask: LazyArray) -> ChunkedArray:
     """A mask as it is written in row-major order."""
-    return Outgoing((byte_count(mask.size),), BYTE, pack_pieces(mask.slabs()))
+    return ChunkedArray((byte_count(mask.size),), BYTE, pack_pieces(mask.slabs()))
 
 
 def pack_pieces(pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -32,7 +40,7 @@ def pack_pieces(pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 
 def stored_bits(
     manifest: Manifest, name: str, block: int | None = None
-) -> tuple[tuple[int, ...], Stored]:
+) -> tuple[tuple[int, ...], LazyArray]:
     """The shape and the packed bits of a tensor's mask."""
     shape = parse_shape(manifest.path, name, manifest.tensors[name].get("shape"))
     bits = manifest.payload(name, "mask", block)
@@ -41,17 +49,17 @@ def stored_bits(
     return shape, bits
 
 
-def from_bits(shape: tuple[int, ...], bits: Stored) -> Stored:
+def from_bits(shape: tuple[int, ...], bits: LazyArray) -> LazyArray:
     """The mask that packed bits stand for."""
 
     def read(start: int, stop: int) -> np.ndarray:
         entries = np.unpackbits(bits.read(start // 8, byte_count(stop)), bitorder="little")
         return entries[start % 8 :][: stop - start].view(BOOL)
 
-    return Stored(shape, BOOL, read)
+    return LazyArray(shape, BOOL, read)
 
 
-def from_numbers(array: Stored, refuse: Callable[[str], Exception]) -> Stored:
+def from_numbers(array: LazyArray, refuse: Callable[[str], Exception]) -> LazyArray:
     """The mask in an array of 0 and 1. For anything else, `refuse(what)` is raised."""
     if array.dtype != BOOL and not (
         jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)
@@ -73,10 +81,10 @@ def from_numbers(array: Stored, refuse: Callable[[str], Exception]) -> Stored:
             raise refuse(f"the value {values[others][0]}")
         return ones
 
-    return Stored(array.shape, BOOL, read)
+    return LazyArray(array.shape, BOOL, read)
 
 
-def from_memory(name: str, mask: Any) -> Stored:
+def from_memory(name: str, mask: Any) -> LazyArray:
     """A caller's mask, packed or not."""
     if isinstance(mask, PackedMask):
         return _from_packed(name, mask)
@@ -86,7 +94,7 @@ def from_memory(name: str, mask: Any) -> Stored:
     )
 
 
-def _from_packed(name: str, mask: PackedMask) -> Stored:
+def _from_packed(name: str, mask: PackedMask) -> LazyArray:
     """Unpacks only what is read, seeing the mask as planes of `length` lines of `line` entries."""
     streams.check_on_this_process(name, mask.bits)
     shape, axis = tuple(mask.shape), mask.axis
@@ -114,7 +122,7 @@ def _from_packed(name: str, mask: PackedMask) -> Stored:
             pieces.append(entries.reshape(-1)[low % (8 * line) :][: high - low])
         return np.concatenate(pieces).view(BOOL)
 
-    return Stored(shape, BOOL, read)
+    return LazyArray(shape, BOOL, read)
 
 
 def packed_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
@@ -122,9 +130,9 @@ def packed_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return (*shape[:axis], byte_count(shape[axis]), *shape[axis + 1 :])
 
 
-def read_packed(mask: Stored, axis: int, regions: Sequence[Region]) -> list[np.ndarray]:
+def read_packed(mask: LazyArray, axis: int, regions: Sequence[Region]) -> list[np.ndarray]:
     """Regions of the mask's bits as packed along `axis`, with only a slab unpacked at a time."""
-    parts = [streams.aligned_empty(extent(region), BYTE) for region in regions]
+    parts = [streams.aligned_empty(region_shape(region), BYTE) for region in regions]
     for part in parts:
         part.fill(0)
 

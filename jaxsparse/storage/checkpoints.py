@@ -27,7 +27,7 @@ from jaxsparse.storage.errors import (
     parse_shape,
 )
 from jaxsparse.storage.manifest import Manifest, read_manifest, write_with_manifest
-from jaxsparse.storage.mask_stores import Store, mask_key, masks_in_memory
+from jaxsparse.storage.mask_stores import MaskStore, mask_key, masks_in_memory
 from jaxsparse.storage.state_dicts import (
     Rename,
     StateDictError,
@@ -35,7 +35,7 @@ from jaxsparse.storage.state_dicts import (
     load_state_dict,
     state_dict,
 )
-from jaxsparse.storage.streams import BYTE, Outgoing, Stored, from_bytes, in_memory
+from jaxsparse.storage.streams import BYTE, ChunkedArray, LazyArray, from_bytes, in_memory
 
 # Not float128 or complex256, whose bytes mean different numbers on different processors.
 _DTYPE_NAME = re.compile(r"bool|complex(64|128)|(u?int|b?float)[0-9]{1,2}(_[a-z0-9]+)?")
@@ -101,7 +101,7 @@ def load(
         raise ValueError("rename= and strict=False fit the file to like=, which was not given.")
     with open_container(path, "safetensors") as container:
         manifest = _checkpoint_manifest(container)
-        tensors, masks = read_tensors(manifest), Store(container).masks()
+        tensors, masks = read_tensors(manifest), MaskStore(container).masks()
         needed = sum(array.nbytes for array in [*tensors.values(), *masks.values()])
         check_limit(container.path, "its dense tensors and masks", needed, max_bytes)
         if like is None:
@@ -121,8 +121,8 @@ def load(
 
 def write_checkpoint(
     path: PathLike,
-    tensors: Mapping[str, Stored],
-    masks: Mapping[str, Stored],
+    tensors: Mapping[str, LazyArray],
+    masks: Mapping[str, LazyArray],
     *,
     outline: Any = None,
     metadata: Mapping[str, str] | None = None,
@@ -135,19 +135,19 @@ def write_checkpoint(
         if not _DTYPE_NAME.fullmatch(tensor.dtype.name):
             raise ValueError(f"{name!r} has the dtype {tensor.dtype}, which cannot be saved.")
         about = {"shape": tensor.shape, "dtype": tensor.dtype.name, "values": _key(number, name)}
-        values = Outgoing(tensor.shape, tensor.dtype, tensor.slabs())
+        values = ChunkedArray(tensor.shape, tensor.dtype, tensor.slabs())
         if name in masks:
             values = compress(name, tensor, masks[name])
             about["mask"] = mask_key(number)
             arrays[mask_key(number)] = bits.to_bits(masks[name])
         if tensor.dtype not in CODES:
-            values = Outgoing((values.nbytes,), BYTE, values.chunks)
+            values = ChunkedArray((values.nbytes,), BYTE, values.chunks)
         described[name], arrays[_key(number, name)] = about, values
     content = {"tensors": described} | ({} if outline is None else {"tree": outline})
     write_with_manifest(path, "safetensors", "checkpoint", content, arrays, metadata)
 
 
-def read_tensors(manifest: Manifest) -> dict[str, Stored]:
+def read_tensors(manifest: Manifest) -> dict[str, LazyArray]:
     """The dense tensors of a compressed checkpoint, of which nothing is read yet."""
     expander = Expander(manifest)
     return {name: _tensor(manifest, name, expander) for name in manifest.tensors}
@@ -174,7 +174,7 @@ def _checkpoint_manifest(container: Container) -> Manifest:
     return manifest
 
 
-def _tensor(manifest: Manifest, name: str, expander: Expander) -> Stored:
+def _tensor(manifest: Manifest, name: str, expander: Expander) -> LazyArray:
     about = manifest.tensors[name]
     shape = parse_shape(manifest.path, name, about.get("shape"))
     dtype, found = _dtype(manifest, name), manifest.payload(name, "values")
@@ -185,7 +185,9 @@ def _tensor(manifest: Manifest, name: str, expander: Expander) -> Stored:
     if rest or ("mask" not in about and count != math.prod(shape)):
         raise corrupted(manifest.path, f"{name!r} does not have the values for the shape {shape}")
     values = found if found.dtype == dtype else from_bytes((count,), dtype, found.read)
-    return expander.expand(name, values) if "mask" in about else Stored(shape, dtype, values.read)
+    return (
+        expander.expand(name, values) if "mask" in about else LazyArray(shape, dtype, values.read)
+    )
 
 
 def _dtype(manifest: Manifest, name: str) -> np.dtype:
@@ -199,7 +201,7 @@ def _dtype(manifest: Manifest, name: str) -> np.dtype:
     )
 
 
-def _place(array: Stored, like: Any = None) -> Any:
+def _place(array: LazyArray, like: Any = None) -> Any:
     return assemble(array.shape, sharding_of(like), array.read_regions)
 
 

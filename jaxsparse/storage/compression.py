@@ -8,7 +8,7 @@ import numpy as np
 from jaxsparse.storage import bits
 from jaxsparse.storage.errors import corrupted
 from jaxsparse.storage.manifest import Manifest
-from jaxsparse.storage.streams import Outgoing, Stored, as_unsigned, in_memory, spans
+from jaxsparse.storage.streams import ChunkedArray, LazyArray, as_unsigned, in_memory, spans
 
 _RUN = 4096
 """Bytes of the mask between two running counts of the survivors."""
@@ -29,7 +29,7 @@ def survivors(name: str, weight: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return kept.view(weight.dtype)
 
 
-def compress(name: str, weight: Stored, mask: Stored) -> Outgoing:
+def compress(name: str, weight: LazyArray, mask: LazyArray) -> ChunkedArray:
     """The surviving values of a tensor, in row-major order."""
 
     def chunks() -> Iterator[np.ndarray]:
@@ -37,7 +37,7 @@ def compress(name: str, weight: Stored, mask: Stored) -> Outgoing:
             yield survivors(name, values, keep)
 
     count = sum(int(np.count_nonzero(keep)) for keep in mask.slabs())
-    return Outgoing((count,), weight.dtype, chunks())
+    return ChunkedArray((count,), weight.dtype, chunks())
 
 
 class Expander:
@@ -47,7 +47,7 @@ class Expander:
         self.manifest = manifest
         self._indexed = functools.lru_cache(maxsize=1)(self._index)
 
-    def expand(self, name: str, values: Stored) -> Stored:
+    def expand(self, name: str, values: LazyArray) -> LazyArray:
         """The dense tensor, with +0.0 at its pruned positions."""
         shape, _ = bits.stored_bits(self.manifest, name)
 
@@ -62,9 +62,9 @@ class Expander:
                 as_unsigned(dense)[first - start :][kept] = as_unsigned(found)
             return dense
 
-        return Stored(shape, values.dtype, read)
+        return LazyArray(shape, values.dtype, read)
 
-    def _index(self, name: str, expected: int) -> tuple[Stored, np.ndarray]:
+    def _index(self, name: str, expected: int) -> tuple[LazyArray, np.ndarray]:
         """A tensor's mask in memory, and the number of survivors before each run of it."""
         shape, stored = bits.stored_bits(self.manifest, name)
         packed = stored.load()

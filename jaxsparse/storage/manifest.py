@@ -16,7 +16,14 @@ import numpy as np
 from jaxsparse.storage.containers import Container, write_container
 from jaxsparse.storage.containers.common import RESERVED
 from jaxsparse.storage.errors import FileFormatError, PathLike, corrupted, is_count, parse_object
-from jaxsparse.storage.streams import Outgoing, Shaped, Stored, from_bytes, in_multiples, raw_bytes
+from jaxsparse.storage.streams import (
+    ChunkedArray,
+    LazyArray,
+    Shaped,
+    from_bytes,
+    in_multiples,
+    raw_bytes,
+)
 
 VERSIONS = {"masks": 1, "checkpoint": 1}
 """The version of each format that is written, which is also the newest that is read."""
@@ -44,7 +51,7 @@ class Manifest:
         """The description of each named tensor."""
         return self.content["tensors"]
 
-    def payload(self, name: str, field: str, block: int | None = None) -> Stored:
+    def payload(self, name: str, field: str, block: int | None = None) -> LazyArray:
         """The array that `field` of a tensor points to, verified as it is read.
 
         `block` is its bytes per checksum, if it does not have those of the file.
@@ -103,7 +110,7 @@ def write_with_manifest(
     kind: str,
     format_: str,
     content: Mapping[str, Any],
-    arrays: Mapping[str, Outgoing],
+    arrays: Mapping[str, ChunkedArray],
     metadata: Mapping[str, str] | None = None,
     blocks: Mapping[str, int] | None = None,
 ) -> None:

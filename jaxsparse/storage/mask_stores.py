@@ -17,7 +17,7 @@ from jaxsparse.storage.containers.common import RESERVED
 from jaxsparse.storage.errors import MAX_BYTES, FileFormatError, PathLike, check_limit
 from jaxsparse.storage.manifest import read_manifest, write_with_manifest
 from jaxsparse.storage.state_dicts import spellings
-from jaxsparse.storage.streams import Stored
+from jaxsparse.storage.streams import LazyArray
 
 Names = Mapping[str, str] | Iterable[str] | str
 
@@ -75,7 +75,7 @@ def load_masks(
     weights = None if like is None else flatten(like)
     kind = kind_of(path, kind)
     with open_container(path, kind) as container:
-        store = Store(container)
+        store = MaskStore(container)
         chosen = _choose(store, names, suffix or "", weights or ())
         masks = {target: store.mask(name) for target, name in chosen.items()}
         if weights is not None:
@@ -96,11 +96,11 @@ def load_masks(
 def list_masks(path: PathLike, *, kind: str | None = None) -> dict[str, tuple[int, ...]]:
     """The names and shapes in a store, from its header alone."""
     with open_container(path, kind_of(path, kind)) as container:
-        store = Store(container)
+        store = MaskStore(container)
         return {name: store.shape(name) for name in store.names}
 
 
-def masks_in_memory(masks: Mapping[str, Any]) -> dict[str, Stored]:
+def masks_in_memory(masks: Mapping[str, Any]) -> dict[str, LazyArray]:
     """A caller's masks, ready to be written."""
     require_flat(masks)
     return {name: bits.from_memory(name, mask) for name, mask in masks.items()}
@@ -111,7 +111,7 @@ def mask_key(number: int) -> str:
     return f"{RESERVED}mask.{number}"
 
 
-def write_masks(path: PathLike, kind: str, masks: Mapping[str, Stored]) -> None:
+def write_masks(path: PathLike, kind: str, masks: Mapping[str, LazyArray]) -> None:
     """Writes a store, reading each mask once and in order."""
     tensors: dict[str, dict[str, Any]] = {}
     arrays, blocks = {}, {}
@@ -126,7 +126,7 @@ def write_masks(path: PathLike, kind: str, masks: Mapping[str, Stored]) -> None:
     write_with_manifest(path, kind, "masks", {"tensors": tensors}, arrays, blocks=blocks)
 
 
-class Store:
+class MaskStore:
     """The masks in an open file, whoever wrote it."""
 
     def __init__(self, container: Container) -> None:
@@ -142,11 +142,11 @@ class Store:
         """An entry's shape, even if it is no mask."""
         return (self.mask(name) if self.manifest else self.container.arrays[name]).shape
 
-    def masks(self) -> dict[str, Stored]:
+    def masks(self) -> dict[str, LazyArray]:
         """Every mask."""
         return {name: self.mask(name) for name in self.names}
 
-    def mask(self, name: str) -> Stored:
+    def mask(self, name: str) -> LazyArray:
         """A mask, of which nothing is read yet."""
         if self.manifest is not None:
             if "tile" in self.manifest.tensors[name]:
@@ -163,7 +163,7 @@ class Store:
 
 
 def _choose(
-    store: Store, names: Names | None, suffix: str, paths: Collection[str]
+    store: MaskStore, names: Names | None, suffix: str, paths: Collection[str]
 ) -> dict[str, str]:
     """For each mask to load, its path and its name in the store."""
     path_of = {spellings(path)[-1]: path for path in paths} | {path: path for path in paths}
@@ -192,7 +192,7 @@ def _choose(
 
 
 def _check_fit(
-    store: Store, names: dict[str, str], masks: dict[str, Stored], weights: dict[str, Any]
+    store: MaskStore, names: dict[str, str], masks: dict[str, LazyArray], weights: dict[str, Any]
 ) -> None:
     for path, mask in masks.items():
         try:
@@ -229,7 +229,7 @@ def _splits_a_byte(shape: tuple[int, ...], sharding: Sharding | None, axis: int)
     return local != shape[axis] and local % 8 != 0
 
 
-def _load_packed(mask: Stored, sharding: Sharding | None, axis: int) -> PackedMask:
+def _load_packed(mask: LazyArray, sharding: Sharding | None, axis: int) -> PackedMask:
     if isinstance(sharding, NamedSharding) and _splits_a_byte(mask.shape, sharding, axis):
         # No byte can be on two devices, so every device holds all of this axis.
         spec = (None if each == axis else part for each, part in enumerate(sharding.spec))

@@ -35,7 +35,7 @@ class Shaped:
 
 
 @dataclasses.dataclass(frozen=True)
-class Outgoing(Shaped):
+class ChunkedArray(Shaped):
     """An array to be written."""
 
     chunks: Iterable[np.ndarray]
@@ -54,7 +54,7 @@ class Outgoing(Shaped):
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored(Shaped):
+class LazyArray(Shaped):
     """An array that is read in parts, as a rule from an open file."""
 
     read: Callable[[int, int], np.ndarray]
@@ -70,7 +70,7 @@ class Stored(Shaped):
 
     def read_regions(self, regions: Sequence[Region]) -> list[np.ndarray]:
         """Rectangular parts of the array, in one pass that skips what none of them needs."""
-        parts = [aligned_empty(extent(region), self.dtype) for region in regions]
+        parts = [aligned_empty(region_shape(region), self.dtype) for region in regions]
         for number, overlap, data in self.pieces(regions):
             parts[number][within(overlap, regions[number])] = data
         return parts
@@ -87,18 +87,23 @@ class Stored(Shaped):
         for slab in _slabs(self.shape, regions) if self.size else ():
             if any(all(_overlap(slab, region)) for region in regions):
                 start = _flat_index([span.start for span in slab], self.shape)
-                yield slab, self.read(start, start + math.prod(extent(slab))).reshape(extent(slab))
+                yield (
+                    slab,
+                    self.read(start, start + math.prod(region_shape(slab))).reshape(
+                        region_shape(slab)
+                    ),
+                )
 
 
 def from_bytes(
     shape: tuple[int, ...], dtype: np.dtype, read_bytes: Callable[[int, int], np.ndarray]
-) -> Stored:
+) -> LazyArray:
     """The array whose bytes `read_bytes(start, stop)` gives."""
     width = dtype.itemsize
-    return Stored(shape, dtype, lambda i, j: read_bytes(i * width, j * width).view(dtype))
+    return LazyArray(shape, dtype, lambda i, j: read_bytes(i * width, j * width).view(dtype))
 
 
-def in_memory(name: str, array: Any) -> Stored:
+def in_memory(name: str, array: Any) -> LazyArray:
     """A NumPy or JAX array, which is fetched from its devices only when it is read."""
     check_on_this_process(name, array)
     dtype = np.dtype(array.dtype).newbyteorder("=")
@@ -108,7 +113,7 @@ def in_memory(name: str, array: Any) -> Stored:
         flat = host.reshape(-1) if host.flags.c_contiguous else host.flat
         return flat[start:stop].astype(dtype, copy=False)
 
-    return Stored(tuple(array.shape), dtype, read)
+    return LazyArray(tuple(array.shape), dtype, read)
 
 
 def check_on_this_process(name: str, array: Any) -> None:
@@ -170,7 +175,7 @@ def in_multiples(pieces: Iterable[np.ndarray], block: int) -> Iterator[np.ndarra
         yield spare
 
 
-def extent(region: Region) -> tuple[int, ...]:
+def region_shape(region: Region) -> tuple[int, ...]:
     """The shape of a region."""
     return tuple(map(len, region))
 

@@ -16,7 +16,7 @@ from jaxsparse.core.sharding import Region
 from jaxsparse.storage import bits, streams
 from jaxsparse.storage.errors import corrupted, is_count, parse_shape
 from jaxsparse.storage.manifest import Manifest
-from jaxsparse.storage.streams import BOOL, BYTE, Outgoing, Stored, extent, spans
+from jaxsparse.storage.streams import BOOL, BYTE, ChunkedArray, LazyArray, region_shape, spans
 
 TILE = 2**16
 """The most entries in a tile that is written. Its checksum then adds at most 0.2%."""
@@ -57,7 +57,7 @@ def block_of(tile: Sequence[int]) -> int:
     return bits.byte_count(math.prod(tile))
 
 
-def to_bits(mask: Stored, tile: Shape) -> Outgoing:
+def to_bits(mask: LazyArray, tile: Shape) -> ChunkedArray:
     """A mask as it is written in the tiles of `choose_tile`, reading it once and in order."""
 
     def tiled(box: Region) -> np.ndarray:
@@ -72,10 +72,10 @@ def to_bits(mask: Stored, tile: Shape) -> Outgoing:
     in_bytes = _tile_in_bytes(mask.shape, tile)
     pieces = map(tiled, _boxes(mask.shape, tile, [tuple(map(range, mask.shape))]))
     chunks = pieces if in_bytes else bits.pack_pieces(pieces)
-    return Outgoing((bits.byte_count(mask.size),), BYTE, chunks)
+    return ChunkedArray((bits.byte_count(mask.size),), BYTE, chunks)
 
 
-def stored_mask(manifest: Manifest, name: str) -> Stored:
+def stored_mask(manifest: Manifest, name: str) -> LazyArray:
     """The mask of a tensor that has a `tile`, of which nothing is read yet."""
     about = manifest.tensors[name]
     shape, tile = parse_shape(manifest.path, name, about.get("shape")), about["tile"]
@@ -98,9 +98,9 @@ def stored_mask(manifest: Manifest, name: str) -> Stored:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tiled(Stored):
+class _Tiled(LazyArray):
     tile: Shape
-    packed: Stored
+    packed: LazyArray
 
     def covering(self, regions: Sequence[Region]) -> Iterator[tuple[Region, np.ndarray]]:
         in_bytes = _tile_in_bytes(self.shape, self.tile)
@@ -112,7 +112,7 @@ class _Tiled(Stored):
             for source, target in _matching_views(stored, plain, box, in_bytes or self.tile):
                 target[...] = source
             plain = np.unpackbits(plain, bitorder="little") if in_bytes else plain
-            yield box, plain.view(BOOL).reshape(extent(box))
+            yield box, plain.view(BOOL).reshape(region_shape(box))
 
 
 def _tile_in_bytes(shape: Shape, tile: Shape) -> Shape | None:
@@ -131,7 +131,7 @@ def _boxes(shape: Shape, tile: Shape, regions: Sequence[Region]) -> Iterator[Reg
         """The boxes within `leading`, which is one tile long on each of the first axes."""
         axis = len(leading)
         length, step, trailing = shape[axis], tile[axis], shape[axis + 1 :]
-        layer = math.prod(extent(leading)) * step * math.prod(trailing)
+        layer = math.prod(region_shape(leading)) * step * math.prod(trailing)
         layers = needed.reshape(len(needed), -1)
         # Runs of layers that are needed whole are read together. The others are cut further.
         whole = layers.all(1) & (layer <= BAND)
@@ -147,7 +147,7 @@ def _boxes(shape: Shape, tile: Shape, regions: Sequence[Region]) -> Iterator[Reg
 
 def _place(box: Region, shape: Shape) -> tuple[int, int]:
     """Where a box starts and stops among the stored entries."""
-    lengths = extent(box)
+    lengths = region_shape(box)
     start = sum(
         math.prod(lengths[:axis]) * span.start * math.prod(shape[axis + 1 :])
         for axis, span in enumerate(box)
@@ -159,7 +159,7 @@ def _matching_views(
     stored: np.ndarray, plain: np.ndarray, box: Region, tile: Shape
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each size of tile in a box, views of the same elements in its two flat orders."""
-    plain = plain.reshape(*extent(box)[:-1], -1)  # The last axis may count bytes.
+    plain = plain.reshape(*region_shape(box)[:-1], -1)  # The last axis may count bytes.
     # Each axis becomes two, so those of length 1 go, lest NumPy run out of axes.
     steps = [step for step, length in zip(tile, plain.shape, strict=True) if length > 1] or [1]
     plain = np.atleast_1d(plain.squeeze())

@@ -15,7 +15,7 @@ import jaxsparse as js
 from jaxsparse.masks.packing import PackedMask, pack
 from jaxsparse.storage import containers
 from jaxsparse.storage.containers import open_container
-from jaxsparse.storage.mask_stores import Store
+from jaxsparse.storage.mask_stores import MaskStore
 from tests.storage.helpers import (
     assert_same,
     bits_of,
@@ -186,7 +186,7 @@ class TestLike:
         flip_byte_of(file, bits_of(mask[24:40]))
         first, last = (range(16), range(40)), (range(48, 64), range(10, 20))
         with open_container(file, "safetensors") as container:
-            stored = Store(container).mask("w")
+            stored = MaskStore(container).mask("w")
             top, bottom = stored.read_regions([first, last])
             with pytest.raises(js.FileFormatError, match="checksum"):
                 stored.read_regions([(range(24, 40), range(40))])

@@ -12,7 +12,7 @@ import jaxsparse as js
 from jaxsparse.masks.packing import PackedMask
 from jaxsparse.storage import bits, streams, tiles
 from jaxsparse.storage.containers import kind_of, open_container
-from jaxsparse.storage.mask_stores import Store
+from jaxsparse.storage.mask_stores import MaskStore
 from tests.storage.helpers import (
     assert_same,
     bits_of,
@@ -81,7 +81,7 @@ def test_any_part_of_any_tiles_that_the_specification_allows(tmp_path_factory, d
     with pytest.MonkeyPatch.context() as patch, open_container(path, "safetensors") as container:
         patch.setattr(streams, "SLAB", 64)
         patch.setattr(tiles, "BAND", math.prod(tile) * data.draw(st.integers(1, 8)))
-        stored = Store(container).mask("w")
+        stored = MaskStore(container).mask("w")
 
         regions = data.draw(regions_of(shape))
         for region, part in zip(regions, stored.read_regions(regions), strict=True):
@@ -155,7 +155,7 @@ def test_damage_is_found_in_the_tiles_that_are_read(store):
     js.save_masks(store, {"w": mask})
     flip_byte_of(store, bits_of(mask[0, 256:]))
     with open_container(store, kind_of(store)) as container:
-        stored = Store(container).mask("w")
+        stored = MaskStore(container).mask("w")
         assert np.array_equal(stored.read_regions([(range(512), range(256))])[0], mask[:, :256])
         with pytest.raises(js.FileFormatError, match="checksum fails in the mask of 'w'"):
             stored.read_regions([(range(1), range(511, 512))])

@@ -9,7 +9,7 @@ from jaxsparse.storage.atomic import replacing
 from jaxsparse.storage.containers import npz_file, safetensors_file, sqlite_file
 from jaxsparse.storage.containers.common import Container, recognise
 from jaxsparse.storage.errors import MAX_HEADER_BYTES, FileFormatError, PathLike
-from jaxsparse.storage.streams import Outgoing
+from jaxsparse.storage.streams import ChunkedArray
 
 __all__ = ["Container", "kind_of", "open_container", "write_container"]
 
@@ -52,7 +52,7 @@ def open_container(path: PathLike, kind: str) -> Iterator[Container]:
 def write_container(
     path: PathLike,
     kind: str,
-    arrays: Mapping[str, Outgoing],
+    arrays: Mapping[str, ChunkedArray],
     metadata: Callable[[], Mapping[str, str]] = dict,
 ) -> None:
     """Writes a file atomically, one array at a time.

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from jaxsparse.storage.errors import corrupted, truncated
-from jaxsparse.storage.streams import BYTE, Stored, aligned_empty
+from jaxsparse.storage.streams import BYTE, LazyArray, aligned_empty
 
 RESERVED = "jaxsparse."
 """The start of every key, of an array or of metadata, that jaxsparse adds to a file."""
@@ -39,7 +39,7 @@ class Container:
     """An open file."""
 
     path: Path
-    arrays: dict[str, Stored]
+    arrays: dict[str, LazyArray]
     metadata: dict[str, str]
 
 

@@ -28,7 +28,7 @@ from jaxsparse.storage.errors import (
     parse_object,
     parse_shape,
 )
-from jaxsparse.storage.streams import BYTE, Outgoing, Shaped, Stored, from_bytes, spans
+from jaxsparse.storage.streams import BYTE, ChunkedArray, LazyArray, Shaped, from_bytes, spans
 
 METADATA = RESERVED + "metadata"
 
@@ -45,7 +45,7 @@ _HEADER_READERS = {
 @contextlib.contextmanager
 def read(path: Path, file: BinaryIO) -> Iterator[Container]:
     """Checks every member's header against the archive."""
-    with _blaming(path, "it is truncated, or not a zip archive"):
+    with _as_corruption(path, "it is truncated, or not a zip archive"):
         archive = zipfile.ZipFile(file)
     with archive:
         reader = _Reader(path, file, archive)
@@ -56,7 +56,7 @@ def read(path: Path, file: BinaryIO) -> Iterator[Container]:
 
 
 @contextlib.contextmanager
-def _blaming(path: Path, detail: str) -> Iterator[None]:
+def _as_corruption(path: Path, detail: str) -> Iterator[None]:
     """Names the file in what zipfile, zlib and NumPy raise for bad bytes, which is anything."""
     try:
         yield
@@ -84,7 +84,7 @@ def _member_count(file: BinaryIO, default: int) -> int:
     return count if signature == b"PK\x05\x06" and count != 0xFFFF else default
 
 
-def _read_metadata(path: Path, array: Stored | None) -> dict[str, str]:
+def _read_metadata(path: Path, array: LazyArray | None) -> dict[str, str]:
     if array is None:
         return {}
     if array.nbytes > MAX_HEADER_BYTES:
@@ -99,7 +99,7 @@ class _Reader:
         self.path, self.file, self.archive = path, file, archive
         self.last: dict[str, np.ndarray] = {}
 
-    def array(self, info: zipfile.ZipInfo) -> Stored:
+    def array(self, info: zipfile.ZipInfo) -> LazyArray:
         name = _name(info)
         self._check_sizes(info)
         array, fortran, skip = self._header(info)
@@ -120,7 +120,7 @@ class _Reader:
                 self.last[name] = self._whole(info, array, fortran, skip).view(dtype)
             return self.last[name][start:stop]
 
-        return Stored(array.shape, dtype, read)
+        return LazyArray(array.shape, dtype, read)
 
     def _check_sizes(self, info: zipfile.ZipInfo) -> None:
         name = _name(info)
@@ -140,7 +140,10 @@ class _Reader:
 
     def _header(self, info: zipfile.ZipInfo) -> tuple[Shaped, bool, int]:
         """A member's shape and dtype, whether it is column-major, and its header's length."""
-        with _blaming(self.path, f"{_name(info)!r} cannot be read"), warnings.catch_warnings():
+        with (
+            _as_corruption(self.path, f"{_name(info)!r} cannot be read"),
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore")  # NumPy remarks on headers that Python 2 wrote.
             with self.archive.open(_unverified(info)) as member:
                 start = io.BytesIO(member.read(_LONGEST_NPY_HEADER))
@@ -158,7 +161,7 @@ class _Reader:
                 self.path, f"{_name(info)!r} holds pickled objects, which are never opened"
             )
         data = np.empty(array.nbytes, BYTE)
-        with _blaming(self.path, f"{_name(info)!r} cannot be read"):
+        with _as_corruption(self.path, f"{_name(info)!r} cannot be read"):
             with self.archive.open(info) as member:
                 member.read(skip)
                 for start, stop in spans(0, data.size):
@@ -168,7 +171,7 @@ class _Reader:
 
 
 def write(
-    path: Path, arrays: Mapping[str, Outgoing], metadata: Callable[[], Mapping[str, str]]
+    path: Path, arrays: Mapping[str, ChunkedArray], metadata: Callable[[], Mapping[str, str]]
 ) -> None:
     """Writes an uncompressed archive, in which a part of an array can be found again."""
     with zipfile.ZipFile(path, "w") as archive:
@@ -176,10 +179,10 @@ def write(
             _write_member(archive, name, array)
         if metadata():
             text = np.frombuffer(json.dumps(dict(metadata())).encode(), BYTE)
-            _write_member(archive, METADATA, Outgoing(text.shape, BYTE, [text]))
+            _write_member(archive, METADATA, ChunkedArray(text.shape, BYTE, [text]))
 
 
-def _write_member(archive: zipfile.ZipFile, name: str, array: Outgoing) -> None:
+def _write_member(archive: zipfile.ZipFile, name: str, array: ChunkedArray) -> None:
     dtype = _UNTYPED if array.dtype == _BFLOAT16 else array.dtype
     info = zipfile.ZipInfo(f"{name}.npy")  # Undated, so that equal arrays give equal files.
     if dtype.isbuiltin == 2 or _name(info) != name:

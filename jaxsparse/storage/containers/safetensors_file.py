@@ -31,7 +31,7 @@ from jaxsparse.storage.errors import (
     parse_shape,
     truncated,
 )
-from jaxsparse.storage.streams import Outgoing, Shaped, from_bytes
+from jaxsparse.storage.streams import ChunkedArray, Shaped, from_bytes
 
 METADATA = "__metadata__"
 
@@ -109,7 +109,7 @@ def _parse_entry(path: Path, name: str, entry: Any) -> tuple[int, Shaped]:
 
 
 def write(
-    path: Path, arrays: Mapping[str, Outgoing], metadata: Callable[[], Mapping[str, str]]
+    path: Path, arrays: Mapping[str, ChunkedArray], metadata: Callable[[], Mapping[str, str]]
 ) -> None:
     """Writes the tensors, and then the header in front of them."""
     # The format allows no padding, so only this order starts every tensor on a multiple of its
@@ -126,7 +126,7 @@ def write(
         file.write(header)
 
 
-def _entries(arrays: Mapping[str, Outgoing]) -> dict[str, Any]:
+def _entries(arrays: Mapping[str, ChunkedArray]) -> dict[str, Any]:
     entries, start = {}, 0
     for name, array in arrays.items():
         if name == METADATA or array.dtype not in CODES:

@@ -17,7 +17,7 @@ from jaxsparse.storage.errors import (
     is_count,
     truncated,
 )
-from jaxsparse.storage.streams import BYTE, Outgoing, Stored, in_multiples, spans
+from jaxsparse.storage.streams import BYTE, ChunkedArray, LazyArray, in_multiples, spans
 
 APPLICATION_ID = b"JXSP"
 CHUNK = 2**18
@@ -39,7 +39,7 @@ def read(path: Path, file: BinaryIO) -> Iterator[Container]:
         database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_HEADER_BYTES)
 
         def query(statement: str, *values: Any) -> list[Any]:
-            with _blaming(path):
+            with _as_corruption(path):
                 return database.execute(statement, values).fetchall()
 
         # A view in the place of a table would run the file's own SQL.
@@ -60,7 +60,7 @@ def read(path: Path, file: BinaryIO) -> Iterator[Container]:
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _as_corruption(path: Path) -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, UnicodeDecodeError, MemoryError) as error:
@@ -82,7 +82,7 @@ def _check_header(path: Path, file: BinaryIO) -> None:
         raise truncated(path, size, promised)
 
 
-def _chunked(path: Path, database: sqlite3.Connection, key: str, size: int) -> Stored:
+def _chunked(path: Path, database: sqlite3.Connection, key: str, size: int) -> LazyArray:
     def part(number: int, start: int, stop: int) -> bytes:
         find = "SELECT rowid FROM chunks WHERE key = ? AND number = ?"
         match database.execute(find, (key, number)).fetchall():
@@ -96,11 +96,11 @@ def _chunked(path: Path, database: sqlite3.Connection, key: str, size: int) -> S
 
     def read(start: int, stop: int) -> np.ndarray:
         numbers = range(start // CHUNK, -(-stop // CHUNK)) if start < stop else ()
-        with _blaming(path):
+        with _as_corruption(path):
             parts = [part(n, start - n * CHUNK, stop - n * CHUNK) for n in numbers]
         return np.frombuffer(b"".join(parts), BYTE)
 
-    return Stored((size,), BYTE, read)
+    return LazyArray((size,), BYTE, read)
 
 
 def refuse_to_replace_foreign(path: Path) -> None:
@@ -117,7 +117,7 @@ def refuse_to_replace_foreign(path: Path) -> None:
 
 
 def write(
-    path: Path, arrays: Mapping[str, Outgoing], metadata: Callable[[], Mapping[str, str]]
+    path: Path, arrays: Mapping[str, ChunkedArray], metadata: Callable[[], Mapping[str, str]]
 ) -> None:
     """Fills an empty database."""
     try:
@@ -140,7 +140,7 @@ def write(
         raise OSError(errno.ENOSPC if full else errno.EIO, f"SQLite: {error}") from error
 
 
-def _rows(key: str, array: Outgoing) -> Iterator[tuple[str, int, memoryview]]:
+def _rows(key: str, array: ChunkedArray) -> Iterator[tuple[str, int, memoryview]]:
     pieces = in_multiples(array.as_bytes(), CHUNK)
     chunks = (piece.data[i:j] for piece in pieces for i, j in spans(0, piece.size, CHUNK))
     return ((key, number, chunk) for number, chunk in enumerate(chunks))
