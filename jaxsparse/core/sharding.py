@@ -71,7 +71,8 @@ def with_shape(leaf: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
 def place_like(array: Any, like: Any) -> Any:
     """Gives `array` the sharding of `like`, or leaves it be if `like` is no JAX array.
 
-    Under jit the two must have one shape. Outside, `array` is split along the axes that divide it.
+    Under jit each axis of `array` has the size of that of `like`, or 1. Outside, `array` is split
+    along the axes that divide it.
     """
     if not isinstance(like, jax.Array):
         return array
@@ -84,6 +85,9 @@ def place_like(array: Any, like: Any) -> Any:
         elif not like.is_fully_addressable and getattr(array, "is_fully_addressable", False):
             array = np.asarray(array)  # Each process then takes its own part from the host.
         return jax.device_put(array, sharding)
+    if np.ndim(array) == like.ndim and array.shape != like.shape:
+        # Only the sharding of this sum is used, never its value.
+        like = like.sum([axis for axis, size in enumerate(array.shape) if size == 1], keepdims=True)
     sharding = jax.typeof(like).sharding
     if sharding.mesh.explicit_axes and jax.typeof(array).sharding != sharding:
         array = jax.sharding.reshard(array, sharding)
@@ -106,12 +110,14 @@ def where_like(mask: jax.Array, kept: jax.Array, pruned: Any = 0) -> jax.Array:
     return jax.lax.select(mask, kept, pruned)
 
 
-def replicated(array: jax.Array) -> jax.Array:
-    """A small traced array, whole on every device of its Auto mesh, so any process can read it."""
-    if not sharding_is_hidden(array):
-        return array
-    whole = NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec())
-    return jax.lax.with_sharding_constraint(array, whole)
+def replicated(array: jax.Array, beside: jax.Array | None = None) -> jax.Array:
+    """A small array, whole on every device of the mesh of `beside`, or else of its own."""
+    mesh = jax.typeof(array if beside is None else beside).sharding.mesh
+    mesh = jax.typeof(array).sharding.mesh if mesh.empty else mesh
+    whole = NamedSharding(mesh, PartitionSpec())
+    if mesh.explicit_axes:
+        array = jax.sharding.reshard(array, whole)
+    return jax.lax.with_sharding_constraint(array, whole) if mesh.auto_axes else array
 
 
 def freely_sharded(fn: Callable[..., Any], *args: Any, like: Any = None) -> Any:

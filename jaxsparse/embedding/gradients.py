@@ -12,10 +12,9 @@ from flax import nnx
 from jaxsparse.core.dtypes import is_floating
 from jaxsparse.core.paths import PyTree, map_leaves
 from jaxsparse.core.selectors import Selector, match, selected_paths
-from jaxsparse.core.sharding import is_traced, on_mesh
+from jaxsparse.core.sharding import is_traced, on_mesh, replicated
 from jaxsparse.embedding.lookups import Lookup, find_lookups
 from jaxsparse.embedding.rows import RowGrad, as_ids
-from jaxsparse.embedding.tables import replicate
 from jaxsparse.ir.compat import is_ref
 from jaxsparse.ir.dead_code import drop_dead_code
 from jaxsparse.ir.program import Program, Value, read
@@ -188,9 +187,9 @@ def _collect(
         return RowGrad(jnp.zeros(0, jnp.int32), jnp.zeros((0, *row), table.dtype))
     parts = []
     for lookup, grad in found:
-        ids = replicate(as_ids(lookup.ids(program, known), "The ids"), table)
+        ids = replicated(as_ids(lookup.ids(program, known), "The ids"), table)
         ids = (ids if lookup.id_column is None else ids[..., lookup.id_column]).ravel()
-        values = _after(replicate(known[lookup.op.outputs[0]], table), replicate(grad, table))
+        values = _after(replicated(known[lookup.op.outputs[0]], table), replicated(grad, table))
         parts.append(RowGrad(ids, values.reshape(len(ids), *row).astype(table.dtype)))
     return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
 

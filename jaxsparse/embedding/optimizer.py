@@ -6,21 +6,28 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxsparse.core.checks import check_number
 from jaxsparse.core.dtypes import is_floating, wide_dtype
-from jaxsparse.core.paths import PyTree, flatten, map_leaves, replace_leaves
+from jaxsparse.core.layout import Shape
+from jaxsparse.core.paths import PyTree, flatten, map_leaves, nearest, replace_leaves
 from jaxsparse.core.selectors import Selector, match, selected_paths
-from jaxsparse.embedding.checks import check_paths, checked_gradient, make_settings
-from jaxsparse.embedding.rows import RowGrad
+from jaxsparse.core.sharding import is_traced, place_like, sharding_of
+from jaxsparse.embedding.masks import MaskSource, check_source, initial_masks
+from jaxsparse.embedding.rows import (
+    RowGrad,
+    as_padding_id,
+    checked_rows,
+    row_shape,
+)
 from jaxsparse.embedding.state import AdagradState
-from jaxsparse.embedding.steps import Settings, dense_step, row_step
-from jaxsparse.embedding.table_masks import MaskSource, check_source, hold_masks
-from jaxsparse.embedding.tables import full_beside, place_scalars, row_shape
+from jaxsparse.embedding.update_rule import Settings, dense_step, row_step
 from jaxsparse.embedding.updates import is_rows
-from jaxsparse.training.holders import visible
-from jaxsparse.training.placeholders import STAND_IN, is_placeholder
+from jaxsparse.training.state import NOT_A_PARAM, is_placeholder, visible
+
+_INJECTED = "Under optax.inject_hyperparams, list it in static_args."
 
 
 def adagrad(
@@ -83,14 +90,22 @@ def adagrad(
         check_number("learning_rate", learning_rate)
     check_number("initial_accumulator_value", initial_accumulator_value)
     check_source(masks, names, kind)
-    settings = make_settings(
-        eps=eps,
-        decay=decay,
-        weight_decay=weight_decay,
-        lars=lars,
-        padding_id=padding_id,
-        dedup=dedup,
-    )
+    check_number("eps", eps)
+    check_number("decay", decay, most=1)
+    check_number("weight_decay", weight_decay)
+    if lars is not None:
+        check_number("lars", lars)
+    if dedup not in ("sum", "mean", None):
+        raise ValueError(
+            f"dedup is {dedup!r}. Pass 'sum', 'mean', or None to step once per repeat."
+        )
+    l2 = _unless(0, weight_decay)
+    if lars is not None and l2 is not None:
+        raise ValueError(
+            "lars and weight_decay do not combine: the LARS factor is made from the gradient "
+            f"without the decay. Leave weight_decay at 0, or drop lars. {_INJECTED}"
+        )
+    settings = Settings(None, eps, _unless(1, decay), l2, lars, as_padding_id(padding_id), dedup)
     by_row = row_wise if isinstance(row_wise, bool) else match(row_wise)
 
     def rate_at(step: jax.Array) -> jax.Array:
@@ -100,12 +115,17 @@ def adagrad(
         step, out_of_range = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         changed, last_eps = jnp.ones((), bool), jnp.array(eps, float)
         if is_placeholder(params):
-            return AdagradState(step, params, STAND_IN, changed, out_of_range, STAND_IN, last_eps)
+            return AdagradState(
+                step, params, NOT_A_PARAM, changed, out_of_range, NOT_A_PARAM, last_eps
+            )
         accumulators = _new_accumulators(params, by_row, initial_accumulator_value)
-        held = hold_masks(masks, names, kind, params)
+        held = initial_masks(masks, names, kind, params)
         rates = {path: jnp.copy(rate_at(step)) for path in flatten(accumulators)}
         scalars = AdagradState(step, None, None, changed, out_of_range, rates, last_eps)
-        return place_scalars(scalars, accumulators)._replace(accumulators=accumulators, masks=held)
+        if not is_traced(params) and (split := list(filter(_has_mesh, flatten(params).values()))):
+            # Where a step leaves them, so that the second step does not compile again.
+            scalars = jax.tree.map(lambda scalar: place_like(scalar, split[0]), scalars)
+        return scalars._replace(accumulators=accumulators, masks=held)
 
     def update(
         grads: optax.Updates, state: AdagradState, params: Any = None, **extra_args: Any
@@ -171,7 +191,10 @@ def _new_accumulators(params: PyTree, row_wise: "bool | Selector", start: float)
         if not is_floating(getattr(leaf, "dtype", int)):
             return None
         shape = row_shape(leaf) if row_wise is True or path in chosen else leaf.shape
-        return full_beside(leaf, shape, start, jax.dtypes.canonicalize_dtype(wide_dtype(leaf)))
+        dtype = jax.dtypes.canonicalize_dtype(wide_dtype(leaf))
+        # Made in its shards at once, since it may not fit one device.
+        device = sharding_of(leaf) if isinstance(leaf, jax.Array) and shape == leaf.shape else None
+        return place_like(jnp.full(shape, start, dtype, device=device), leaf)
 
     return map_leaves(new, params)
 
@@ -184,14 +207,14 @@ def _update(
     if masks or settings.lars is not None or settings.weight_decay is not None:
         _required(params, "masks, lars and weight_decay depend on them")
     weights = flatten(params)
-    check_paths(gradients, accumulators, "gradients")
+    _check_paths(gradients, accumulators, "gradients")
     if params is not None:
-        check_paths({p: w for p, w in weights.items() if p in gradients}, accumulators, "params")
+        _check_paths({p: w for p, w in weights.items() if p in gradients}, accumulators, "params")
 
     updates, rates, out_of_range = {}, {}, state.out_of_range
     for path, grad in gradients.items():
         weight, accumulator, mask = weights.get(path), accumulators[path], masks.get(path)
-        grad = checked_gradient(settings, path, grad, weight, accumulator)
+        grad = _checked_gradient(settings, path, grad, weight, accumulator)
         if isinstance(grad, RowGrad):
             updates[path], accumulators[path], dropped = row_step(
                 settings, grad, weight, accumulator, mask, state.mask_changed
@@ -214,7 +237,83 @@ def _update(
     )
 
 
+def _has_mesh(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and isinstance(leaf.sharding, jax.NamedSharding)
+
+
 def _required(params: PyTree, why: str) -> PyTree:
     if params is None:
         raise ValueError(f"update needs the params: {why}. Call tx.update(grads, state, params).")
     return params
+
+
+def _check_paths(given: Mapping[str, Any], accumulators: Mapping[str, Any], what: str) -> None:
+    """Requires exactly the leaves that are trained."""
+    for path in given:
+        if path not in accumulators:
+            raise ValueError(
+                f"The {what} have a leaf {path!r}, but `init` was given no real floating-point "
+                f"parameter there. {nearest(path, accumulators)}"
+            )
+    for path in accumulators:
+        if path not in given:
+            raise ValueError(
+                f"The {what} have no leaf {path!r}. They need the structure of the params that "
+                "`init` was given."
+            )
+
+
+def _checked_gradient(
+    settings: Settings, path: str, grad: Any, weight: Any, accumulator: jax.Array
+) -> RowGrad | jax.Array:
+    """A leaf's gradient as arrays, if it suits the leaf and the options."""
+    shape = _leaf_shape(path, grad, weight, accumulator)
+    if isinstance(grad, RowGrad):
+        _check_options_for_rows(settings, path)
+        return checked_rows(grad, shape, path)
+    if jnp.shape(grad) != shape:
+        raise ValueError(
+            f"The gradient of {path!r} has shape {jnp.shape(grad)}, but the parameter has shape "
+            f"{shape}. A gradient for some of its rows is a js.embedding.RowGrad(ids, values)."
+        )
+    if accumulator.shape != shape:
+        raise ValueError(
+            f"row_wise is for tables with a RowGrad, but {path!r} has a dense gradient. Select "
+            "only the tables, as in row_wise='embedding', or give this leaf a RowGrad."
+        )
+    return jnp.asarray(grad)
+
+
+def _leaf_shape(path: str, grad: Any, weight: Any, accumulator: jax.Array) -> Shape:
+    """Without params, only the gradient says how wide the rows of a row-wise table are."""
+    held = accumulator.shape
+    if weight is None:
+        by_rows = isinstance(grad, RowGrad)
+        row = np.shape(grad.values)[np.ndim(grad.ids) :] if by_rows else np.shape(grad)[1:]
+        return held[:1] + row if held[1:] == (1,) * len(row) else held
+    if held not in (np.shape(weight), row_shape(weight)):
+        raise ValueError(
+            f"The parameter {path!r} has shape {np.shape(weight)}, but its accumulator has shape "
+            f"{held}. Make the state from these params with `init`."
+        )
+    return np.shape(weight)
+
+
+def _check_options_for_rows(settings: Settings, path: str) -> None:
+    """Refuses the options that need every row of a table at every step."""
+    elsewhere = "give this leaf a dense gradient, or its own optimizer with js.embedding.partition"
+    if settings.decay is not None:
+        raise ValueError(
+            f"decay must be 1 for {path!r}, whose gradient is a RowGrad: it shrinks the "
+            f"accumulator of every row at every step. Leave it at 1, {elsewhere}. {_INJECTED}"
+        )
+    if settings.lars is not None:
+        raise ValueError(
+            f"lars does not apply to {path!r}, whose gradient is a RowGrad: it takes the norm of "
+            f"the whole table at every step. Drop it, {elsewhere}."
+        )
+
+
+def _unless(off: float, value: Any) -> Any:
+    """The value of an option, or None if it is known to be off."""
+    return value if is_traced(value) or float(value) != off else None

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxsparse.core.paths import PyTree, flatten, nearest
-from jaxsparse.embedding.rows import as_ids, lookup
-from jaxsparse.embedding.steps import step_size
-from jaxsparse.embedding.tables import per_row
+from jaxsparse.embedding.rows import as_ids, lookup, per_row
+from jaxsparse.embedding.update_rule import step_size
 
 
 class AdagradState(NamedTuple):

@@ -9,10 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, nearest
-from jaxsparse.embedding.rows import RowGrad, checked
-from jaxsparse.embedding.runs import find_runs
-from jaxsparse.embedding.table_masks import kept_in_rows, sweep, zero_outside
-from jaxsparse.embedding.tables import read_rows, write_rows
+from jaxsparse.embedding.masks import kept_in_rows, prune_table, zero_outside
+from jaxsparse.embedding.rows import RowGrad, checked_rows, read_rows, segment_by_id, write_rows
 from jaxsparse.masks.packing import PackedMask
 
 _LARGE_TABLE = 2**22  # From here a pass over the weights costs far more than a step.
@@ -71,7 +69,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
             raise ValueError(f"There is no update for {path!r}. Give None to leave it as it is.")
         change = changes[path]
         if isinstance(change, RowGrad):
-            change = _merge(leaf, checked(change, leaf.shape, path))
+            change = _merge(leaf, checked_rows(change, leaf.shape, path))
         return leaf if change is None else optax.apply_updates(leaf, change)
 
     return map_leaves(apply, params)
@@ -84,8 +82,8 @@ def is_rows(node: Any) -> bool:
 
 @jax.jit
 def _merge(table: jax.Array, update: RowGrad) -> RowUpdate:
-    runs = find_runs(update, table)
-    return RowUpdate(runs.unique_ids, runs.total(runs.values))
+    segments = segment_by_id(update, table)
+    return RowUpdate(segments.unique_ids, segments.total(segments.values))
 
 
 @jax.jit
@@ -97,7 +95,7 @@ def _add_rows(table: jax.Array, update: RowUpdate) -> jax.Array:
     if update.mask is None or update.mask_changed is None:
         return write_rows(table, ids, rows)
     table = write_rows(table, ids, zero_outside(rows, kept_in_rows(update.mask, ids)))
-    return sweep(table, update.mask, update.mask_changed)
+    return prune_table(table, update.mask, update.mask_changed)
 
 
 def _check_update(table: jax.Array, update: RowUpdate) -> None:

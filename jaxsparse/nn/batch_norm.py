@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import lax
 
 from jaxsparse.core.checks import check_number
 from jaxsparse.core.dtypes import wide_dtype
-from jaxsparse.nn.signs import pack_positive, unpack_positive
+from jaxsparse.nn.relu_mask import pack_positive, unpack_positive
 
 Activation = str | Callable[[jax.Array], jax.Array] | None
 AxisName = Hashable | tuple[Hashable, ...]
@@ -103,6 +104,28 @@ def bn_add_act_inference(
     scale, bias, mean, var = (v.astype(wide_dtype(x)) for v in (scale, bias, mean, var))
     normalized = _normalize(x, scale, bias, mean, lax.rsqrt(var + epsilon))
     return activation(_add_shortcut(normalized, z, x.dtype))
+
+
+def apply_layer(
+    layer: Any,
+    x: jax.Array,
+    z: jax.Array | None,
+    affine: tuple[jax.Array, jax.Array],
+    running: tuple[jax.Array, ...],
+    inference: bool,
+    axis_name: AxisName | None,
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """One call of a linen or NNX layer: its output, and its next running mean and variance."""
+    options = {"epsilon": layer.epsilon, "act": layer.act}
+    if inference:
+        y = bn_add_act_inference(x, z, *affine, *running, **options)
+    else:
+        y, *batch = bn_add_act(x, z, *affine, axis_name=axis_name, **options)
+        running = tuple(
+            layer.momentum * old + (1 - layer.momentum) * lax.stop_gradient(new).astype(old.dtype)
+            for old, new in zip(running, batch, strict=True)
+        )
+    return (y if layer.dtype is None else y.astype(layer.dtype)), running
 
 
 def _resolve(act: Activation) -> Callable[[jax.Array], jax.Array]:

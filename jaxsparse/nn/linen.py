@@ -7,8 +7,7 @@ from flax.typing import Initializer
 from jax.typing import DTypeLike
 
 from jaxsparse.core.checks import check_number
-from jaxsparse.nn.batch_norm import Activation, AxisName
-from jaxsparse.nn.running import infer, train
+from jaxsparse.nn.batch_norm import Activation, AxisName, apply_layer
 
 __all__ = ["BatchNormAddAct"]
 
@@ -71,10 +70,10 @@ class BatchNormAddAct(nn.Module):
         if self.use_bias:
             bias = self.param("bias", self.bias_init, shape, self.param_dtype)
 
-        affine, running = (scale, bias), (mean.value, var.value)
-        if inference:
-            return infer(self, x, z, affine, running)
-        if self.is_initializing():  # The mapped axis need not exist yet, and nothing is learnt.
-            return train(self, x, z, affine, running, None)[0]
-        y, (mean.value, var.value) = train(self, x, z, affine, running, self.axis_name)
+        affine, old = (scale, bias), (mean.value, var.value)
+        # In `init` the mapped axis need not exist yet, and nothing is learnt.
+        axis_name = None if self.is_initializing() else self.axis_name
+        y, running = apply_layer(self, x, z, affine, old, inference, axis_name)
+        if not (inference or self.is_initializing()):
+            mean.value, var.value = running
         return y

@@ -7,8 +7,7 @@ from flax.typing import Initializer
 from jax.typing import DTypeLike
 
 from jaxsparse.core.checks import check_number
-from jaxsparse.nn.batch_norm import Activation, AxisName
-from jaxsparse.nn.running import infer, train
+from jaxsparse.nn.batch_norm import Activation, AxisName, apply_layer
 
 __all__ = ["BatchNormAddAct"]
 
@@ -92,10 +91,9 @@ class BatchNormAddAct(nnx.Module):
         running = self.mean[...], self.var[...]
         scale = jnp.ones_like(running[0]) if self.scale is None else self.scale[...]
         bias = jnp.zeros_like(running[0]) if self.bias is None else self.bias[...]
-        if inference:
-            return infer(self, x, z, (scale, bias), running)
-        y, running = train(self, x, z, (scale, bias), running, self.axis_name)
-        self.mean[...], self.var[...] = running
+        y, new = apply_layer(self, x, z, (scale, bias), running, inference, self.axis_name)
+        if not inference:
+            self.mean[...], self.var[...] = new
         return y
 
     def set_view(self, use_running_average: bool | None = None) -> None:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.masks.apply import Masks
-from jaxsparse.training.holders import get_masks
-from jaxsparse.training.stored import check_replacement
+from jaxsparse.training.state import check_replacement, get_masks
 
 
 def mask_metrics(

@@ -11,12 +11,16 @@ from jaxsparse.core.paths import flatten, replace_leaves
 from jaxsparse.masks.apply import Masks, require_flat, validate_masks
 from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.registry import Registry, registry_or_default
-from jaxsparse.training.holders import shown_masks, visible
-from jaxsparse.training.method import Arrays, Method, Snapshot, confine
-from jaxsparse.training.methods.fixed import Fixed
-from jaxsparse.training.moments import forget_pruned, place_moments
-from jaxsparse.training.placeholders import STAND_IN, is_placeholder
-from jaxsparse.training.stored import store
+from jaxsparse.training.methods.base import (
+    Arrays,
+    Fixed,
+    FromMasks,
+    Method,
+    Snapshot,
+    cancel_pruned,
+)
+from jaxsparse.training.moments import place_moments, reset_pruned
+from jaxsparse.training.state import NOT_A_PARAM, is_placeholder, masks_in_scope, store, visible
 
 
 class SparsifyState(NamedTuple):
@@ -92,9 +96,9 @@ def sparsify(
     def init(params: optax.Params) -> SparsifyState:
         step = jnp.zeros((), jnp.int32)
         if is_placeholder(params):
-            memory = None if method.init_memory({}) is None else STAND_IN
-            return SparsifyState(step, _mask_stand_ins(method), memory, optimizer.init(params))
-        held = _hold(method.init_masks(params, known), params, packed)
+            memory = None if method.init_memory({}) is None else NOT_A_PARAM
+            return SparsifyState(step, _mask_placeholders(method), memory, optimizer.init(params))
+        held = _initial_masks(method.init_masks(params, known), params, packed)
         weights = _masked_leaves(params, visible(held), "params")
         memory = _init_memory(method, weights)
         return SparsifyState(step, held, memory, place_moments(optimizer.init(params), params))
@@ -111,7 +115,7 @@ def sparsify(
         def optimize(weights: Arrays, seen_grads: Arrays, masks: Masks) -> Arrays:
             nonlocal updates, inner_state
             seen = replace_leaves(params, weights)
-            inner_state = forget_pruned(optimizer, inner_state, seen, masks)
+            inner_state = reset_pruned(optimizer, inner_state, seen, masks)
             updates, inner_state = optimizer.update(
                 replace_leaves(grads, seen_grads), inner_state, seen, **extra_args
             )
@@ -153,8 +157,8 @@ def mask_updates(masks: Masks, *, packed: bool = False) -> optax.GradientTransfo
 
     def init(params: optax.Params) -> MaskUpdatesState:
         if is_placeholder(params):
-            return MaskUpdatesState(_mask_stand_ins(fixed))
-        return MaskUpdatesState(_hold(fixed.masks, params, packed))
+            return MaskUpdatesState(_mask_placeholders(fixed))
+        return MaskUpdatesState(_initial_masks(fixed.masks, params, packed))
 
     def update(
         updates: optax.Updates, state: MaskUpdatesState, params: Any = None, **extra_args: Any
@@ -162,8 +166,8 @@ def mask_updates(masks: Masks, *, packed: bool = False) -> optax.GradientTransfo
         stored = visible(state.masks)
         weights = _check_params(params, stored, "mask_updates")
         current = {path: unpack(mask) for path, mask in stored.items()}
-        confined = confine(_masked_leaves(updates, stored, "updates"), weights, current)
-        return replace_leaves(updates, confined), state
+        cancelled = cancel_pruned(_masked_leaves(updates, stored, "updates"), weights, current)
+        return replace_leaves(updates, cancelled), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -179,10 +183,10 @@ def _as_optimizer(inner: Any) -> optax.GradientTransformationExtraArgs:
     return optax.with_extra_args_support(inner)
 
 
-def _hold(masks: Masks, params: Any, packed: bool) -> dict[str, Any]:
+def _initial_masks(masks: Masks, params: Any, packed: bool) -> dict[str, Any]:
     """The masks for a new state. Those of leaves that `optax.masked` hides take no room."""
     require_flat(masks)
-    shown, leaves = shown_masks(masks, params), flatten(params)
+    shown, leaves = masks_in_scope(masks, params), flatten(params)
     validate_masks(shown, params)
     stored = {path: store(mask, leaves[path], packed=packed) for path, mask in shown.items()}
     return {path: stored.get(path, optax.MaskedNode()) for path in masks}
@@ -213,5 +217,7 @@ def _masked_leaves(tree: Any, masks: Mapping[str, Any], name: str) -> Arrays:
     return {path: jnp.asarray(leaves[path]) for path in masks}
 
 
-def _mask_stand_ins(method: Method) -> Any:
-    return dict.fromkeys(method.masks, STAND_IN) if isinstance(method, Fixed) else STAND_IN
+def _mask_placeholders(method: Method) -> Any:
+    return (
+        dict.fromkeys(method.masks, NOT_A_PARAM) if isinstance(method, FromMasks) else NOT_A_PARAM
+    )

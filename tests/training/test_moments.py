@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxsparse as js
-from jaxsparse.training.moments import forget_pruned
+from jaxsparse.training.moments import reset_pruned
 from tests.training.helper import KERNEL, kernel, make_masks, make_params, stepper
 from tests.training.optimizers import OPTIMIZERS
 
@@ -26,7 +26,7 @@ def stale_and_reset(tx, params, masks):
             lambda x: jnp.full_like(x, STALE) if x.dtype == jnp.float32 else x,
             jax.tree.map(jnp.asarray, fresh),
         )
-        return fresh, forget_pruned(tx, stale, params, masks)
+        return fresh, reset_pruned(tx, stale, params, masks)
 
     return both(params)
 

@@ -6,15 +6,17 @@ from typing import Any
 import jax
 
 from jaxsparse.masks.apply import Masks
-from jaxsparse.masks.make import plan_masks
-from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
-from jaxsparse.training.method import Method, Snapshot, check_span, check_steps
-from jaxsparse.training.specs import checked_spec, dense_masks, key_at, plan_again
+from jaxsparse.training.methods.base import (
+    FromSpec,
+    Snapshot,
+    check_span,
+    check_steps,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class ACDC(Method):
+class ACDC(FromSpec):
     """Alternates `period` sparse and `period` dense steps from `begin`; sparse for good from `end`.
 
     Step t is sparse when
@@ -56,18 +58,13 @@ class ACDC(Method):
     def __post_init__(self) -> None:
         check_span(self.begin, self.end)
         check_steps("period", self.period, least=1)
-        object.__setattr__(self, "spec", checked_spec(self.spec, self.key))
-
-    def init_masks(self, params: Any, registry: Registry) -> Masks:
-        return dense_masks(params, self.spec, registry)
+        super().__post_init__()
 
     def due(self, step: jax.Array) -> jax.Array:
         return self._is_sparse(step) != self._is_sparse(step - 1)
 
     def refresh(self, now: Snapshot) -> Masks:
-        plan, key = plan_again(now, self.spec), key_at(self.key, now.step)
-        masks = plan_masks(plan, now.weights, grads=now.grads, key=key, fast_compile=True)
-        return {path: mask | ~self._is_sparse(now.step) for path, mask in masks.items()}
+        return {path: mask | ~self._is_sparse(now.step) for path, mask in self._prune(now).items()}
 
     def _is_sparse(self, step: jax.Array) -> jax.Array:
         even_phase = (step - self.begin) // self.period % 2 == 0

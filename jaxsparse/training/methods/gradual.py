@@ -7,15 +7,17 @@ import jax
 
 from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.budgets import Ramp
-from jaxsparse.masks.make import plan_masks
-from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
-from jaxsparse.training.method import Method, Snapshot, check_span, check_steps
-from jaxsparse.training.specs import checked_spec, dense_masks, key_at, plan_again
+from jaxsparse.training.methods.base import (
+    FromSpec,
+    Snapshot,
+    check_span,
+    check_steps,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Gradual(Method):
+class Gradual(FromSpec):
     """Prunes a little more at `begin`, `begin + every`, …, and reaches the spec at `end`.
 
     At step t the pruned share of the units that the spec would remove, lowest scores first, is
@@ -55,10 +57,7 @@ class Gradual(Method):
     def __post_init__(self) -> None:
         check_span(self.begin, self.end)
         check_steps("every", self.every, least=1)
-        object.__setattr__(self, "spec", checked_spec(self.spec, self.key))
-
-    def init_masks(self, params: Any, registry: Registry) -> Masks:
-        return dense_masks(params, self.spec, registry)
+        super().__post_init__()
 
     def due(self, step: jax.Array) -> jax.Array:
         on_the_way = (self.begin <= step) & (step < self.end)
@@ -67,15 +66,7 @@ class Gradual(Method):
     def refresh(self, now: Snapshot) -> Masks:
         # Rounded up, since `end` may come sooner than a whole interval after the refresh before.
         index = -((self.begin - now.step) // self.every)
-        return plan_masks(
-            plan_again(now, self.spec),
-            now.weights,
-            grads=now.grads,
-            key=key_at(self.key, now.step),
-            prior=now.masks,
-            ramp=Ramp(self._shares(), index),
-            fast_compile=True,
-        )
+        return self._prune(now, prior=now.masks, ramp=Ramp(self._shares(), index))
 
     def _shares(self) -> tuple[float, ...]:
         span = self.end - self.begin

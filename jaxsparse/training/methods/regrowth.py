@@ -19,23 +19,23 @@ from jaxsparse.masks.budgets import round_product, to_fixed_point
 from jaxsparse.masks.scores import leaf_key
 from jaxsparse.patterns.topk.counts import count_true
 from jaxsparse.patterns.topk.selection import Ranking, keep_highest_each, unstack_via_scan
-from jaxsparse.training.method import (
+from jaxsparse.training.methods.base import (
     Arrays,
+    FromMasks,
     Optimize,
-    Outcome,
     Snapshot,
+    StepResult,
     check_steps,
     if_due,
     train_subnetwork,
 )
-from jaxsparse.training.methods.fixed import Fixed
-from jaxsparse.training.stored import Stored
+from jaxsparse.training.state import AnyMask
 
 _PARTS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Regrowth(Fixed):
+class _Regrowth(FromMasks):
     """The swap itself. A subclass says which pruned weights are the most promising."""
 
     _: dataclasses.KW_ONLY
@@ -65,13 +65,15 @@ class _Regrowth(Fixed):
         for path, (stay, come) in _swap_counts(masks, stacks, digits).items():
             mask, stack = masks[path], stacks[path]
             rankings.append(Ranking(Partial(jnp.abs, now.weights[path]), stay, stack, mask))
-            rankings.append(Ranking(Partial(jnp.abs, self._promise(now, path)), come, stack, ~mask))
+            rankings.append(
+                Ranking(Partial(jnp.abs, self._growth_scores(now, path)), come, stack, ~mask)
+            )
         chosen = iter(keep_highest_each(rankings, fast_compile=True))
         return {path: next(chosen) | next(chosen) for path in masks}
 
-    def advance(self, now: Snapshot, optimize: Optimize) -> Outcome:
-        stored: dict[str, Stored] = {}
-        staying: dict[str, Stored] = {}
+    def advance(self, now: Snapshot, optimize: Optimize) -> StepResult:
+        stored: dict[str, AnyMask] = {}
+        staying: dict[str, AnyMask] = {}
         due = self.due(now.step)
         for paths in self._parts(now.weights):
             part = dataclasses.replace(now, stored={path: now.stored[path] for path in paths})
@@ -79,7 +81,7 @@ class _Regrowth(Fixed):
             stored |= new
             staying |= old
         # Newcomers sit this step out, so they end it at zero and with fresh moments.
-        return Outcome(train_subnetwork(now, optimize, staying), stored, None)
+        return StepResult(train_subnetwork(now, optimize, staying), stored, None)
 
     def _swap_if(self, due: jax.Array, now: Snapshot) -> tuple[Any, Any]:
         """The new masks, and what they have in common with the old."""
@@ -106,7 +108,7 @@ class _Regrowth(Fixed):
         steps = range(0, end, self.every)
         return [float(self.drop) * (1 + math.cos(math.pi * step / end)) / 2 for step in steps]
 
-    def _promise(self, now: Snapshot, path: str) -> jax.Array:
+    def _growth_scores(self, now: Snapshot, path: str) -> jax.Array:
         """An array like the weight, largest in magnitude where weights should come in."""
         raise NotImplementedError
 
@@ -139,7 +141,7 @@ class RigL(_Regrowth):
         [True, False, True, False]
     """
 
-    def _promise(self, now: Snapshot, path: str) -> jax.Array:
+    def _growth_scores(self, now: Snapshot, path: str) -> jax.Array:
         grad, weight = now.grads[path], now.weights[path]
         if grad.shape != weight.shape:
             raise ValueError(
@@ -171,7 +173,7 @@ class SET(_Regrowth):
         super().__post_init__()
         check_key(self.key, "SET grows weights at random, so it")
 
-    def _promise(self, now: Snapshot, path: str) -> jax.Array:
+    def _growth_scores(self, now: Snapshot, path: str) -> jax.Array:
         key = leaf_key(jax.random.fold_in(self.key, now.step), path)
         return scores.random(now.weights[path], key=key)
 
@@ -186,7 +188,7 @@ def _swap_counts(
         alike[tuple(mask.shape[axis] for axis in stacks[path])].append(path)
     counts: dict[str, jax.Array] = {}
     for paths in alike.values():
-        kept, pruned = jnp.stack([_census(masks[p], stacks[p]) for p in paths], axis=1)
+        kept, pruned = jnp.stack([_count_kept(masks[p], stacks[p]) for p in paths], axis=1)
         swapped = jnp.minimum(round_product(digits, kept), pruned)
         counts.update(
             zip(paths, unstack_via_scan(jnp.stack([kept - swapped, swapped], axis=1)), strict=True)
@@ -195,7 +197,7 @@ def _swap_counts(
 
 
 @jax.jit(static_argnames="stack")
-def _census(mask: jax.Array, stack: tuple[int, ...]) -> jax.Array:
+def _count_kept(mask: jax.Array, stack: tuple[int, ...]) -> jax.Array:
     """The numbers of kept and of pruned weights in each layer of the stack."""
     axes = other_axes(mask.ndim, stack)
     size = extent(mask.shape, axes)

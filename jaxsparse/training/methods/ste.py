@@ -14,12 +14,18 @@ from jaxsparse.masks.make import plan_masks
 from jaxsparse.masks.plan import make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
-from jaxsparse.training.method import Arrays, Method, Optimize, Outcome, Snapshot, confine
-from jaxsparse.training.specs import checked_spec, plan_again
+from jaxsparse.training.methods.base import (
+    Arrays,
+    FromSpec,
+    Optimize,
+    Snapshot,
+    StepResult,
+    cancel_pruned,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class STE(Method):
+class STE(FromSpec):
     """Trains dense weights on the gradient of their pruned form, and re-masks after every step.
 
     With dense weights w and their mask m, the optimizer updates w from
@@ -52,7 +58,7 @@ class STE(Method):
 
     def __post_init__(self) -> None:
         check_number("decay", self.decay)
-        object.__setattr__(self, "spec", checked_spec(self.spec, self.key))
+        super().__post_init__()
 
     def init_masks(self, params: Any, registry: Registry) -> Masks:
         leaves, plan = flatten(params), make_plan(params, self.spec, registry)
@@ -62,7 +68,7 @@ class STE(Method):
     def init_memory(self, weights: Arrays) -> Arrays:
         return weights
 
-    def advance(self, now: Snapshot, optimize: Optimize) -> Outcome:
+    def advance(self, now: Snapshot, optimize: Optimize) -> StepResult:
         # Where the params have a value it counts, so that changes made to them are not undone.
         dense = {path: where_like(w != 0, w, now.memory[path]) for path, w in now.weights.items()}
         grads = {
@@ -71,10 +77,10 @@ class STE(Method):
         }
         updates = optimize(dense, grads, {})
         trained = {path: (w + updates[path]).astype(w.dtype) for path, w in dense.items()}
-        masks = plan_masks(plan_again(now, self.spec), trained, grads=now.grads, key=self.key)
+        masks = plan_masks(self._plan(now), trained, grads=now.grads, key=self.key)
         # The difference is exactly zero or exactly the dense weight, so it adds no rounding.
         moves = {path: (dense[path] - w) + updates[path] for path, w in now.weights.items()}
-        return Outcome(confine(moves, now.weights, masks), now.store(masks), trained)
+        return StepResult(cancel_pruned(moves, now.weights, masks), now.store(masks), trained)
 
     def _refine(self, grad: jax.Array, weight: jax.Array, mask: jax.Array) -> jax.Array:
         return where_like(mask, grad, grad + float(self.decay) * weight.astype(grad.dtype))

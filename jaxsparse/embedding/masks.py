@@ -11,13 +11,13 @@ from jax import lax
 
 from jaxsparse.core.layout import Shape
 from jaxsparse.core.paths import PyTree, flatten, map_leaves
-from jaxsparse.core.sharding import freely_sharded, is_traced
-from jaxsparse.embedding.tables import per_row, place_traced, read_rows, row_shape, sharding_beside
+from jaxsparse.core.sharding import copy_like, freely_sharded, is_traced, place_like
+from jaxsparse.embedding.rows import per_row, read_rows, row_shape
 from jaxsparse.masks.apply import require_flat, validate_masks
 from jaxsparse.masks.packing import PackedMask, pack, unpack
 from jaxsparse.storage import load_masks
 from jaxsparse.storage.errors import MAX_BYTES
-from jaxsparse.training.holders import shown_masks
+from jaxsparse.training.state import masks_in_scope
 
 MaskSource = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -35,16 +35,18 @@ def check_source(masks: MaskSource, names: Any, kind: str | None) -> None:
         )
 
 
-def hold_masks(source: MaskSource, names: Any, kind: str | None, params: PyTree) -> dict[str, Any]:
+def initial_masks(
+    source: MaskSource, names: Any, kind: str | None, params: PyTree
+) -> dict[str, Any]:
     """Packed copies beside their tables, and a `MaskedNode` for each leaf that optax hides."""
     if isinstance(source, str | os.PathLike):
         masks, what = _load(source, names, kind, params), f"mask from {os.fspath(source)} for"
     else:
         masks, what = dict(source or {}), "mask"
-    shown, tables = shown_masks(masks, params), flatten(params)
+    shown, tables = masks_in_scope(masks, params), flatten(params)
     _validate(shown, params, what)
     return {
-        path: _hold(mask, tables[path]) if path in shown else optax.MaskedNode()
+        path: _packed_beside(mask, tables[path]) if path in shown else optax.MaskedNode()
         for path, mask in masks.items()
     }
 
@@ -63,7 +65,7 @@ def zero_outside(array: jax.Array, keep: jax.Array | None) -> jax.Array:
     return array if keep is None else jnp.where(keep, array, jnp.zeros((), array.dtype))
 
 
-def sweep(table: jax.Array, mask: PackedMask, due: jax.Array) -> jax.Array:
+def prune_table(table: jax.Array, mask: PackedMask, due: jax.Array) -> jax.Array:
     """Applies the mask to the whole table if `due`, and otherwise does not touch the table.
 
     Call it after a step's rows are written. Before, nothing would order it with the lookups, and
@@ -106,14 +108,12 @@ def _validate(masks: Mapping[str, Any], params: PyTree, what: str) -> None:
     validate_masks(masks, map_leaves(as_masked, params), what=what)
 
 
-def _hold(mask: Any, table: Any) -> PackedMask:
+def _packed_beside(mask: Any, table: Any) -> PackedMask:
     axis = _packing_axis(tuple(mask.shape))
     if is_traced(table):
-        return pack(place_traced(jnp.asarray(unpack(mask)), table), axis)
+        return pack(place_like(jnp.asarray(unpack(mask)), table), axis)
     packed = pack(mask, axis)
-    bits = jax.device_put(packed.bits, sharding_beside(table, packed.bits.shape))
-    # A copy, so that donating the state spares the caller's mask.
-    return PackedMask(jnp.copy(bits), packed.shape, axis)
+    return PackedMask(copy_like(packed.bits, table), packed.shape, axis)
 
 
 def _packing_axis(shape: Shape) -> int:

@@ -1,4 +1,4 @@
-"""The protocol of a sparse-training method, and the step that most methods share."""
+"""What a sparse-training method is, and the parts that the built-in ones share."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -8,12 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxsparse.core.checks import check_integer
+from jaxsparse.core.checks import check_integer, check_key
+from jaxsparse.core.paths import flatten
 from jaxsparse.core.sharding import is_traced, where_like
 from jaxsparse.masks.apply import Masks
+from jaxsparse.masks.make import plan_masks
 from jaxsparse.masks.packing import unpack
+from jaxsparse.masks.plan import Plan, make_plan
 from jaxsparse.masks.registry import Registry
-from jaxsparse.training.stored import Stored, check_replacement, store_like
+from jaxsparse.masks.rules import Spec, as_rules
+from jaxsparse.masks.scores import as_score
+from jaxsparse.training.state import AnyMask, check_replacement, store_like
 
 Arrays = dict[str, jax.Array]
 """Arrays by path."""
@@ -39,7 +44,7 @@ class Snapshot:
     grads: Arrays
     memory: Any
     registry: Registry
-    stored: dict[str, Stored]
+    stored: dict[str, AnyMask]
 
     @property
     def masks(self) -> Arrays:
@@ -47,22 +52,28 @@ class Snapshot:
         # Unpacked at each use, so that a refresh that is not due unpacks nothing.
         return {path: unpack(mask) for path, mask in self.stored.items()}
 
-    def store(self, masks: Masks) -> dict[str, Stored]:
+    def store(self, masks: Masks) -> dict[str, AnyMask]:
         """New masks in the state's form."""
         check_replacement(masks, self.stored, "The method's refresh returned")
         return {path: store_like(masks[path], old) for path, old in self.stored.items()}
 
 
-class Outcome(NamedTuple):
-    """What one step yields for the masked leaves."""
+class StepResult(NamedTuple):
+    """What `Method.advance` returns.
+
+    Attributes:
+        updates: For each leaf that has a mask, what `optax.apply_updates` is to add.
+        stored: The next masks in the state's form, as `Snapshot.store` gives them.
+        memory: The method's next state.
+    """
 
     updates: Arrays
-    stored: Mapping[str, Stored]
+    stored: Mapping[str, AnyMask]
     memory: Any
 
 
 Optimize = Callable[[Arrays, Arrays, Masks], Arrays]
-"""The inner optimizer: (weights, gradients, masks outside which it forgets) to updates."""
+"""The inner optimizer: (weights, gradients, masks outside which it resets) to updates."""
 
 
 class Method:
@@ -108,14 +119,50 @@ class Method:
         """The method's next state. Runs in every step, before `refresh`, which sees the result."""
         return now.memory
 
-    def advance(self, now: Snapshot, optimize: Optimize) -> Outcome:
+    def advance(self, now: Snapshot, optimize: Optimize) -> StepResult:
         """One whole step: refresh if due, then train the subnetwork.
 
         Only a method whose optimizer must see something else, as STE's must, overrides this.
         """
         now = dataclasses.replace(now, memory=self.remember(now))
         stored = if_due(self.due(now.step), lambda: now.store(self.refresh(now)), now.stored)
-        return Outcome(train_subnetwork(now, optimize, stored), stored, now.memory)
+        return StepResult(train_subnetwork(now, optimize, stored), stored, now.memory)
+
+
+class FromSpec(Method):
+    """A method that prunes to a spec. A subclass is a frozen dataclass with these fields."""
+
+    spec: Spec
+    key: Any
+
+    def __post_init__(self) -> None:
+        keyed = [rule for rule in as_rules(self.spec) if as_score(rule.score).needs_key]
+        check_key(self.key, f"The score of {keyed[0]}" if keyed else None)
+        if isinstance(self.spec, list):
+            object.__setattr__(self, "spec", tuple(self.spec))  # Hashable.
+
+    def init_masks(self, params: Any, registry: Registry) -> Masks:
+        leaves, plan = flatten(params), make_plan(params, self.spec, registry)
+        return {path: jnp.ones_like(leaves[path], bool) for path in plan.targets}
+
+    def _plan(self, now: Snapshot) -> Plan:
+        """The plan that `init` made. It follows from paths and shapes, so no state holds it."""
+        plan = make_plan(now.params, self.spec, now.registry, warn=False)
+        if differing := sorted(plan.targets.keys() ^ now.stored.keys()):
+            raise ValueError(
+                f"The spec and the state disagree on whether to prune {differing[0]!r}. "
+                "The state was made with another spec or registry, or a selector depends on more "
+                "than paths and shapes. Call `init` again, with the spec that is in use."
+            )
+        return plan
+
+    def _prune(self, now: Snapshot, **options: Any) -> Masks:
+        """The spec's masks for this step."""
+        # Each step has its own key, so that the state holds none and a resumed run draws the same.
+        key = None if self.key is None else jax.random.fold_in(self.key, now.step)
+        return plan_masks(
+            self._plan(now), now.weights, grads=now.grads, key=key, fast_compile=True, **options
+        )
 
 
 def if_due(due: ArrayLike, refresh: Callable[[], Any], otherwise: Any) -> Any:
@@ -125,24 +172,24 @@ def if_due(due: ArrayLike, refresh: Callable[[], Any], otherwise: Any) -> Any:
     return refresh() if due else otherwise
 
 
-def train_subnetwork(now: Snapshot, optimize: Optimize, stored: Mapping[str, Stored]) -> Arrays:
+def train_subnetwork(now: Snapshot, optimize: Optimize, stored: Mapping[str, AnyMask]) -> Arrays:
     """The updates that train the weights inside the masks, and cancel the rest."""
     masks = {path: unpack(mask) for path, mask in stored.items()}
     grads = {path: where_like(masks[path], grad) for path, grad in now.grads.items()}
     weights = {path: where_like(masks[path], weight) for path, weight in now.weights.items()}
-    return confine(optimize(weights, grads, masks), now.weights, masks)
+    return cancel_pruned(optimize(weights, grads, masks), now.weights, masks)
 
 
-def confine(updates: Arrays, weights: Arrays, masks: Masks) -> Arrays:
+def cancel_pruned(updates: Arrays, weights: Arrays, masks: Masks) -> Arrays:
     """Updates that, added to the weights, leave exactly +0.0 outside the masks."""
-    confined = {}
+    cancelled = {}
     for path, mask in masks.items():
         update, weight = updates[path], weights[path]
         # In a narrower dtype, `-weight` would not cancel the weight.
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(update, weight)
-        confined[path] = where_like(mask, update.astype(dtype), -weight.astype(dtype))
-    return confined
+        cancelled[path] = where_like(mask, update.astype(dtype), -weight.astype(dtype))
+    return cancelled
 
 
 def check_steps(name: str, value: Any, least: int = 0) -> None:
@@ -159,3 +206,30 @@ def check_span(begin: Any, end: Any) -> None:
             f"end ({end}) lies before begin ({begin}). Both are step numbers counted from the "
             "start of training, not durations: pass end >= begin."
         )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FromMasks(Method):
+    """A method that starts from given masks."""
+
+    masks: Masks = dataclasses.field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.masks, Mapping):
+            raise TypeError(
+                f"Expected masks, a flat dict {{path: bool array}}, but got a "
+                f"{type(self.masks).__name__}. Make masks with `params, masks = js.prune(params, "
+                "spec)`; to prune during training, give sparsify a method such as "
+                "js.Gradual(spec, end=...) or js.STE(spec)."
+            )
+        object.__setattr__(self, "masks", dict(self.masks))
+
+    def init_masks(self, params: Any, registry: Registry) -> Masks:
+        return self.masks
+
+
+class Fixed(FromMasks):
+    """Never changes its masks."""
+
+    def due(self, step: jax.Array) -> ArrayLike:
+        return False

@@ -1,17 +1,23 @@
-"""Reading and replacing the masks inside an optimizer's state, however deep they sit."""
+"""The masks in an optimizer's state: their form there, and reading and replacing them."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, Self, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
-from jaxsparse.core.paths import flatten
+from jaxsparse.core.paths import flatten, nearest
+from jaxsparse.core.sharding import copy_like
 from jaxsparse.masks.apply import Masks
-from jaxsparse.masks.packing import unpack
-from jaxsparse.training.stored import Stored, check_replacement, store_like
+from jaxsparse.masks.packing import PackedMask, pack, unpack
+
+AnyMask = jax.Array | PackedMask
+
+NOT_A_PARAM = False
+"""A leaf in the state that `optax.tree_map_params` probes, for a part with no params in it."""
 
 
 @runtime_checkable
@@ -45,7 +51,7 @@ def get_masks(opt_state: Any) -> Masks:
         [True, False]
     """
     masks: dict[str, jax.Array] = {}
-    for holder in _find_holders(opt_state):
+    for holder in _require_mask_nodes(opt_state):
         for path, stored in visible(holder.held_masks()).items():
             mask = unpack(stored)
             masks[path] = masks[path] & mask if path in masks else jnp.copy(mask)
@@ -69,7 +75,7 @@ def set_masks(opt_state: Any, masks: Masks) -> Any:
         >>> js.get_masks(state)["w"].tolist()
         [False, True]
     """
-    parts = [holder.held_masks() for holder in _find_holders(opt_state)]
+    parts = [holder.held_masks() for holder in _require_mask_nodes(opt_state)]
     hidden = {path for part in parts for path in part}
     for part in map(visible, parts):
         hidden -= part.keys()
@@ -82,29 +88,29 @@ def set_masks(opt_state: Any, masks: Masks) -> Any:
     return jax.tree.unflatten(jax.tree.structure(opt_state), leaves)  # Back into their boxes.
 
 
-def holders_in(tree: Any) -> Iterator[MaskHolder]:
-    """The holders in `tree`, those inside other holders included."""
+def mask_nodes(tree: Any) -> Iterator[MaskHolder]:
+    """The `MaskHolder`s in `tree`, those inside others included."""
     if _is_holder(tree):
         yield tree
     for node in jax.tree.leaves(tree, is_leaf=lambda node: node is not tree and _is_holder(node)):
         if node is not tree and _is_holder(node):
-            yield from holders_in(node)
+            yield from mask_nodes(node)
 
 
-def visible(held: Mapping[str, Any]) -> dict[str, Stored]:
+def visible(held: Mapping[str, Any]) -> dict[str, AnyMask]:
     """The masks whose leaves `optax.masked` or `optax.partition` does not hide."""
     return {path: mask for path, mask in held.items() if not isinstance(mask, optax.MaskedNode)}
 
 
-def shown_masks(masks: Mapping[str, Any], params: Any) -> dict[str, Any]:
+def masks_in_scope(masks: Mapping[str, Any], params: Any) -> dict[str, Any]:
     """The masks, less those whose leaves are behind an `optax.MaskedNode` in `params`."""
     nodes = flatten(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
     hidden = tuple(path and f"{path}/" for path in nodes.keys() - visible(nodes).keys())
     return {path: mask for path, mask in masks.items() if not f"{path}/".startswith(hidden)}
 
 
-def _find_holders(opt_state: Any) -> list[MaskHolder]:
-    holders = list(holders_in(_unbox(opt_state)))
+def _require_mask_nodes(opt_state: Any) -> list[MaskHolder]:
+    holders = list(mask_nodes(_unbox(opt_state)))
     if not holders:
         raise ValueError(
             f"This {type(opt_state).__name__} holds no masks. Pass the state of an optimizer built "
@@ -144,3 +150,64 @@ def _unbox(tree: Any) -> Any:
     return jax.tree.map(
         lambda node: node.get_value() if is_box(node) else node, tree, is_leaf=is_box
     )
+
+
+def store(mask: AnyMask, weight: Any, *, packed: bool) -> AnyMask:
+    """A copy of `mask` for a new state, so that donating the state spares the caller's mask."""
+    placed = copy_like(unpack(mask), weight)
+    return pack(placed, _packing_axis(placed.shape)) if packed else placed
+
+
+def store_like(mask: AnyMask, old: AnyMask) -> AnyMask:
+    """A copy of `mask` in the form and the sharding of `old`."""
+    if not isinstance(old, PackedMask):
+        return copy_like(unpack(mask), old)
+    new = pack(copy_like(unpack(mask), unpack(old)), old.axis)
+    return jax.tree.map(copy_like, new, old)
+
+
+def check_replacement(new: Any, old: Mapping[str, Any], source: str) -> None:
+    """Requires boolean masks with exactly the paths and shapes of `old`."""
+    if not isinstance(new, Mapping):
+        raise TypeError(
+            f"{source} a {type(new).__name__}, but masks are a flat dict {{path: bool array}}."
+        )
+    for path, mask in new.items():
+        if path not in old:
+            raise ValueError(
+                f"{source} a mask for {path!r}, for which the state holds none. "
+                f"{nearest(str(path), old)} Paths are fixed by `init`: use "
+                "js.rebase if the root differs, or build a new optimizer to mask other leaves."
+            )
+        if not isinstance(mask, PackedMask) and getattr(mask, "dtype", None) != np.bool_:
+            kind = getattr(mask, "dtype", type(mask).__name__)
+            raise TypeError(
+                f"{source} a mask of type {kind} for {path!r}. A mask is a bool array, True "
+                "where the weight is kept: convert it with `array != 0`."
+            )
+        if tuple(mask.shape) != tuple(old[path].shape):
+            raise ValueError(
+                f"{source} a mask of shape {tuple(mask.shape)} for {path!r}, but the state's has "
+                f"shape {tuple(old[path].shape)}. Make the masks from the params being trained."
+            )
+    if missing := [path for path in old if path not in new]:
+        raise ValueError(
+            f"{source} no mask for {', '.join(map(repr, missing))}. Every mask of the state needs "
+            "a successor: to change only some, use {**old_masks, **changed}."
+        )
+
+
+def _packing_axis(shape: tuple[int, ...]) -> int:
+    """The axis that wastes the fewest bits and, among those, halves most often.
+
+    The mesh has no say in it, so that a checkpoint can be restored on any other.
+    """
+    merits = [(-(-size % 8) / max(size, 1), size & -size) for size in shape]
+    return merits.index(max(merits))
+
+
+def is_placeholder(params: Any) -> bool:
+    """Whether `optax.tree_map_params` is asking where the state keeps its copies of the params."""
+    builtin = params is None or isinstance(params, Mapping | tuple | list)
+    treedef: Any = jax.tree.structure(params)
+    return not builtin and treedef.num_leaves == 0 and treedef.num_nodes == 1

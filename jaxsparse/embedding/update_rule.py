@@ -9,10 +9,16 @@ from flax import struct
 from jax import lax
 
 from jaxsparse.core.sharding import freely_sharded
-from jaxsparse.embedding.rows import RowGrad, mark_padding
-from jaxsparse.embedding.runs import Runs, find_runs
-from jaxsparse.embedding.table_masks import kept_in_rows, sweep, zero_outside
-from jaxsparse.embedding.tables import per_row, read_rows, write_rows
+from jaxsparse.embedding.masks import kept_in_rows, prune_table, zero_outside
+from jaxsparse.embedding.rows import (
+    RowGrad,
+    Segments,
+    mark_padding,
+    per_row,
+    read_rows,
+    segment_by_id,
+    write_rows,
+)
 from jaxsparse.embedding.updates import RowUpdate
 from jaxsparse.masks.packing import PackedMask, unpack
 
@@ -52,10 +58,12 @@ def dense_step(
     g = _drop_pruned_nan(grad.astype(wide), keep)
     w = None if weight is None else weight.astype(wide)
     if settings.lars is not None and w is not None:
-        settings = dataclasses.replace(settings, rate=settings.rate * _trust(g, w, settings.lars))
+        settings = dataclasses.replace(
+            settings, rate=settings.rate * _lars_factor(g, w, settings.lars)
+        )
     if settings.decay is not None:
         accumulator = (settings.decay * accumulator).astype(wide)
-    update, accumulator = _advance(settings, g, w, accumulator, keep)
+    update, accumulator = _adagrad(settings, g, w, accumulator, keep)
     if weight is None:
         return update.astype(grad.dtype), accumulator, settings.rate
     update = update.astype(jnp.promote_types(grad.dtype, weight.dtype))
@@ -75,33 +83,33 @@ def row_step(
 ) -> tuple[RowUpdate, jax.Array, jax.Array]:
     """Returns the update, the new accumulator, and the number of ids that were out of range."""
     grad = grad._replace(ids=mark_padding(grad.ids, settings.padding_id))
-    runs = find_runs(grad, accumulator)
+    segments = segment_by_id(grad, accumulator)
     if settings.dedup is None:
-        runs = runs.in_order()
-        ids, g = runs.ids, runs.values
+        segments = segments.in_order()
+        ids, g = segments.ids, segments.values
     else:
-        ids, g = runs.unique_ids, _merged(runs, settings.dedup)
+        ids, g = segments.unique_ids, _merged(segments, settings.dedup)
     keep = None if mask is None else kept_in_rows(mask, ids)
     g, h, w = _drop_pruned_nan(g, keep), read_rows(accumulator, ids), None
     if settings.weight_decay is not None and table is not None:
         w = zero_outside(read_rows(table, ids).astype(h.dtype), keep)
 
     if settings.dedup is not None:
-        update, h = _advance(settings, g, w, h, keep)
+        update, h = _adagrad(settings, g, w, h, keep)
     elif w is None:
-        update, h = _in_turn_at_once(settings, runs._replace(values=g), h, keep)
+        update, h = _step_repeats_by_prefix_sum(settings, segments._replace(values=g), h, keep)
     else:
-        update, h = _in_turn(settings, runs._replace(values=g), w, h, keep)
-    ids = runs.unique_ids
+        update, h = _step_repeats_by_scan(settings, segments._replace(values=g), w, h, keep)
+    ids = segments.unique_ids
     accumulator = write_rows(accumulator, ids, h)
     if mask is not None and h.shape == update.shape:  # A row's own accumulator is never reset.
-        accumulator = sweep(accumulator, mask, mask_changed)
+        accumulator = prune_table(accumulator, mask, mask_changed)
     row_update = RowUpdate(ids, update, mask, None if mask is None else mask_changed)
     out_of_range = jnp.sum(grad.ids >= accumulator.shape[0], dtype=jnp.int32)
     return row_update, accumulator, out_of_range
 
 
-def _advance(
+def _adagrad(
     settings: Settings, g: jax.Array, w: jax.Array | None, h: jax.Array, keep: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """The update and the new accumulator, for the rows of a batch or for a whole array."""
@@ -124,43 +132,43 @@ def _drop_pruned_nan(g: jax.Array, keep: jax.Array | None) -> jax.Array:
     return g if keep is None else zero_outside(g, keep | jnp.isfinite(g))
 
 
-def _trust(g: jax.Array, w: jax.Array, offset: Any) -> jax.Array:
+def _lars_factor(g: jax.Array, w: jax.Array, offset: Any) -> jax.Array:
     """The LARS factor 1 / (‖g‖ / ‖w‖ + offset), or 1 where that has no value."""
     g_norm, w_norm = jnp.sqrt((g * g).sum()), jnp.sqrt((w * w).sum())
     inverse = g_norm / w_norm + offset
     return jnp.where((w_norm == 0) | (inverse == 0), 1, 1 / inverse)
 
 
-def _merged(runs: Runs, dedup: str) -> jax.Array:
-    total = runs.total(runs.values)
+def _merged(segments: Segments, dedup: str) -> jax.Array:
+    total = segments.total(segments.values)
     if dedup == "sum":
         return total
-    counts = runs.total(jnp.ones(len(runs.ids), total.dtype))
+    counts = segments.total(jnp.ones(len(segments.ids), total.dtype))
     return total / per_row(jnp.maximum(counts, 1), total.ndim)
 
 
-def _in_turn_at_once(
-    settings: Settings, runs: Runs, h: jax.Array, keep: jax.Array | None
+def _step_repeats_by_prefix_sum(
+    settings: Settings, segments: Segments, h: jax.Array, keep: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """Steps once for each repeat. A prefix sum gives the accumulator that each of them meets."""
-    previous = jnp.roll(_squares(runs.values, h), 1, axis=0)
-    met = runs.running_total(jnp.where(per_row(runs.first, h.ndim), h, previous))
-    updates, h = _advance(settings, runs.values, None, met, keep)
-    return runs.total(updates), h
+    previous = jnp.roll(_squares(segments.values, h), 1, axis=0)
+    met = segments.running_total(jnp.where(per_row(segments.first, h.ndim), h, previous))
+    updates, h = _adagrad(settings, segments.values, None, met, keep)
+    return segments.total(updates), h
 
 
-def _in_turn(
-    settings: Settings, runs: Runs, w: jax.Array, h: jax.Array, keep: jax.Array | None
+def _step_repeats_by_scan(
+    settings: Settings, segments: Segments, w: jax.Array, h: jax.Array, keep: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """The same with weight decay, under which each gradient depends on the step before it."""
 
     def one_id(carried: tuple, entry: tuple) -> tuple[tuple, tuple]:
         first, g, w, h, keep = entry
         moved, h = jnp.where(first, 0, carried[0]), jnp.where(first, h, carried[1])
-        update, h = _advance(settings, g, w + moved, h, keep)
+        update, h = _adagrad(settings, g, w + moved, h, keep)
         return (moved + update, h), (moved + update, h)
 
     # Each entry is a batch of one row.
-    entries = jax.tree.map(lambda a: a[:, None], (runs.values, w, h, keep))
-    _, (moved, h) = lax.scan(one_id, (w[:1], h[:1]), (runs.first, *entries))
+    entries = jax.tree.map(lambda a: a[:, None], (segments.values, w, h, keep))
+    _, (moved, h) = lax.scan(one_id, (w[:1], h[:1]), (segments.first, *entries))
     return moved[:, 0], h[:, 0]

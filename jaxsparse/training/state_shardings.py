@@ -10,8 +10,8 @@ from jax.tree_util import KeyPath
 
 from jaxsparse.core.paths import flatten, nearest
 from jaxsparse.core.sharding import fitting_spec
-from jaxsparse.training.holders import holders_in, visible
-from jaxsparse.training.mirrors import find_mirrors
+from jaxsparse.training.moments import find_moments
+from jaxsparse.training.state import mask_nodes, visible
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: Any = None) -> Any:
@@ -36,8 +36,8 @@ def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: An
     by_path = _shardings_by_path(params, shardings)
     replicated = NamedSharding(next(iter(by_path.values())).mesh, PartitionSpec())
     state = jax.eval_shape(tx.init, params)
-    owners = {keys: path for keys, (path, _) in find_mirrors(state, params, pooled=True).items()}
-    owners |= _held(state, flatten(params))
+    owners = {keys: path for keys, (path, _) in find_moments(state, params, pooled=True).items()}
+    owners |= _mask_owners(state, flatten(params))
     ranks = {path: len(leaf.shape) for path, leaf in flatten(params).items()}
 
     def sharding_of(keys: KeyPath, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
@@ -69,16 +69,16 @@ def _shardings_by_path(params: Any, shardings: Any) -> dict[str, NamedSharding]:
     return {path: found[path] for path in leaves}
 
 
-def _held(state: Any, leaves: Mapping[str, Any]) -> dict[KeyPath, str]:
+def _mask_owners(state: Any, leaves: Mapping[str, Any]) -> dict[KeyPath, str]:
     """The owners of what mask holders keep by path: masks, and a method's memory."""
     places, treedef = jax.tree.flatten_with_path(state)
     owners = {}
-    for holder in holders_in(jax.tree.unflatten(treedef, range(len(places)))):
+    for holder in mask_nodes(jax.tree.unflatten(treedef, range(len(places)))):
         masks = visible(holder.held_masks())
         # Leaves are numbered here, so that a part of the state tells where it is in the whole.
         numbers = dict(jax.tree.leaves_with_path(holder))
         shapes = jax.tree.map(lambda number: places[number][1], holder)
-        for keys, (path, _) in find_mirrors(shapes, {path: leaves[path] for path in masks}).items():
+        for keys, (path, _) in find_moments(shapes, {path: leaves[path] for path in masks}).items():
             owners[places[numbers[keys]][0]] = path
         for path, mask in masks.items():
             owners |= {places[number][0]: path for number in jax.tree.leaves(mask)}
