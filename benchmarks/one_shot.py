@@ -15,7 +15,7 @@ import numpy as np
 import jaxsparse as js
 from benchmarks import harness
 from benchmarks.perplexity import saved_rows
-from examples.language_models import checkpoints, gpt2
+from jaxsparse.models import gpt2
 
 SOLVERS = {"Wanda": (js.Wanda(), 3), "SparseGPT": (js.SparseGPT(), 5), "ADMM": (js.ADMM(), 14)}
 HALF = js.Unstructured(0.5)
@@ -37,22 +37,20 @@ def seconds(model: Any, params: Any, batches: np.ndarray, solver: js.Solver) -> 
 
 
 def against_forward(names: list[str]) -> list[harness.Row]:
-    source = checkpoints.load("distilbert/distilgpt2")
-    batches = np.random.default_rng(0).integers(source.model.config.vocab, size=(16, 2, 512))
-    jitted = jax.jit(functools.partial(blocks, source.model))
-    forward = jitted.lower(source.params, batches[0]).compile()  # Outlives clear_caches.
-    forward(source.params, batches[0]).block_until_ready()
+    model, params = js.models.load("distilbert/distilgpt2")
+    batches = np.random.default_rng(0).integers(model.config.vocab, size=(16, 2, 512))
+    jitted = jax.jit(functools.partial(blocks, model.module))
+    forward = jitted.lower(params, batches[0]).compile()  # Outlives clear_caches.
+    forward(params, batches[0]).block_until_ready()
 
     def forward_seconds() -> float:
-        return (
-            sum(harness.once(functools.partial(forward, source.params, b)) for b in batches) / 1e3
-        )
+        return sum(harness.once(functools.partial(forward, params, b)) for b in batches) / 1e3
 
     rows, before = [], forward_seconds()
     for name in names:
         jax.clear_caches()
         solver, target = SOLVERS[name]
-        ours = seconds(source.model, source.params, batches, solver)
+        ours = seconds(model.module, params, batches, solver)
         after = forward_seconds()
         baseline, before = (before + after) / 2, after
         rows.append(harness.Row(f"distilgpt2, {name}", ours, "forward pass", baseline, "s", target))

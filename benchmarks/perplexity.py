@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import jaxsparse as js
 from benchmarks import harness
-from examples.language_models import checkpoints, text
 
 
 class Protocol(NamedTuple):
@@ -59,20 +58,17 @@ METHOD = (
 
 def measure(folder: Path, model: str, solver: str, pattern: str) -> harness.Row:
     protocol = MODELS[model]
-    source = checkpoints.load(protocol.name)
-    params = source.params
+    source, params = js.models.load(protocol.name)
     if SOLVERS[solver] is not None:
-        windows = text.read_windows(
-            folder / "valid.txt", source.encode, protocol.calibration_windows
-        )
+        windows = source.read_windows(folder / "valid.txt", protocol.calibration_windows)
         rule = js.Rule(PATTERNS[pattern], exclude=source.head)
         params = js.one_shot(
             source.logits, params, windows[:, None], rule, solver=SOLVERS[solver]
         ).params
         if not js.check(params, rule):
             raise AssertionError(f"{solver} did not prune {model} to {pattern}.")
-    windows = text.read_windows(folder / "test.txt", source.encode, protocol.evaluation_windows)
-    ours = text.perplexity(source.logits, params, windows)
+    windows = source.read_windows(folder / "test.txt", protocol.evaluation_windows)
+    ours = js.models.perplexity(source.logits, params, windows)
     reference = REFERENCE[model][RIVAL[solver]][pattern]
     target = ADMM_AT_MOST[model][pattern] / reference if solver == "ADMM" else None
     case = f"{model}, {solver} {pattern}".strip()

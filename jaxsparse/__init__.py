@@ -1,10 +1,10 @@
 """Functional pruning and sparse training for JAX, Flax and optax.
 
 This file lists the public API. Everything that it does not name, here or in the namespaces
-`scores`, `graph`, `embedding` and `nn`, is internal.
+`scores`, `graph`, `embedding`, `nn` and `models`, is internal.
 """
 
-from jaxsparse import embedding, graph, nn
+from jaxsparse import embedding, graph, models, nn
 from jaxsparse.core.messages import PruningWarning
 from jaxsparse.core.paths import paths
 from jaxsparse.core.selectors import Match, Selector, exact, match, select
@@ -128,6 +128,7 @@ __all__ = [
     "mask_updates",
     "masks_from_zeros",
     "match",
+    "models",
     "nn",
     "one_shot",
     "paths",

@@ -1,1 +1,1 @@
-"""GPT-2 and Llama in Flax, their Hugging Face checkpoints, and a script that prunes them."""
+"""A script that prunes a language model through the Python API."""

@@ -4,6 +4,7 @@ python -m examples.language_models.prune distilbert/distilgpt2 text.txt pruned/ 
 """
 
 import argparse
+import functools
 import logging
 import sys
 from collections.abc import Sequence
@@ -12,50 +13,38 @@ from pathlib import Path
 import numpy as np
 
 import jaxsparse as js
-from examples.language_models import checkpoints, text
 
 SOLVERS = {"admm": js.ADMM(), "sparsegpt": js.SparseGPT(), "wanda": js.Wanda()}
 
 
 def prune(args: argparse.Namespace) -> None:
-    checkpoints.check_destination(args.output)
-    dense = checkpoints.load(args.model)
-    calibration, evaluation = read_windows(args, dense)
+    if args.output.exists() and (args.output.is_file() or any(args.output.iterdir())):
+        raise ValueError(f"{args.output} already holds something. Choose a new or empty folder.")
+    model, params = js.models.load(args.model)
+    calibration, evaluation = read_windows(args, model)
     args.output.mkdir(parents=True, exist_ok=True)  # If this fails, no work is lost yet.
-    print(f"Perplexity before: {text.perplexity(dense.logits, dense.params, evaluation):.3f}")
+    print(f"Perplexity before: {js.models.perplexity(model.logits, params, evaluation):.3f}")
 
     result = js.one_shot(
-        dense.logits,
-        dense.params,
+        model.logits,
+        params,
         calibration[:, None],  # Batches of one window.
-        js.Rule(args.pattern, exclude=dense.head),
+        js.Rule(args.pattern, exclude=model.head),
         solver=SOLVERS[args.solver],
         offload=args.offload,
     )
-    checkpoints.save(dense, result.params, args.output)
+    js.models.save(model, result.params, args.output)
     js.save_masks(args.output / "masks.safetensors", result.masks)
     print(result)
 
     # Measuring what was saved includes any rounding to the checkpoint's dtype.
-    pruned = checkpoints.load(args.output)
-    print(f"Perplexity after: {text.perplexity(pruned.logits, pruned.params, evaluation):.3f}")
+    model, params = js.models.load(args.output)
+    print(f"Perplexity after: {js.models.perplexity(model.logits, params, evaluation):.3f}")
 
 
-def read_windows(args: argparse.Namespace, dense: checkpoints.Checkpoint) -> list[np.ndarray]:
+def read_windows(args: argparse.Namespace, model: js.models.LanguageModel) -> list[np.ndarray]:
     """The windows to calibrate on, and others to evaluate on."""
-    config = dense.model.config
-    if not 2 <= args.length <= config.positions:
-        raise ValueError(f"--length is {args.length}; this model takes 2 to {config.positions}.")
-
-    def read(path: Path, count: int) -> np.ndarray:
-        windows = text.read_windows(path, dense.encode, count, args.length, args.encoding)
-        if windows.max() >= config.vocab:
-            raise ValueError(
-                f"The tokenizer gives the id {windows.max()}, but the model has only "
-                f"{config.vocab} tokens. Put the model's own tokenizer.json in its folder."
-            )
-        return windows
-
+    read = functools.partial(model.read_windows, length=args.length, encoding=args.encoding)
     if args.eval_text is None or args.eval_text.samefile(args.text):
         return np.split(read(args.text, args.windows + args.eval_windows), [args.windows])
     return [read(args.text, args.windows), read(args.eval_text, args.eval_windows)]
@@ -88,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--windows", type=count, default=32, help="windows to calibrate on (default: 32)")
     add("--eval-windows", type=count, default=40, help="windows for perplexity (default: 40)")
     add("--length", type=count, default=512, help="tokens in a window (default: 512)")
-    add("--encoding", help="of the text (default: UTF-8, or what a byte order mark says)")
+    add("--encoding", default="utf-8", help="of the text (default: UTF-8)")
     add("--offload", action="store_true", help="keep activations in host memory")
     args = parser.parse_args(argv)
     if not sys.stderr.isatty():  # A log file gets a line for each layer, in place of the bar.

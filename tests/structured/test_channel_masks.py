@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 import jaxsparse as js
-from examples.language_models import gpt2, llama
 from jaxsparse.core.paths import flatten
+from jaxsparse.models import gpt2, llama
 from tests.structured.helper import (
     Block,
     ResNet,

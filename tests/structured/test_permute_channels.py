@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import jaxsparse as js
-from examples.language_models import gpt2
 from jaxsparse.core.paths import flatten
+from jaxsparse.models import gpt2
 from jaxsparse.structured import permute
 from tests.structured.architectures import random_network
 from tests.structured.helper import ResNet, assert_close, init, normal, quietly, weights

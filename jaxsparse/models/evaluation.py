@@ -1,0 +1,50 @@
+"""A language model's perplexity."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxsparse.core.paths import PyTree
+from jaxsparse.core.progress import progress as progress_bar
+
+
+def perplexity(
+    logits: Callable[[Any, jax.Array], jax.Array],
+    params: PyTree,
+    windows: Any,
+    *,
+    progress: bool = True,
+) -> float:
+    """The exponential of the mean loss of predicting each token but a window's first.
+
+    Args:
+        logits: `logits(params, ids)` maps `(batch, length)` to `(batch, length, vocab)`.
+        params: Its params.
+        windows: Token ids, as `(count, length)`. They run one at a time.
+        progress: Whether to show a progress bar, in a terminal or a notebook.
+
+    >>> uniform = lambda params, ids: jnp.zeros((*ids.shape, 8))
+    >>> round(js.models.perplexity(uniform, {}, [[1, 2, 3]]), 3)
+    8.0
+    """
+    windows = np.asarray(windows)
+    if windows.ndim != 2 or len(windows) == 0 or windows.shape[1] < 2:
+        raise ValueError(
+            f"windows has the shape {windows.shape}. Give token ids as (count, length), with at "
+            "least one window of two tokens."
+        )
+
+    @jax.jit
+    def loss(params: PyTree, ids: jax.Array) -> jax.Array:
+        predictions = logits(params, ids[:, :-1]).astype(np.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(predictions, ids[:, 1:]).mean()
+
+    losses = []
+    with progress_bar("Evaluating", len(windows), not progress) as advance:
+        for window in windows:
+            losses.append(float(loss(params, window[None])))
+            advance(1)
+    return float(np.exp(np.mean(losses)))

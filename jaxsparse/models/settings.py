@@ -1,0 +1,36 @@
+"""The entries of a `config.json`, checked as they are read."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+class Settings:
+    """A config over the defaults that `transformers` has for its `model_type`."""
+
+    def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        self.values = {**defaults, **given}
+
+    def get(self, key: str) -> Any:
+        return self.values.get(key)
+
+    def size(self, key: str, if_null: int | None = None) -> int:
+        value = if_null if self.get(key) is None else self.get(key)
+        if type(value) is not int or value < 1:
+            raise ValueError(f"{key} is {value!r}, but it must be a whole number above 0.")
+        return value
+
+    def number(self, key: str) -> float:
+        value = self.get(key)
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise ValueError(f"{key} is {value!r}, but it must be a number above 0.")
+        return float(value)
+
+    def choice(self, key: str, supported: Sequence[Any]) -> Any:
+        if (value := self.get(key)) not in supported:
+            listed = ", ".join(map(repr, supported))
+            raise ValueError(f"{key} is {value!r}, and only these are supported: {listed}.")
+        return value
+
+    def flag(self, key: str) -> bool:
+        return bool(self.choice(key, (False, True, None)))

@@ -1,0 +1,47 @@
+"""Tiny checkpoints, and their logits, both written by transformers 5.27."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+DATA = Path(__file__).parents[1] / "data" / "language_models"
+LOGITS = dict(np.load(DATA / "logits.npz"))
+IDS = LOGITS["ids"]
+WORDS = [f"w{index}" for index in range(32)]
+
+
+def stored(folder):
+    files = folder.glob("model*.safetensors")
+    return {k: v for file in files for k, v in safetensors.numpy.load_file(file).items()}
+
+
+def copy_model(name, parent):
+    """A model in `parent/model` with a tokenizer, and 80 tokens of text in `parent/text.txt`."""
+    folder = shutil.copytree(DATA / name, parent / "model")
+    tokenizer = {
+        "version": "1.0",
+        "truncation": {
+            "direction": "Right",
+            "max_length": 8,
+            "strategy": "LongestFirst",
+            "stride": 0,
+        },
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {
+            "type": "WordLevel",
+            "vocab": {word: index for index, word in enumerate(WORDS)},
+            "unk_token": "w0",
+        },
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (parent / "text.txt").write_text(" ".join(np.random.default_rng(0).choice(WORDS, 80)))
+    return folder
+
+
+def edit_config(folder, changes, drop=()):
+    config = json.loads((folder / "config.json").read_text())
+    config = {key: value for key, value in config.items() if key not in drop} | changes
+    (folder / "config.json").write_text(json.dumps(config))

@@ -1,0 +1,135 @@
+import json
+import sys
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jaxsparse as js
+from tests.models.helpers import DATA, IDS, LOGITS, copy_model, edit_config, stored
+
+EDITS = json.loads((DATA / "config_edits.json").read_text())
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+
+
+def assert_logits(folder, expected, **options):
+    model, params = js.models.load(folder, **options)
+    np.testing.assert_allclose(jax.jit(model.logits)(params, IDS), expected, atol=2e-5)
+    return model, params
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return copy_model("llama", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "llama-biases", "mistral", "qwen2", "qwen3"])
+def test_the_models_give_the_logits_of_transformers_and_save_what_they_read(name, tmp_path):
+    js.models.save(*assert_logits(DATA / name, LOGITS[name]), tmp_path)
+    for file in (DATA / name).iterdir():
+        assert (tmp_path / file.name).read_bytes() == file.read_bytes()
+
+
+def test_params_on_the_host_keep_their_dtype_and_compute_in_float32():
+    _, params = assert_logits(DATA / "llama", LOGITS["llama"], host=True)
+    kinds = {(type(leaf), leaf.dtype.name) for leaf in jax.tree.leaves(params)}
+    assert kinds == {(np.ndarray, "bfloat16")}
+
+
+@pytest.mark.filterwarnings("ignore:config.json ties")
+@pytest.mark.parametrize("name", EDITS)
+def test_a_config_is_read_as_transformers_reads_it(name, tmp_path):
+    folder = copy_model(EDITS[name]["model"], tmp_path)
+    edit_config(folder, EDITS[name]["set"], EDITS[name]["drop"])
+    assert_logits(folder, LOGITS[name])
+
+
+def test_a_head_that_differs_from_the_tied_embedding_is_used_with_a_warning(tmp_path):
+    folder = copy_model("gpt2", tmp_path)
+    tensors = stored(folder)
+    tensors["lm_head.weight"] = 2 * tensors["transformer.wte.weight"]
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    with pytest.warns(UserWarning, match="lm_head.weight differs"):
+        model, params = js.models.load(folder)
+    np.testing.assert_allclose(jax.jit(model.logits)(params, IDS), 2 * LOGITS["gpt2"], atol=4e-5)
+    js.models.save(model, params, tmp_path / "out")
+    np.testing.assert_equal(stored(tmp_path / "out"), tensors)
+
+
+@pytest.mark.parametrize("twice", [False, True])
+def test_a_tied_table_may_be_stored_as_the_head(twice, tmp_path):
+    folder, table = copy_model("qwen2", tmp_path), "model.embed_tokens.weight"
+    tensors = stored(folder)
+    tensors["lm_head.weight"] = tensors[table] if twice else tensors.pop(table)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    model, params = assert_logits(folder, LOGITS["qwen2"])
+    js.models.save(model, jax.tree.map(lambda leaf: 2 * np.asarray(leaf), params), tmp_path / "out")
+    np.testing.assert_equal(stored(tmp_path / "out"), {k: 2 * v for k, v in tensors.items()})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "bert"}, "model_type 'bert'.* js.one_shot"),
+        ({"attention_bias": True}, "lacks layers.0.self_attn.k_proj.bias"),
+        ({"hidden_act": "gelu"}, "config.json: hidden_act is 'gelu'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "factor is None"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"num_hidden_layers": 3}, "lacks layers.2"),
+        ({"num_hidden_layers": 1}, "holds layers.1"),
+        ({"num_hidden_layers": "2"}, "must be a whole number"),
+        ({"num_key_value_heads": 3}, "does not divide"),
+        ({"quantization_config": {"bits": 8}}, "is quantised"),
+        ({"intermediate_size": 4}, "config.json implies"),
+    ],
+)
+def test_a_checkpoint_that_the_models_would_misread_is_refused(folder, change, message):
+    edit_config(folder, change)
+    with pytest.raises(ValueError, match=message):
+        js.models.load(folder)
+
+
+def test_biases_that_the_config_denies_are_not_dropped(tmp_path):
+    folder = copy_model("llama-biases", tmp_path)
+    edit_config(folder, {"mlp_bias": False})
+    with pytest.raises(ValueError, match=r"holds layers.0.mlp.down_proj.bias"):
+        js.models.load(folder)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "model-00001-of-00002.safetensors"]
+)
+@pytest.mark.parametrize("cause", ["not valid JSON|truncated|not a tokenizer", "Git LFS pointer"])
+def test_a_file_that_is_not_all_there_is_named(folder, name, cause):
+    file = folder / name
+    file.write_bytes(POINTER.encode() if "LFS" in cause else file.read_bytes()[:-9])
+    with pytest.raises(js.FileFormatError, match=f"{name}: .*({cause})"):
+        js.models.load(folder)[0].tokenizer.encode("w1")
+
+
+def test_other_weight_files_are_left_behind_and_a_chat_template_comes_along(folder, tmp_path):
+    old = stored(folder)
+    safetensors.numpy.save_file(
+        {k: 2 * v for k, v in old.items()}, folder / "model.old.safetensors"
+    )
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    js.models.save(*js.models.load(folder), tmp_path / "out")
+    np.testing.assert_equal(stored(tmp_path / "out"), old)
+    assert (tmp_path / "out" / "chat_template.jinja").read_text() == "{{ messages }}"
+
+
+def test_save_refuses_other_params_and_a_folder_in_use(folder, tmp_path):
+    model, params = js.models.load(folder)
+    with pytest.raises(ValueError, match="The params need"):
+        js.models.save(model, {"params": params}, tmp_path / "out")
+    with pytest.raises(ValueError, match="already holds something"):
+        js.models.save(model, params, folder)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_missing_extra_is_named(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    with pytest.raises(ModuleNotFoundError, match=r"needs tokenizers.*\[hf\]"):
+        js.models.load(folder)[0].tokenizer.encode("w1")

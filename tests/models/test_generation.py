@@ -1,0 +1,58 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxsparse as js
+from tests.models.helpers import DATA, IDS, LOGITS
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen2"])
+def test_decoding_with_a_cache_gives_the_logits_of_transformers(name):
+    model, params = js.models.load(DATA / name)
+    decode, cache = jax.jit(model.decode), model.empty_cache(len(IDS), 16)
+    for start in range(0, IDS.shape[1] - 1, 2):
+        logits, cache = decode(params, IDS[:, start : start + 2], cache, start)
+        np.testing.assert_allclose(logits, LOGITS[name][:, start + 1], atol=2e-5)
+
+
+def test_greedy_generation_takes_the_likeliest_token_of_a_full_pass():
+    model, params = js.models.load(DATA / "qwen3")
+    cache = model.empty_cache(len(IDS), 9)
+    new = js.models.generate(model.decode, params, IDS[:, :3], cache, 6)
+    whole = np.concatenate([IDS[:, :3], new], axis=1)
+    np.testing.assert_array_equal(new, jax.jit(model.logits)(params, whole).argmax(-1)[:, 2:-1])
+    assert not np.asarray(cache).any()
+
+
+def fixed_chances(params, ids, cache, position):
+    return jnp.broadcast_to(jnp.log(params)[None], (len(ids), 3)), cache
+
+
+def test_sampling_follows_the_chances_at_the_temperature():
+    chances, cache = np.array([1, 2, 3], "f") / 6, [np.zeros((100, 1, 40, 1), "f")]
+    prompt, options = np.zeros((100, 1), int), {"temperature": 0.5, "key": jax.random.key(0)}
+    ids = js.models.generate(fixed_chances, chances, prompt, cache, 40, **options)
+    np.testing.assert_allclose(np.bincount(ids.ravel()) / 4000, np.array([1, 4, 9]) / 14, atol=0.02)
+    assert len(np.unique(ids, axis=0)) == 100
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ([[1, 2]], {"tokens": 4}, r"empty_cache\(1, 6\)"),
+        ([1, 2], {"tokens": 1}, r"as \(batch, length\)"),
+        ([[1]], {"tokens": 1, "temperature": 1.0}, "needs a key"),
+    ],
+)
+def test_mistakes(prompt, options, message):
+    with pytest.raises(ValueError, match=message):
+        js.models.generate(fixed_chances, {}, prompt, [np.zeros((1, 1, 4, 1))], **options)
+
+
+def test_more_positions_than_the_model_has_are_refused():
+    model, params = js.models.load(DATA / "gpt2")
+    with pytest.raises(ValueError, match="takes 1 to 16"):
+        model.empty_cache(1, 17)
+    with pytest.raises(ValueError, match="takes 1 to 16"):
+        model.logits(params, np.zeros((1, 17), int))
