@@ -7,7 +7,9 @@ import re
 from pathlib import Path
 from typing import NoReturn
 
-from jaxsparse.cli import checking, inspecting, rewriting
+from jaxsparse.cli.check import run_check
+from jaxsparse.cli.inspect import run_inspect
+from jaxsparse.cli.prune import run_decompress, run_prune
 from jaxsparse.patterns import NM, Layout, Unstructured
 from jaxsparse.storage.errors import MAX_BYTES
 
@@ -31,13 +33,13 @@ def parser() -> argparse.ArgumentParser:
         _add_input(sub)
         return sub
 
-    inspect = command("inspect", inspecting.inspect, "show each weight's sparsity and pattern")
+    inspect = command("inspect", run_inspect, "show each weight's sparsity and pattern")
     inspect.add_argument("--json", action="store_true", help="print JSON, not a table")
     inspect.add_argument("--plot", type=_path, metavar="FILE", help="draw to a .png, .svg or .pdf")
     inspect.add_argument("--force", action="store_true", help="replace an existing plot")
     _add_layout(inspect)
 
-    prune = command("prune", rewriting.prune, "write a copy that is pruned by magnitude")
+    prune = command("prune", run_prune, "write a copy that is pruned by magnitude")
     _add_selection(prune)
     _add_output(prune)
     prune.add_argument(
@@ -47,8 +49,8 @@ def parser() -> argparse.ArgumentParser:
         "--compress", action="store_true", help="store only the surviving values and a bit mask"
     )
 
-    _add_selection(command("check", checking.check, "list the weights that break a pattern"))
-    _add_output(command("decompress", rewriting.decompress, "make a compressed checkpoint plain"))
+    _add_selection(command("check", run_check, "list the weights that break a pattern"))
+    _add_output(command("decompress", run_decompress, "make a compressed checkpoint plain"))
     return top
 
 
@@ -57,9 +59,10 @@ def _add_input(command: argparse.ArgumentParser) -> None:
         "path",
         type=_path,
         metavar="PATH",
-        help="a .safetensors or .npz file, or a Hugging Face folder",
+        help="a .safetensors, .npz or .msgpack file, or a Hugging Face folder",
     )
     command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    command.add_argument("--traceback", action="store_true", help="show where an error arose")
     command.add_argument(
         "--max-bytes",
         type=int,

@@ -7,6 +7,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
+from jaxsparse.core.messages import printable
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.core.sharding import is_traced
 from jaxsparse.masks import budgets
@@ -25,12 +26,14 @@ class CheckResult:
     Attributes:
         failures: For each weight that does not satisfy the spec, why not.
         checked: The paths of all the weights that were checked.
-        notes: What the spec selects but cannot prune, and so was not checked.
+        notes: What the spec asks for in vain, and which verdicts rest on a guess at the axes.
+        unchecked: For each leaf that may be a weight of the spec but could not be judged, why not.
     """
 
     failures: dict[str, str]
     checked: tuple[str, ...]
     notes: tuple[str, ...] = ()
+    unchecked: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def paths(self) -> list[str]:
@@ -47,7 +50,9 @@ class CheckResult:
         passed = len(self.checked) - len(self.failures)
         lines = [f"{passed} of {len(self.checked)} weights satisfy the spec."]
         lines += [f"  {path}: {why}" for path, why in self.failures.items()]
-        return "\n".join([*lines, *self.notes])
+        if self.unchecked:
+            lines += ["Not checked:", *(f"  {path}: {why}" for path, why in self.unchecked.items())]
+        return "\n".join(map(printable, [*lines, *self.notes]))
 
 
 def check(params: PyTree, spec: Spec, *, registry: Registry | None = None) -> CheckResult:
@@ -71,7 +76,7 @@ def check(params: PyTree, spec: Spec, *, registry: Registry | None = None) -> Ch
         if not target.pattern.check(weights[path], target.layout):
             failures[path] = f"not {target.pattern}; {1 - density(weights[path]):.1%} zeros"
     in_order = {path: failures[path] for path in plan.targets if path in failures}
-    return CheckResult(in_order, tuple(plan.targets), plan.shortfalls)
+    return CheckResult(in_order, tuple(plan.targets), plan.shortfalls, plan.overlooked)
 
 
 def _shared_failures(targets: Sequence[Target], weights: Mapping[str, Any]) -> dict[str, str]:

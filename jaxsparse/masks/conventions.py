@@ -1,93 +1,82 @@
-"""What the names of Flax, Haiku, Equinox and PyTorch say about a leaf.
+"""The layouts that the names of Flax, Haiku, Keras, Equinox and PyTorch imply.
 
-A name is a claim, and the shapes of the leaves around it are a check. Where they contradict the
-name, the weight is in doubt: they do not say enough to put another layout in its place.
+The shapes of the leaves around a weight check its name. Where they contradict it, the weight is in
+doubt. Where neither settles the axes, the layout is marked as a guess.
 """
 
 import collections
-import dataclasses
 import math
-import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from jaxsparse.core.dtypes import is_floating
 from jaxsparse.core.layout import Layout, Shape
+from jaxsparse.core.messages import printable
 from jaxsparse.core.paths import PyTree, flatten
-from jaxsparse.core.selectors import segments
+from jaxsparse.masks import roles
+from jaxsparse.masks.roles import NamedLeaf, Part, may_be_weight, words
 
 Role = Literal["weight", "embedding", "other", "unknown"]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class LeafInfo:
     """What a registry knows of one leaf.
 
     Attributes:
         role: A `"weight"` is pruned by default; an `"embedding"` or an `"unknown"` leaf on request;
             an `"other"` (a bias, a norm's scale, a statistic) never.
-        layout: Its axes. With a `doubt`, only enough of a guess for plain `Unstructured`.
-        doubt: Why the axes are not known, if they are not.
+        layout: Its axes. With a `doubt` or a `guess`, they are only assumed.
+        doubt: Why the axes are not known, if they are not. Patterns that need them raise an error.
         declared: Whether the layout was registered or traced, and not read from a name.
         excluded: Whether the registry excludes it.
         prune_fn: Its own pruning function, if it has one.
+        guess: Why the axes may be others. Patterns that need them go on, with a warning.
+        stack_assumed: Whether even the stack axes are assumed, on which every pattern depends.
+        part: What it is in the model, if not a hidden layer's weight: a `"router"`, for example.
     """
 
     role: Role
-    layout: Layout = dataclasses.field(default_factory=Layout)
+    layout: Layout = field(default_factory=Layout)
     doubt: str | None = None
     declared: bool = False
     excluded: bool = False
     prune_fn: Callable[..., Any] | None = None
-
-
-class _Named(NamedTuple):
-    """A leaf's name and shape, the shape of its bias or `()`, and its block's stack axis."""
-
-    parents: list[str]
-    name: str
-    shape: Shape
-    bias: Shape = ()
-    stack_axis: int | None = None
+    guess: str | None = None
+    stack_assumed: bool = False
+    part: Part | None = None
 
     @property
-    def stacked(self) -> bool:
-        return self.stack_axis is not None
+    def assumed(self) -> str | None:
+        """Why the layout is only assumed, if it is."""
+        return self.doubt or self.guess
 
-    @property
-    def layer(self) -> str:
-        return next((parent for parent in reversed(self.parents) if not parent.isdigit()), "")
+    def with_layout(self, layout: Layout) -> "LeafInfo":
+        """The same leaf, with axes that are known for sure."""
+        return replace(
+            self, layout=layout, declared=True, doubt=None, guess=None, stack_assumed=False
+        )
 
 
-def _words(expression: str) -> Callable[[str], Any]:
-    return re.compile(expression, re.IGNORECASE).fullmatch
-
-
-_is_non_weight = _words(
-    r"(?-i:b)(_?\d+)?|(.*_)?(bias|scale)(_.*)?|offset|gamma|beta"
-    r"|(running_|moving_)?(mean|var|variance)|cached_(key|value)"
-)
-_is_norm = _words(
-    r"(?!.*(conv|dense|linear|proj|fc|mlp|weight|spectral))"
-    r"(.*norm[a-z]?_?\d*d?|.*norms|norm_.*|(.*_)?(ln|bn|gn)(_?\d+|_.*|f)?)"
-)
-_is_embedding = _words(
-    r"(?!.*(unembed|proj|embed_out))"
-    r"(.*embed.*|(.*_)?embs?|wte|wpe|shared|relative_attention_bias)"
-)
-_is_torch_weight = _words(r"weight(_(ih|hh|hr)(_l\d+)?(_reverse)?)?|(in|q|k|v)_proj_weight")
-_is_dense = _words(r"(Scan|Vmap|Checkpoint|Remat)*Dense_\d+")
-_is_general = _words(r".*(DenseGeneral|Einsum)_\d+")
-_is_convolution = _words(r".*conv.*")
-_is_transposed = _words(r".*(conv.*transpose|transposed?_?conv|deconv|convtr).*")
-_is_product = _words(r".*(dense|linear|einsum|expert).*")
+_is_torch_weight = words(r"weight(_(ih|hh|hr)(_l\d+)?(_reverse)?)?|(in|q|k|v)_proj_weight")
+_is_dense = words(r"(Scan|Vmap|Checkpoint|Remat)*Dense_\d+")
+_is_general = words(r".*(DenseGeneral|Einsum)_\d+")
+_is_convolution = words(r".*conv.*")
+_is_transposed = words(r".*(conv.*transpose|transposed?_?conv|deconv|convtr).*")
+_is_upsampling = words(r"resize|up(sampl|scal|conv).*")
+_is_product = words(r".*(dense|linear|einsum|expert).*")
 _FLAX_WEIGHTS = ("kernel", "w", "w_i", "w_h")
 _INTO_HEADS = {"query", "key", "value"}
 _ATTENTION = {*_INTO_HEADS, "out"}
-_GPT2_LAYERS = {"c_attn", "q_attn", "c_fc", "c_proj"}
-_STATE_COLLECTIONS = {"batch_stats", "cache", "intermediates"}
+_QUERIES, _KEYS = ("query", "q_proj"), ("key", "k_proj")
+_OUT_OF_HEADS = ("out", "attention_output", "o_proj", "out_proj")
+_PROJECTIONS = {*_QUERIES, *_KEYS, "value", "v_proj", *_OUT_OF_HEADS}
+_GATED_PAIRS = (("gate_up_proj", "down_proj"), ("input_linear", "output_linear"))
+GPT2_LAYERS = {"c_attn", "q_attn", "c_fc", "c_proj"}
 _NARROWEST_MODEL = 16
 _ANY_KIND = "it could be a convolution, a stack or attention"
+_ON_AXIS_1 = "its block seems to be stacked on axis 1"
 _TRANSPOSED_BIAS = "its bias fits the axis that its name calls the inputs"
 _EQUINOX_ROLES: dict[str, Role] = {
     "Linear": "weight",
@@ -105,7 +94,12 @@ _EQUINOX_ROLES: dict[str, Role] = {
 
 def can_be_pruned(leaf: Any) -> bool:
     """Whether a leaf is a floating array of two or more axes."""
-    return _is_floating(leaf) and len(leaf.shape) >= 2
+    return len(getattr(leaf, "shape", ())) >= 2 and is_floating(getattr(leaf, "dtype", bool))
+
+
+def embedding_layout(info: LeafInfo) -> Layout:
+    """An embedding's axes for N:M. A tied head contracts its width, and a lookup nothing."""
+    return info.layout if info.declared else Layout(-1, -2, info.layout.stack)
 
 
 def by_convention(tree: PyTree) -> dict[str, LeafInfo]:
@@ -117,57 +111,36 @@ def by_convention(tree: PyTree) -> dict[str, LeafInfo]:
         if kind := _equinox_class(layer):
             for name, leaf in flatten(layer).items():
                 if _is_torch_weight(name) and can_be_pruned(leaf):
-                    infos[f"{prefix}/{name}" if prefix else name] = _equinox(kind, layer, leaf)
+                    path = f"{prefix}/{name}" if prefix else name
+                    infos[path] = replace(_equinox(kind, layer, leaf), part=infos[path].part)
     return infos
 
 
 def by_names(leaves: Mapping[str, Any]) -> dict[str, LeafInfo]:
     """What the paths and shapes of some leaves say of each."""
-    named = {path: _named(path, leaves) for path, leaf in leaves.items() if _is_floating(leaf)}
-    stack_axes = _stack_axes(named)
+    arrays = roles.named_leaves(leaves)
+    named = {path: leaf for path, leaf in arrays.items() if is_floating(leaves[path].dtype)}
+    stack_axes, parts = _stack_axes(named), roles.parts(arrays, leaves)
     infos = dict.fromkeys(leaves, LeafInfo("other"))
     for path, leaf in named.items():
-        if leaf.name == "b" and path.removesuffix("b") + "a" in leaves and len(leaf.shape) > 1:
-            infos[path] = LeafInfo("unknown")  # The second factor of a LoRA, and no bias.
-        elif _may_be_weight(leaf):
-            infos[path] = _by_name(leaf._replace(stack_axis=stack_axes.get(path)))
-    return infos
+        if leaf.name == "b" and leaf.sibling("a") and len(leaf.shape) > 1:
+            infos[path] = _unknown(leaf)  # The second factor of a LoRA, and no bias.
+        elif may_be_weight(leaf):
+            infos[path] = _by_part(leaf._replace(stack_axis=stack_axes.get(path)), parts.get(path))
+    infos |= _beside_transposed(named, infos)
+    return infos | {path: replace(infos[path], part=part) for path, part in parts.items()}
 
 
 def in_doubt(reason: str, rank: int) -> LeafInfo:
     """A weight whose axes are not known. Its leading axis is taken for a stack."""
-    return LeafInfo("weight", _stacked(min(rank - 2, 1)), reason)
+    return LeafInfo("weight", _stacked(min(rank - 2, 1)), reason, stack_assumed=rank > 2)
 
 
 def _stacked(depth: int, inputs: int = -2, outputs: int = -1) -> Layout:
     return Layout(inputs, outputs, 0 if depth == 1 else tuple(range(depth)))
 
 
-def _is_floating(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and hasattr(leaf, "shape") and is_floating(leaf.dtype)
-
-
-def _named(path: str, leaves: Mapping[str, Any]) -> _Named:
-    *parents, name = segments(path) or [""]
-    bias = None
-    if name in ("kernel", "w", "weight"):
-        prefix = path.removesuffix(name)
-        bias = leaves.get(prefix + "bias", leaves.get(prefix + "b"))
-    return _Named(parents, name, tuple(leaves[path].shape), tuple(getattr(bias, "shape", ())))
-
-
-def _may_be_weight(leaf: _Named) -> bool:
-    if len(leaf.shape) < 2 or _is_non_weight(leaf.name) or _STATE_COLLECTIONS & {*leaf.parents}:
-        return False
-    if leaf.name in ("average", "hidden"):
-        return not leaf.layer.endswith("ema")  # Haiku's moving statistics.
-    # Some norms call their scale `weight` or `kernel`. Their bias, if any, has the scale's shape.
-    if leaf.bias:
-        return leaf.bias != leaf.shape or not (leaf.name == "weight" or _is_norm(leaf.layer))
-    return len(leaf.shape) > 3 or not _is_norm(leaf.layer)
-
-
-def _stack_axes(named: Mapping[str, _Named]) -> dict[str, int]:
+def _stack_axes(named: Mapping[str, NamedLeaf]) -> dict[str, int]:
     """The stack axis of each leaf under a node that looks like the work of `scan` or `vmap`."""
     blocks = collections.defaultdict(list)
     for path, leaf in named.items():
@@ -182,7 +155,7 @@ def _stack_axes(named: Mapping[str, _Named]) -> dict[str, int]:
     return axes
 
 
-def _is_stack(block: list[_Named], axis: int) -> bool:
+def _is_stack(block: list[NamedLeaf], axis: int) -> bool:
     """Whether all leaves share an axis, and one of them would not have it otherwise."""
     sizes = {leaf.shape[axis : axis + 1] for leaf in block}
     if len(sizes) > 1 or sizes & {(), (1,)}:
@@ -190,7 +163,7 @@ def _is_stack(block: list[_Named], axis: int) -> bool:
     if any(len(leaf.shape) == 2 and _by_name(leaf).role == "embedding" for leaf in block):
         return False
     # Attention's biases are (heads, dim), and a convolution's may be (channels, 1).
-    vectors = [leaf for leaf in block if not _may_be_weight(leaf) and leaf.layer not in _INTO_HEADS]
+    vectors = [leaf for leaf in block if not may_be_weight(leaf) and leaf.layer not in _INTO_HEADS]
     if any(len(leaf.shape) == 2 and leaf.shape[1] > 1 for leaf in vectors):
         return True
     # In true attention, the query starts with the inputs and the last projection with the heads.
@@ -198,46 +171,115 @@ def _is_stack(block: list[_Named], axis: int) -> bool:
     return axis == 0 and len(layers) > 1 and bool(layers & _ATTENTION and layers - _INTO_HEADS)
 
 
-def _by_name(leaf: _Named) -> LeafInfo:
+def _beside_transposed(
+    named: Mapping[str, NamedLeaf], infos: Mapping[str, LeafInfo]
+) -> dict[str, LeafInfo]:
+    """If biases show some matrices to be transposed, so may be those whose bias shows nothing."""
+    matrices = {p: x for p, x in named.items() if len(x.shape) == 2 and infos[p].role == "weight"}
+    transposed = {x.name for path, x in matrices.items() if infos[path].doubt == _TRANSPOSED_BIAS}
+    return {
+        path: replace(infos[path], guess="other matrices in this tree are stored transposed")
+        for path, leaf in matrices.items()
+        if leaf.name in transposed and (not leaf.bias or leaf.shape[0] == leaf.shape[1])
+    }
+
+
+def _by_part(leaf: NamedLeaf, part: Part | None) -> LeafInfo:
+    if part in ("weight-norm gain", "quantisation scale"):
+        return LeafInfo("other")
+    if part == "weight-norm direction":
+        parents = leaf.parents if leaf.name == "weight_v" else leaf.parents[:-2]
+        info = _torch(leaf._replace(parents=parents, name="weight", stack_axis=None))
+        return replace(info, role="unknown", doubt=None, guess=info.assumed)
+    info = _by_name(leaf)
+    if len(leaf.shape) == 3 and (layout := _gated_layout(leaf)):
+        return LeafInfo(info.role, layout)
+    if part != "fused experts" or _is_convolution(leaf.layer) or info.role == "embedding":
+        return info
+    if len(leaf.shape) == 2 and info.role == "unknown":
+        return replace(info, guess="it may hold several experts", stack_assumed=True)
+    if len(leaf.shape) == 3 and (info.assumed or leaf.name == "weight"):
+        layout = _stacked(1, 2, 1) if leaf.name == "weight" else _stacked(1)
+        return LeafInfo(info.role, layout, info.doubt, guess="experts are stored either way round")
+    return info
+
+
+def _gated_layout(leaf: NamedLeaf) -> Layout | None:
+    """The axes of stacked gated MLPs, whose first matrix has twice the second's hidden units."""
+    name, find = (leaf.layer, leaf.in_layer) if leaf.name == "weight" else (leaf.name, leaf.sibling)
+    up, down = map(find, next((pair for pair in _GATED_PAIRS if name in pair), ("", "")))
+    if len(up) == len(down) == 3:
+        for inputs, outputs in ((1, 2), (2, 1)):
+            if (up[0], up[inputs], up[outputs]) == (down[0], down[outputs], 2 * down[inputs]):
+                return Layout(inputs, outputs, stack=0)
+    return None
+
+
+def _by_name(leaf: NamedLeaf) -> LeafInfo:
     if leaf.name in ("embedding", "embeddings"):
         return LeafInfo("embedding", _stacked(len(leaf.shape) - 2))
     if leaf.name in _FLAX_WEIGHTS:
         return _flax(leaf)
-    return _torch(leaf) if _is_torch_weight(leaf.name) else LeafInfo("unknown")
+    return _torch(leaf) if _is_torch_weight(leaf.name) else _unknown(leaf)
 
 
-def _flax(leaf: _Named) -> LeafInfo:
+def _unknown(leaf: NamedLeaf) -> LeafInfo:
+    several = math.prod(leaf.shape[:-2]) > 1
+    return LeafInfo("unknown", guess="its name is unusual", stack_assumed=several)
+
+
+def _flax(leaf: NamedLeaf) -> LeafInfo:
     layer, shape, bias, rank = leaf.layer, leaf.shape, leaf.bias, len(leaf.shape)
     if rank == 2:
         return LeafInfo("weight", doubt=_transposed_bias(bias, *shape))
     if leaf.stack_axis == 1 and not bias:
-        return LeafInfo("weight", Layout(0, -1, stack=1), "its block seems to be stacked on axis 1")
+        return replace(in_doubt(_ON_AXIS_1, rank), layout=Layout(0, -1, stack=1))
     if _is_general(layer):
-        return in_doubt(f"{layer} can contract any of its axes", rank)
+        return in_doubt(f"{printable(layer)} can contract any of its axes", rank)
+    if rank == 3 and layer in _PROJECTIONS and (layout := _projection_layout(leaf)):
+        return LeafInfo("weight", layout)
     if layer in _ATTENTION and (rank == 3 or bias != shape[-1:]):
         return _attention(leaf)
     if _is_dense(layer):
         if bias in ((), (*shape[:-2], shape[-1])):
             return LeafInfo("weight", _stacked(rank - 2))
-        return in_doubt("its bias shows that it is not stacked on the leading axes", rank)
+        info = in_doubt("its bias shows that it is not stacked on the leading axes", rank)
+        on_axis_1 = rank == 3 and bias == (shape[2], shape[1])
+        return replace(info, layout=Layout(0, -1, stack=1)) if on_axis_1 else info
     if _is_convolution(layer) or (rank > 3 and _passes_for_convolution(leaf)):
         return _convolution(leaf)
     return in_doubt(_ANY_KIND, rank)
 
 
-def _attention(leaf: _Named) -> LeafInfo:
+def _projection_layout(leaf: NamedLeaf) -> Layout | None:
+    """The axes of one of attention's kernels, if the last one, `(heads, dim, out)`, shows them."""
+    query, key, out = (leaf.in_layer(*names) for names in (_QUERIES, _KEYS, _OUT_OF_HEADS))
+    if leaf.stacked or not len(query) == len(key) == len(out) == 3:
+        return None
+    heads = [axis for axis in (0, 1) if out[:2] == (query[axis], query[2])]
+    # With the heads first, only fewer keys than queries tell attention from a stack of matrices.
+    if heads != [1] and (heads != [0] or key[0] == query[0]):
+        return None
+    return Layout((0, 1), 2) if leaf.layer in _OUT_OF_HEADS else Layout(1 - heads[0], (heads[0], 2))
+
+
+def _attention(leaf: NamedLeaf) -> LeafInfo:
     layout, biased = (Layout((0, 1), 2), 2) if leaf.layer == "out" else (Layout(0, (1, 2)), 1)
     unstacked = leaf.bias == leaf.shape[biased:] if leaf.bias else not leaf.stacked
     if len(leaf.shape) == 3 and unstacked:
+        inputs, heads = (*leaf.in_layer("query"), *leaf.shape)[:2]
+        if inputs < heads and not leaf.bias and leaf.layer != "out":
+            guess = "it would have more heads than inputs, so the heads seem to come first"
+            return LeafInfo("weight", Layout(1, (0, 2)), guess=guess, stack_assumed=True)
         return LeafInfo("weight", layout)
     doubt = "it seems to be stacked attention"
     if len(leaf.shape) != 4:
         return in_doubt(doubt, len(leaf.shape))
-    guess = Layout((1, 2), 3, stack=0) if leaf.layer == "out" else Layout(1, (2, 3), stack=0)
-    return LeafInfo("weight", guess, doubt)
+    layout = Layout((1, 2), 3, stack=0) if leaf.layer == "out" else Layout(1, (2, 3), stack=0)
+    return replace(in_doubt(doubt, 4), layout=layout)
 
 
-def _passes_for_convolution(leaf: _Named) -> bool:
+def _passes_for_convolution(leaf: NamedLeaf) -> bool:
     """Whether nothing speaks against a kernel of four or more axes being one convolution."""
     if leaf.bias:
         return len(_channel_bias(leaf)) == 1
@@ -247,7 +289,7 @@ def _passes_for_convolution(leaf: _Named) -> bool:
     return not (leaf.stacked or oblong or _is_product(leaf.layer))
 
 
-def _convolution(leaf: _Named) -> LeafInfo:
+def _convolution(leaf: NamedLeaf) -> LeafInfo:
     shape, bias, rank = leaf.shape, _channel_bias(leaf), len(leaf.shape)
     depth = len(bias) - 1 if bias else int(leaf.stacked and rank > 3)
     if bias and (depth > rank - 2 or bias[:depth] != shape[:depth]):
@@ -258,7 +300,7 @@ def _convolution(leaf: _Named) -> LeafInfo:
     return LeafInfo("weight", _stacked(depth, inputs, outputs), doubt)
 
 
-def _channel_bias(leaf: _Named) -> Shape:
+def _channel_bias(leaf: NamedLeaf) -> Shape:
     """The shape of a convolution's bias, without the ones that broadcast it over an image."""
     size, is_image = math.prod(leaf.bias), len(leaf.bias) >= len(leaf.shape) - 1
     return (size,) if is_image and size in leaf.bias and size in leaf.shape[-2:] else leaf.bias
@@ -268,21 +310,26 @@ def _transposed_bias(bias: Shape, inputs: int, outputs: int) -> str | None:
     return _TRANSPOSED_BIAS if bias == (inputs,) != (outputs,) and inputs > 1 else None
 
 
-def _torch(leaf: _Named) -> LeafInfo:
+def _torch(leaf: NamedLeaf) -> LeafInfo:
     layer, shape, bias, rank = leaf.layer, leaf.shape, leaf.bias, len(leaf.shape)
-    if rank == 2 and _is_embedding(layer) and not bias:
+    if rank == 2 and roles.is_embedding_layer(layer) and not bias:
         return LeafInfo("embedding")
-    if layer in _GPT2_LAYERS:
+    if layer in GPT2_LAYERS:
         return in_doubt("GPT-2's matrices are stored either way round", rank)
     if rank > 2 and _seems_stacked(leaf):
         return in_doubt("it could be a convolution or a stack", rank)
     doubt = _transposed_bias(bias, shape[1], shape[0])
     if rank > 2 and _is_transposed(layer):
         doubt = "a transposed convolution is stored either way round"
-    return LeafInfo("weight", Layout(0, 1) if doubt else Layout(inputs=1, outputs=0), doubt)
+    info = LeafInfo("weight", Layout(0, 1) if doubt else Layout(inputs=1, outputs=0), doubt)
+    if rank > 2 and _is_upsampling(layer) and (not bias or shape[0] == shape[1]):
+        return replace(info, guess="it could be a transposed convolution")
+    if rank == 3 and shape[2] >= _NARROWEST_MODEL and not (bias or _is_convolution(layer)):
+        return replace(info, guess="it could be a convolution or a stack", stack_assumed=True)
+    return info
 
 
-def _seems_stacked(leaf: _Named) -> bool:
+def _seems_stacked(leaf: NamedLeaf) -> bool:
     """Whether an `(out, in, *window)` weight is more likely `(layers, out, in, ...)`."""
     if leaf.bias:
         return leaf.bias[:2] == leaf.shape[:2] and leaf.shape[1] > 1

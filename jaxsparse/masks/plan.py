@@ -7,17 +7,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxsparse.core.layout import Layout, Shape, extent
-from jaxsparse.core.messages import PruningWarning
+from jaxsparse.core.messages import PruningWarning, counted
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.core.selectors import match, require_matches
-from jaxsparse.masks.conventions import LeafInfo, can_be_pruned
+from jaxsparse.masks.conventions import LeafInfo, can_be_pruned, embedding_layout
 from jaxsparse.masks.registry import PruneFn, Registry, registry_or_default
 from jaxsparse.masks.rules import Rule, Spec, as_rules
+from jaxsparse.masks.scores import as_score
 from jaxsparse.patterns.base import Pattern, applies
+from jaxsparse.patterns.n_m import NOfM
 from jaxsparse.patterns.ranked import needs_axes
 
 _SHOWN = 5
-_UNKNOWN = "unknown name: only on request"
+_TRACE = "registry=js.trace_registry(fn, params, *args)"
 _NOTABLE_SIZE = 2**16
 
 
@@ -43,12 +45,14 @@ class Plan:
     Attributes:
         targets: The leaves that get a mask, in the tree's order.
         left_dense: Why each other leaf does not.
-        shortfalls: What the spec asked for in vain, as sentences.
+        shortfalls: What the spec asked for in vain or left to a guess, as sentences.
+        overlooked: The dense leaves that may be weights which the spec is meant for, and why.
     """
 
     targets: dict[str, Target]
     left_dense: dict[str, str]
     shortfalls: tuple[str, ...] = ()
+    overlooked: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def by_rule(self) -> list[list[Target]]:
         """The targets without a pruning function, in the groups that share a budget."""
@@ -85,17 +89,45 @@ def make_plan(
     targets, unfit = {}, {}
     for path in filter(owners.__contains__, leaves):
         target = _target(path, tuple(leaves[path].shape), owners[path], infos[path])
-        if target.prune_fn or applies(target.pattern, target.shape, target.layout):
-            targets[path] = target
+        if not target.prune_fn and (why := why_unfit(target.pattern, target.shape, target.layout)):
+            unfit[path] = why
         else:
-            unfit[path] = _why_unfit(target)
+            targets[path] = target
     if unfit:
         shortfalls.append(f"Left dense: {_reasons(unfit)}. Exclude them to accept that.")
     dense = {path: why for path, why in (left_dense | unfit).items() if path not in targets}
-    shortfalls += _overlooked(rules, leaves, dense, sum(_size(leaves[path]) for path in owners))
+    overlooked = {path: dense[path] for path in _overlooked(rules, leaves, infos) if path in dense}
+    if quantised := {p: why for p, why in overlooked.items() if infos[p].role == "other"}:
+        shortfalls.append(
+            f"Left dense: {_reasons(quantised)}. Prune the weights as floats, before they are "
+            "quantised. Exclude them to accept that."
+        )
+    unknown = {path: why for path, why in overlooked.items() if path not in quantised}
+    size, taken = (sum(math.prod(leaves[p].shape) for p in paths) for paths in (unknown, owners))
+    if size > max(taken, _NOTABLE_SIZE):
+        shortfalls.append(
+            f"The spec takes {taken:,} weights, but leaves {size:,} dense: {_reasons(unknown)}. "
+            f"Select them with where= and layout=, or pass {_TRACE}. Exclude them to accept that."
+        )
+    shortfalls += _guesses(targets, infos)
     for message in shortfalls if warn else ():
         warnings.warn(message, PruningWarning, stacklevel=3)
-    return Plan(targets, dense, tuple(shortfalls))
+    return Plan(targets, dense, tuple(shortfalls), unfit | overlooked)
+
+
+def depends_on_guess(rule: Rule, info: LeafInfo) -> bool:
+    """Whether a leaf's mask could be another, if its axes are not as assumed."""
+    if not info.assumed or rule.layout or info.prune_fn:
+        return False
+    if needs_axes(rule.pattern):
+        return True
+    one_ranking = rule.spread == "global" and as_score(rule.score).elementwise
+    return info.stack_assumed and not one_ranking and 0 < getattr(rule.pattern, "sparsity", 0) < 1
+
+
+def ignores_scales(rule: Rule, info: LeafInfo) -> bool:
+    """Whether a rule compares quantised numbers that have different scales."""
+    return info.part == "quantised" and not isinstance(rule.pattern, NOfM)
 
 
 def why_not_a_weight(leaf: Any, info: LeafInfo) -> str:
@@ -106,8 +138,20 @@ def why_not_a_weight(leaf: Any, info: LeafInfo) -> str:
         return "not a weight"
     if info.excluded:
         return "excluded in the registry"
-    reasons = {"embedding": "embedding: only on request", "unknown": _UNKNOWN}
-    return reasons.get(info.role, "not selected")
+    if info.role == "weight":
+        return "not selected"
+    what = "embedding" if info.role == "embedding" else info.part or "unknown name"
+    return f"{what}: only on request"
+
+
+def why_unfit(pattern: Pattern, shape: Shape, layout: Layout) -> str | None:
+    """Why a pattern cannot prune a weight of this shape, if it cannot."""
+    if applies(pattern, shape, layout):
+        return None
+    inputs, group = extent(shape, layout.resolve(len(shape)).inputs), getattr(pattern, "m", 0)
+    if inputs < group:
+        return f"only {counted(inputs, 'input')}, fewer than m={group}"
+    return f"{pattern} does not apply"
 
 
 def fitting(layout: Layout, path: str, shape: Shape) -> Layout:
@@ -117,6 +161,13 @@ def fitting(layout: Layout, path: str, shape: Shape) -> Layout:
     except ValueError as error:
         raise ValueError(f"The layout of {path!r} {shape} does not fit it: {error}") from None
     return layout
+
+
+def axis_names(layout: Layout, ndim: int) -> list[str]:
+    """What each axis is for, in the words of the summary and of `--layout`."""
+    groups = zip(("stack", "window", "in", "out"), layout.resolve(ndim), strict=True)
+    names = {axis: name for name, group in groups for axis in group}
+    return [names[axis] for axis in range(ndim)]
 
 
 def _leaves_of(params: PyTree) -> dict[str, Any]:
@@ -137,24 +188,40 @@ def _is_fallback(rule: Rule, earlier: Sequence[Rule]) -> bool:
 
 
 def _overlooked(
-    rules: Sequence[Rule], leaves: Mapping[str, Any], dense: Mapping[str, str], taken: int
+    rules: Sequence[Rule], leaves: Mapping[str, Any], infos: Mapping[str, LeafInfo]
 ) -> list[str]:
-    """A sentence, if a spec for the whole model misses most of it for want of known names."""
-    whole = [rule for rule in rules if rule.where is None]
-    excluded = match([rule.exclude for rule in whole if rule.exclude is not None])
-    unknown = {p: why for p, why in dense.items() if why == _UNKNOWN and not excluded(p, leaves[p])}
-    size = sum(_size(leaves[path]) for path in unknown)
-    if not whole or size <= max(taken, _NOTABLE_SIZE):
-        return []
+    """The leaves that a rule is for, if only their name were known or their dtype floating."""
+
+    def is_for(rule: Rule, path: str) -> bool:
+        inside = rule.where is None or match(rule.where)(path, leaves[path])
+        return inside and (rule.exclude is None or not match(rule.exclude)(path, leaves[path]))
+
     return [
-        f"The spec takes {taken:,} weights, but leaves {size:,} dense: {_reasons(unknown)}. Select "
-        "them with where= and layout=, or pass registry=js.trace_registry(fn, params, *args). "
-        "Exclude them to accept that."
+        path
+        for path, info in infos.items()
+        if (info.role == "unknown" or (info.role, info.part) == ("other", "quantised"))
+        and not info.excluded
+        and any(is_for(rule, path) for rule in rules)
     ]
 
 
-def _size(leaf: Any) -> int:
-    return math.prod(leaf.shape)
+def _guesses(targets: Mapping[str, Target], infos: Mapping[str, LeafInfo]) -> list[str]:
+    """Sentences on the masks that rest on something unknown."""
+    sentences = []
+    if assumed := {
+        path: f"taken for {'×'.join(axis_names(t.layout, len(t.shape)))}: {infos[path].assumed}"
+        for path, t in targets.items()
+        if depends_on_guess(t.rule, infos[path])
+    }:
+        sentences.append(
+            f"The result depends on a guess at the axes of {_reasons(assumed)}. Pass {_TRACE}, or "
+            "give layout=js.Layout(inputs, outputs, stack) in a rule or the registry."
+        )
+    if scaled := {p: "quantised" for p, t in targets.items() if ignores_scales(t.rule, infos[p])}:
+        sentences.append(
+            f"Ranked without their scales: {_reasons(scaled)}. Multiply them by their scales first."
+        )
+    return sentences
 
 
 def _wanted(
@@ -184,24 +251,16 @@ def _wanted(
 
 
 def _target(path: str, shape: Shape, rule: Rule, info: LeafInfo) -> Target:
-    layout = rule.layout or info.layout
+    is_table = info.role == "embedding" and isinstance(rule.pattern, NOfM)
+    layout = rule.layout or (embedding_layout(info) if is_table else info.layout)
     if info.doubt and needs_axes(rule.pattern) and not (rule.layout or info.prune_fn):
         raise ValueError(
             f"{rule.pattern} needs to know the input and output axes of {path!r} {shape}, but "
-            f"{info.doubt}. If you have not yet, read them from the model with "
-            "registry=js.trace_registry(fn, params, *args), such as "
+            f"{info.doubt}. If you have not yet, read them from the model with {_TRACE}, such as "
             "js.trace_registry(lambda model, x: model(x), model, x) for a module. Or give "
             "layout=js.Layout(inputs, outputs, stack), in a rule or the registry."
         )
     return Target(path, shape, rule, fitting(layout, path, shape), info.prune_fn)
-
-
-def _why_unfit(target: Target) -> str:
-    inputs = extent(target.shape, target.layout.resolve(len(target.shape)).inputs)
-    group = getattr(target.pattern, "m", 0)
-    if inputs < group:
-        return f"only {inputs} input{'s' * (inputs != 1)}, fewer than m={group}"
-    return f"{target.pattern} does not apply"
 
 
 def _reasons(reasons: Mapping[str, str]) -> str:

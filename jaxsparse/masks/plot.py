@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxsparse.core.layout import extent
+from jaxsparse.core.messages import printable
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.masks.conventions import LeafInfo
 from jaxsparse.masks.packing import PackedMask, unpack
@@ -23,10 +24,11 @@ _OVERVIEW = 96
 _COLUMNS = 4
 _MOST_LABELS = 240
 _LONGEST_LABEL = 56
+_PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 @dataclasses.dataclass(frozen=True)
-class Sketch:
+class Thumbnail:
     """All that a plot needs of one layer, so that a model can be drawn without being held."""
 
     path: str
@@ -67,19 +69,19 @@ def plot_sparsity(
     leaves = flatten(tree, lambda node: isinstance(node, PackedMask))
     only_masks = all(map(_is_mask, leaves.values()))
     weights = {path: _as_weight(mask) for path, mask in leaves.items()} if only_masks else tree
-    sketches = [
-        sketch(path, np.asarray(unpack(leaves[path])) != 0, info)
+    thumbnails = [
+        thumbnail(path, np.asarray(unpack(leaves[path])) != 0, info)
         for path, info in registry.describe_tree(weights).items()
         if only_masks or info.role != "other"
     ]
-    return draw(sketches, file, pictures)
+    return draw(thumbnails, file, pictures)
 
 
-def sketch(path: str, keep: np.ndarray, info: LeafInfo) -> Sketch:
+def thumbnail(path: str, keep: np.ndarray, info: LeafInfo) -> Thumbnail:
     """Reduces a layer's mask to what is drawn."""
     if not keep.size:
-        return Sketch(path, 0, 0.0, np.ones((1, 1)), np.ones((1, 1), bool), oriented=False)
-    oriented = keep.ndim >= 2 and not info.doubt and (info.role != "unknown")
+        return Thumbnail(path, 0, 0.0, np.ones((1, 1)), np.ones((1, 1), bool), oriented=False)
+    oriented = keep.ndim >= 2 and not info.assumed
     if oriented:
         axes = info.layout.resolve(keep.ndim)
         moved = keep.transpose(axes.stack + axes.window + axes.outputs + axes.inputs)
@@ -88,7 +90,7 @@ def sketch(path: str, keep: np.ndarray, info: LeafInfo) -> Sketch:
         matrix = keep.reshape(-1, (1, *keep.shape)[-1])
     sparsity = 1 - np.count_nonzero(keep) / keep.size
     corner = matrix[:_CORNER, :_CORNER].copy()
-    return Sketch(path, keep.size, float(sparsity), _overview(matrix), corner, oriented)
+    return Thumbnail(path, keep.size, float(sparsity), _overview(matrix), corner, oriented)
 
 
 def new_figure() -> "Figure":
@@ -101,26 +103,26 @@ def new_figure() -> "Figure":
 
 
 def draw(
-    sketches: Sequence[Sketch], file: str | os.PathLike[str] | None = None, pictures: int = 8
+    thumbnails: Sequence[Thumbnail], file: str | os.PathLike[str] | None = None, pictures: int = 8
 ) -> "Figure":
     """A bar for each layer, above two pictures for each of a few."""
-    if not sketches:
+    if not thumbnails:
         raise ValueError("There is nothing to plot: no masks, and no weights of two or more axes.")
     if pictures < 0:
         raise ValueError(f"pictures={pictures} is negative. Give 0 for bars alone.")
-    pruned = [each for each in sketches if each.sparsity > 0.001] or sketches
+    pruned = [each for each in thumbnails if each.sparsity > 0.001] or thumbnails
     places = np.linspace(0, len(pruned) - 1, min(pictures, len(pruned))).round().astype(int)
     rows = -(-len(places) // _COLUMNS)
-    heights = [1.2 + 0.13 * min(len(sketches), _MOST_LABELS), *[1.9] * rows]
+    heights = [1.2 + 0.13 * min(len(thumbnails), _MOST_LABELS), *[1.9] * rows]
     figure = new_figure()
     figure.set_size_inches(12, sum(heights))
     top, *strips = figure.subfigures(1 + rows, squeeze=False, height_ratios=heights).ravel()
-    _draw_bars(top.subplots(), sketches)
+    _draw_bars(top.subplots(), thumbnails)
     if strips:
         figure.supxlabel("In the pictures, kept weights are dark and zeros are white.", fontsize=8)
     panels = [panel for strip in strips for panel in strip.subfigures(1, _COLUMNS)]
     for panel, place in zip(panels, places, strict=False):
-        panel.suptitle(_label(pruned[place].path, 44), fontsize=8)
+        panel.suptitle(_label(pruned[place].path, 44), fontsize=8, **_PLAIN_TEXT)
         _draw_pictures(panel.subplots(1, 2), pruned[place])
     if file is not None:
         figure.savefig(file)
@@ -147,21 +149,22 @@ def _band_means(matrix: np.ndarray) -> np.ndarray:
 
 
 def _label(path: str, longest: int = _LONGEST_LABEL) -> str:
-    text = path if len(path) <= longest else f"…{path[1 - longest :]}"
-    return text.replace("$", r"\$")  # matplotlib would read mathematics between dollars.
+    text = printable(path)
+    return text if len(text) <= longest else f"…{text[1 - longest :]}"
 
 
-def _draw_bars(axes: "Axes", sketches: Sequence[Sketch]) -> None:
-    axes.barh(range(len(sketches)), [each.sparsity for each in sketches])
-    labelled = range(0, len(sketches), -(-len(sketches) // _MOST_LABELS))
-    axes.set_yticks(labelled, [_label(sketches[index].path) for index in labelled], fontsize=7)
-    axes.set(xlim=(0, 1), ylim=(len(sketches) - 0.5, -0.5), xlabel="sparsity")
+def _draw_bars(axes: "Axes", thumbnails: Sequence[Thumbnail]) -> None:
+    axes.barh(range(len(thumbnails)), [each.sparsity for each in thumbnails])
+    labelled = range(0, len(thumbnails), -(-len(thumbnails) // _MOST_LABELS))
+    labels = [_label(thumbnails[index].path) for index in labelled]
+    axes.set_yticks(labelled, labels, fontsize=7, **_PLAIN_TEXT)
+    axes.set(xlim=(0, 1), ylim=(len(thumbnails) - 0.5, -0.5), xlabel="sparsity")
     axes.xaxis.set_major_formatter("{x:.0%}")
-    size, zeros = sum(s.size for s in sketches), sum(s.size * s.sparsity for s in sketches)
+    size, zeros = sum(s.size for s in thumbnails), sum(s.size * s.sparsity for s in thumbnails)
     axes.set_title(f"{zeros / max(size, 1):.1%} of the {size:,} values in these layers are zero")
 
 
-def _draw_pictures(pair: Sequence["Axes"], layer: Sketch) -> None:
+def _draw_pictures(pair: Sequence["Axes"], layer: Thumbnail) -> None:
     captions = ("whole layer", "first {}×{}".format(*layer.corner.shape))
     for axes, picture, caption in zip(pair, (layer.overview, layer.corner), captions, strict=True):
         axes.imshow(picture, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="nearest")

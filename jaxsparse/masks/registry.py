@@ -35,16 +35,18 @@ class _Addition:
             # Registering a whole layer must not make weights of its stacked biases.
             parent = re.sub(r"[/.]?[^/.]*$", "", path)
             role = info.role if parent and self.selector(parent, leaf) else role
-        unnamed = info.role == "unknown"
+        unnamed = info.role == "unknown" and info.guess is not None
         info = dataclasses.replace(
             info, role=role, excluded=False, prune_fn=self.prune_fn or info.prune_fn
         )
         if self.layout is not None:
-            return dataclasses.replace(info, layout=self.layout, doubt=self.doubt, declared=True)
+            return dataclasses.replace(info.with_layout(self.layout), doubt=self.doubt)
         if self.doubt is not None:
             guess = conventions.in_doubt(self.doubt, len(leaf.shape)).layout
             layout = guess if unnamed else info.layout
             return dataclasses.replace(info, layout=layout, doubt=self.doubt, declared=False)
+        if unnamed and len(leaf.shape) == 2:  # A matrix that is added is (inputs, outputs).
+            return dataclasses.replace(info, guess=None, stack_assumed=False)
         return info
 
 
@@ -87,7 +89,7 @@ class Registry:
 
         Args:
             selector: The leaves to add.
-            layout: Their axes. By default, what was known before.
+            layout: Their axes. By default, what was known before, or else `Layout()`.
             prune_fn: `prune_fn(weight, pattern, context) -> (weight, mask)` replaces the built-in
                 pruning. `context` is a `PruneContext`. Only `prune` uses the returned weight.
             role: `"embedding"` for leaves to prune only on request, `"other"` for never.

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse.core.layout import Layout, Shape, other_axes
+from jaxsparse.core.messages import counted, printable
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.core.sharding import freely_sharded, is_traced
 from jaxsparse.masks.apply import validate_masks, zero_pruned
 from jaxsparse.masks.conventions import LeafInfo
 from jaxsparse.masks.packing import unpack
-from jaxsparse.masks.plan import Plan, fitting, make_plan, why_not_a_weight
+from jaxsparse.masks.plan import Plan, axis_names, fitting, make_plan, why_not_a_weight
 from jaxsparse.masks.registry import Registry, registry_or_default
 from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.sparsity import is_numeric, nonzeros
@@ -58,11 +59,11 @@ class SummaryRow:
         """The row as text."""
         layout = "" if self.layout is None else "×".join(axis_names(self.layout, len(self.shape)))
         return (
-            self.path,
+            printable(self.path),
             "×".join(map(str, self.shape)),
             layout + " (assumed)" * self.assumed,
             "" if self.pruned is None else _percentage(self.pruned, self.size),
-            self.note,
+            printable(self.note),
         )
 
 
@@ -112,8 +113,7 @@ class Summary:
             known = rows is not minor and all(row.pruned is not None for row in rows)
             share = f", {_percentage(pruned, size)} sparse" if known else ""
             if rows:
-                arrays = f"{len(rows)} array{'s' * (len(rows) != 1)}"
-                lines.append(f"{name}: {size:,} values in {arrays}{share}")
+                lines.append(f"{name}: {size:,} values in {counted(len(rows), 'array')}{share}")
         return lines
 
 
@@ -158,10 +158,10 @@ def _row(
     shape, mask = tuple(leaf.shape), unpack((masks or {}).get(path))
     target = plan.targets.get(path) if plan else None
     given = target.rule.layout if target else None
-    layout = None if info.role == "other" else fitting(given or info.layout, path, shape)
-    settled = given or (info.doubt is None and (info.declared or info.role != "unknown"))
-    counted = leaf if mask is None else mask
-    pruned = math.prod(shape) - nonzeros(counted) if _has_values(counted) else None
+    layout = target.layout if target else info.layout
+    layout = None if info.role == "other" else fitting(layout, path, shape)
+    array = leaf if mask is None else mask
+    pruned = math.prod(shape) - nonzeros(array) if _has_values(array) else None
     if mask is not None:
         note = _faults(leaf, mask, layout)
     elif target:
@@ -171,11 +171,10 @@ def _row(
     else:
         note = _why_no_mask(leaf, info, masks is not None)
     blank = mask is None and layout is not None and pruned == math.prod(shape)
-    notes = ["all zeros" if blank else None, note, None if given else info.doubt]
-    note = "; ".join(filter(None, notes))
-    return SummaryRow(
-        path, shape, layout, bool(layout and not settled), pruned, mask is not None, note
-    )
+    assumed = info.assumed if layout and not given else None
+    why = info.doubt if info.role == "unknown" else assumed
+    note = "; ".join(filter(None, ["all zeros" if blank else None, note, assumed and why]))
+    return SummaryRow(path, shape, layout, bool(assumed), pruned, mask is not None, note)
 
 
 def _why_no_mask(leaf: Any, info: LeafInfo, has_masks: bool) -> str:
@@ -222,14 +221,6 @@ def table_lines(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[st
         ).rstrip()
         for cells in table
     ]
-
-
-def axis_names(layout: Layout, ndim: int) -> list[str]:
-    """What each axis is for, in the words of the summary and of `--layout`."""
-    axes = layout.resolve(ndim)
-    groups = zip(("stack", "window", "in", "out"), axes, strict=True)
-    names = {axis: name for name, group in groups for axis in group}
-    return [names[axis] for axis in range(ndim)]
 
 
 def _percentage(part: int, whole: int) -> str:

@@ -1,10 +1,14 @@
 """What readers raise, and the limits that they hold files to."""
 
+import contextlib
 import json
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from jaxsparse.core.messages import printable
 
 PathLike = str | os.PathLike[str]
 
@@ -32,12 +36,23 @@ class FileFormatError(ValueError):
         self.cause = cause
 
     def __str__(self) -> str:
-        return f"{self.path}: {self.cause}"
+        return printable(f"{self.path}: {self.cause}")
 
 
 def corrupted(path: Path, detail: str) -> FileFormatError:
     """The error for a file that contradicts itself."""
     return FileFormatError(path, f"the file is corrupted: {detail}")
+
+
+@contextlib.contextmanager
+def as_corruption(path: Path, detail: str) -> Iterator[None]:
+    """Names the file in what another library raises for bad bytes, which may be anything."""
+    try:
+        yield
+    except (FileFormatError, MemoryError):
+        raise
+    except Exception as error:
+        raise corrupted(path, f"{detail} ({error!s:.200})") from error
 
 
 def truncated(path: Path, size: int, promised: int) -> FileFormatError:

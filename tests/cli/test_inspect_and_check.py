@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxsparse as js
-from jaxsparse.cli.detection import detect
+from jaxsparse.masks.detection import detect
 from jaxsparse.masks.packing import pack
 from jaxsparse.masks.plot import plot_sparsity
 from tests.cli.helpers import (

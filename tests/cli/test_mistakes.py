@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,6 @@ import pytest
 import safetensors.numpy
 
 import jaxsparse as js
-from jaxsparse.cli import outputs
 from jaxsparse.cli.arguments import parse_pattern
 from tests.cli.helpers import GPT2, LLAMA_WEIGHTS, at_2_4, read_tensors, tensors_of, write_folder
 from tests.storage.helpers import assert_same
@@ -141,7 +141,7 @@ class TestAFailureLeavesNothing:
         def interrupt(*args):
             raise KeyboardInterrupt
 
-        monkeypatch.setattr(outputs.Drafts, "copy", interrupt)
+        monkeypatch.setattr(shutil, "copyfile", interrupt)
         run(f"{PRUNE} -o out --masks m.npz", status=130)
         assert list(Path().iterdir()) == [Path("llama")]
 

@@ -11,7 +11,7 @@ from jaxsparse.storage.containers.common import Container, recognise
 from jaxsparse.storage.errors import MAX_HEADER_BYTES, FileFormatError, PathLike
 from jaxsparse.storage.streams import ChunkedArray
 
-__all__ = ["Container", "kind_of", "open_container", "write_container"]
+__all__ = ["Container", "check_kind", "kind_of", "open_container", "write_container"]
 
 _MODULES = {"safetensors": safetensors_file, "npz": npz_file, "sqlite": sqlite_file}
 _ALIASES = {"sqlite3": "sqlite", "db": "sqlite"}
@@ -38,15 +38,18 @@ def open_container(path: PathLike, kind: str) -> Iterator[Container]:
     path = Path(path)
     # A larger buffer would read far past each of the short runs that make up a shard.
     with path.open("rb", buffering=512) as file:
-        start = file.read(64)
-        if not start:
-            raise FileFormatError(path, "the file is empty")
-        found = recognise(start)
-        if found not in (kind, None):
-            what = f"a file of the kind {found!r}" if found in _MODULES else found
-            raise FileFormatError(path, f"expected a file of the kind {kind!r}, but this is {what}")
+        check_kind(path, file.read(64), kind)
         with _MODULES[kind].read(path, file) as container:
             yield container
+
+
+def check_kind(path: Path, start: bytes, kind: str) -> None:
+    """Refuses a file whose first bytes show that it is something else."""
+    if not start:
+        raise FileFormatError(path, "the file is empty")
+    if (found := recognise(start)) not in (kind, None):
+        what = f"a file of the kind {found!r}" if found in _MODULES else found
+        raise FileFormatError(path, f"expected a file of the kind {kind!r}, but this is {what}")
 
 
 def write_container(

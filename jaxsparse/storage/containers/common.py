@@ -18,6 +18,8 @@ from jaxsparse.storage.streams import BYTE, LazyArray, aligned_empty
 RESERVED = "jaxsparse."
 """The start of every key, of an array or of metadata, that jaxsparse adds to a file."""
 
+JSON_STARTS = (b"{", b" ", b"\t", b"\n", b"\r")
+
 _BATCH, _QUEUE = 2**24, 6
 
 _SIGNATURES = {
@@ -46,7 +48,7 @@ class Container:
 def recognise(start: bytes) -> str | None:
     """The kind of a file, or a description of a foreign one, from its first bytes."""
     # A safetensors file opens with its header's length, which can look like any short signature.
-    if start[4:9] == b"\0\0\0\0{":
+    if start[4:8] == b"\0\0\0\0" and start[8:9] in JSON_STARTS:
         return "safetensors"
     known = (what for sign, what in _SIGNATURES.items() if start.lower().startswith(sign.lower()))
     return next(known, None)

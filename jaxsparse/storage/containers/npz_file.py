@@ -24,6 +24,7 @@ from jaxsparse.storage.containers.common import (
 from jaxsparse.storage.errors import (
     MAX_HEADER_BYTES,
     FileFormatError,
+    as_corruption,
     corrupted,
     parse_object,
     parse_shape,
@@ -45,7 +46,7 @@ _HEADER_READERS = {
 @contextlib.contextmanager
 def read(path: Path, file: BinaryIO) -> Iterator[Container]:
     """Checks every member's header against the archive."""
-    with _as_corruption(path, "it is truncated, or not a zip archive"):
+    with as_corruption(path, "it is truncated, or not a zip archive"):
         archive = zipfile.ZipFile(file)
     with archive:
         reader = _Reader(path, file, archive)
@@ -53,17 +54,6 @@ def read(path: Path, file: BinaryIO) -> Iterator[Container]:
         if len(arrays) != _member_count(file, len(archive.infolist())):
             raise corrupted(path, "its directory has lost or repeated a name")
         yield Container(path, arrays, _read_metadata(path, arrays.pop(METADATA, None)))
-
-
-@contextlib.contextmanager
-def _as_corruption(path: Path, detail: str) -> Iterator[None]:
-    """Names the file in what zipfile, zlib and NumPy raise for bad bytes, which is anything."""
-    try:
-        yield
-    except (FileFormatError, MemoryError):
-        raise
-    except Exception as error:
-        raise corrupted(path, f"{detail} ({error!s:.200})") from error
 
 
 def _name(info: zipfile.ZipInfo) -> str:
@@ -141,7 +131,7 @@ class _Reader:
     def _header(self, info: zipfile.ZipInfo) -> tuple[Shaped, bool, int]:
         """A member's shape and dtype, whether it is column-major, and its header's length."""
         with (
-            _as_corruption(self.path, f"{_name(info)!r} cannot be read"),
+            as_corruption(self.path, f"{_name(info)!r} cannot be read"),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")  # NumPy remarks on headers that Python 2 wrote.
@@ -161,7 +151,7 @@ class _Reader:
                 self.path, f"{_name(info)!r} holds pickled objects, which are never opened"
             )
         data = np.empty(array.nbytes, BYTE)
-        with _as_corruption(self.path, f"{_name(info)!r} cannot be read"):
+        with as_corruption(self.path, f"{_name(info)!r} cannot be read"):
             with self.archive.open(info) as member:
                 member.read(skip)
                 for start, stop in spans(0, data.size):

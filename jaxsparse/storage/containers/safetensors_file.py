@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.storage.containers.common import (
+    JSON_STARTS,
     Container,
     bytes_at,
     parse_metadata,
@@ -81,7 +82,7 @@ def _read_header(path: Path, file: BinaryIO) -> tuple[dict[str, Any], int]:
     start = file.read(9)
     if len(start) < 9:
         raise FileFormatError(path, f"the file is truncated or foreign: it has only {size} bytes")
-    if start[8:] != b"{":
+    if start[8:] not in JSON_STARTS:
         raise FileFormatError(path, "this is not a safetensors file, or its start is corrupted")
     length = int.from_bytes(start[:8], "little")
     if length > MAX_HEADER_BYTES:

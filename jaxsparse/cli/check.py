@@ -3,22 +3,20 @@
 import argparse
 
 from jaxsparse.cli.selection import on_device, pattern_name, select
-from jaxsparse.cli.sources import open_checkpoint
-from jaxsparse.cli.terminal import say
-from jaxsparse.core.messages import counted
+from jaxsparse.core.messages import counted, say
 from jaxsparse.core.progress import progress
 from jaxsparse.masks.sparsity import density
+from jaxsparse.storage.model_files import open_model
 
 
-def check(args: argparse.Namespace) -> int:
+def run_check(args: argparse.Namespace) -> int:
     """Lists the selected weights that break the pattern. The status is 1 if there are any."""
     offenders = {}
-    with open_checkpoint(args.path, args.max_bytes) as checkpoint:
-        selection = select(checkpoint, args)
-        tensors = {name: checkpoint.tensors[name] for name in selection.layouts}
-        with progress(
-            "Checking", sum(t.nbytes for t in tensors.values()), args.quiet, log=True, in_bytes=True
-        ) as advance:
+    with open_model(args.path, args.max_bytes) as model:
+        selection = select(model, args)
+        tensors = {name: model.tensors[name] for name in selection.layouts}
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        with progress("Checking", total, args.quiet, log=True, in_bytes=True) as advance:
             for name, tensor in tensors.items():
                 with on_device(tensor.load()) as weight:
                     if not selection.pattern.check(weight, selection.layouts[name]):
@@ -27,8 +25,9 @@ def check(args: argparse.Namespace) -> int:
     pattern, checked = pattern_name(selection.pattern), counted(len(tensors), "tensor")
     for name, sparsity in offenders.items():
         say(f"{name}: not {pattern} ({sparsity:.1%} zeros)")
-    for line in selection.notes():
+    for line in selection.notes(name_unjudged=True):
         say(line)
     verdict, passed = "FAILED" if offenders else "OK", len(tensors) - len(offenders)
-    say(f"{verdict}: {passed} of {checked} at {pattern}.")
+    rest = f"; {len(selection.unjudged):,} more could not be judged" * bool(selection.unjudged)
+    say(f"{verdict}: {passed} of {checked} at {pattern}{rest}.")
     return 1 if offenders else 0

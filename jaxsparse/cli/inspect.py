@@ -9,30 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from jaxsparse.cli import outputs
-from jaxsparse.cli.detection import detect
 from jaxsparse.cli.selection import describe, role_of
-from jaxsparse.cli.sources import Checkpoint, open_checkpoint
-from jaxsparse.cli.terminal import say
 from jaxsparse.core.dtypes import is_floating
-from jaxsparse.core.messages import counted, printable
+from jaxsparse.core.messages import counted, say
 from jaxsparse.core.progress import progress
 from jaxsparse.masks import plot as plotting
 from jaxsparse.masks.conventions import LeafInfo
-from jaxsparse.masks.summary import SummaryRow, axis_names, table_lines
+from jaxsparse.masks.detection import detect
+from jaxsparse.masks.plan import axis_names
+from jaxsparse.masks.summary import SummaryRow, table_lines
+from jaxsparse.storage.atomic import Outputs
+from jaxsparse.storage.model_files import ModelFiles, open_model
 from jaxsparse.storage.streams import LazyArray, spans
 
 _HEADER = ("name", "shape", "dtype", "layout", "sparsity", "pattern", "note")
-_NOTES = {
-    "embedding": "embedding",
-    "head": "output head",
-    "unknown": "unknown name",
-    "other": "not a weight",
-}
+_NOTES = {"embedding": "embedding", "unknown": "unknown name", "other": "not a weight"}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Finding:
+class _Entry:
     row: SummaryRow
     dtype: str
     role: str
@@ -40,7 +35,7 @@ class _Finding:
 
     def cells(self) -> tuple[str, ...]:
         name, shape, layout, sparsity, note = self.row.cells()
-        return printable(name), shape, self.dtype, layout, sparsity, self.pattern or "", note
+        return name, shape, self.dtype, layout, sparsity, self.pattern or "", note
 
     def as_json(self) -> dict[str, Any]:
         row = self.row
@@ -57,33 +52,32 @@ class _Finding:
         }
 
 
-def inspect(args: argparse.Namespace) -> int:
+def run_inspect(args: argparse.Namespace) -> int:
     """Prints each tensor's shape, layout, sparsity and pattern, and draws them if asked."""
-    findings, sketches = [], []
-    with open_checkpoint(args.path, args.max_bytes) as checkpoint:
-        if args.plot:
-            _check_plot(args.plot, checkpoint, args.force)
-        infos = describe(checkpoint, args.layout)
-        with progress("Reading", checkpoint.nbytes, args.quiet, log=True, in_bytes=True) as advance:
-            for name in sorted(checkpoint.tensors, key=_natural):
-                tensor, info = checkpoint.tensors[name], infos.get(name, LeafInfo("other"))
+    entries, thumbnails = [], []
+    with open_model(args.path, args.max_bytes) as model:
+        outputs = args.plot and _plot_output(args.plot, model, args.force)
+        infos = describe(model, args.layout)
+        with progress("Reading", model.nbytes, args.quiet, log=True, in_bytes=True) as advance:
+            for name in sorted(model.tensors, key=_natural):
+                tensor, info = model.tensors[name], infos.get(name, LeafInfo("other"))
                 keep = _nonzero(tensor) if name in infos else None
-                findings.append(_examine(name, tensor, info, keep))
+                entries.append(_examine(name, tensor, info, keep))
                 if args.plot and keep is not None and info.role != "other":
-                    sketches.append(plotting.sketch(printable(name), keep, info))
+                    thumbnails.append(plotting.thumbnail(name, keep, info))
                 advance(tensor.nbytes)
     if args.plot:
-        with outputs.drafting(args.plot) as drafts:
-            plotting.draw(sketches, drafts.path(args.plot))
-    (_print_json if args.json else _print_table)(findings, checkpoint)
+        with outputs.drafts() as drafts:
+            plotting.draw(thumbnails, drafts[args.plot])
+    (_print_json if args.json else _print_table)(entries, model)
     return 0
 
 
-def _check_plot(path: Path, checkpoint: Checkpoint, force: bool) -> None:
+def _plot_output(path: Path, model: ModelFiles, force: bool) -> Outputs:
     formats = plotting.new_figure().canvas.get_supported_filetypes()
     if path.suffix.lower().removeprefix(".") not in formats:
         raise ValueError(f"--plot {path} needs the extension of a picture: .png, .svg or .pdf.")
-    outputs.check_free([path], [shard.path for shard in checkpoint.shards], force)
+    return Outputs([path], [shard.path for shard in model.shards], force)
 
 
 def _natural(name: str) -> list[Any]:
@@ -104,52 +98,53 @@ def _nonzero(tensor: LazyArray) -> np.ndarray:
     return keep.reshape(tensor.shape)
 
 
-def _examine(name: str, tensor: LazyArray, info: LeafInfo, keep: np.ndarray | None) -> _Finding:
-    role = role_of(name, info)
+def _examine(name: str, tensor: LazyArray, info: LeafInfo, keep: np.ndarray | None) -> _Entry:
+    role = role_of(info)
     layout = None if role == "other" else info.layout
-    assumed = bool(layout and (info.doubt or info.role == "unknown"))
+    assumed = bool(layout and info.assumed)
     zeros = None if keep is None else keep.size - int(np.count_nonzero(keep))
-    row = SummaryRow(name, tensor.shape, layout, assumed, zeros, False, _NOTES.get(role, ""))
+    note = info.part or _NOTES.get(role, "")
+    row = SummaryRow(name, tensor.shape, layout, assumed, zeros, False, note)
     pattern = detect(keep, layout, sure=not assumed) if layout and keep is not None else None
-    return _Finding(row, str(tensor.dtype), role, pattern)
+    return _Entry(row, str(tensor.dtype), role, pattern)
 
 
-def _total(findings: list[_Finding]) -> dict[str, Any]:
-    size = sum(finding.row.size for finding in findings)
-    zeros = sum(finding.row.pruned or 0 for finding in findings)
+def _total(entries: list[_Entry]) -> dict[str, Any]:
+    size = sum(entry.row.size for entry in entries)
+    zeros = sum(entry.row.pruned or 0 for entry in entries)
     return {
-        "tensors": len(findings),
+        "tensors": len(entries),
         "size": size,
         "zeros": zeros,
         "sparsity": zeros / max(size, 1),
     }
 
 
-def _print_json(findings: list[_Finding], checkpoint: Checkpoint) -> None:
+def _print_json(entries: list[_Entry], model: ModelFiles) -> None:
     report = {
-        "path": str(checkpoint.path),
-        "files": [shard.path.name for shard in checkpoint.shards],
-        "compressed": any(shard.masks is not None for shard in checkpoint.shards),
-        "tensors": [finding.as_json() for finding in findings],
-        "weights": _total([finding for finding in findings if finding.role == "weight"]),
-        "total": _total(findings),
+        "path": str(model.path),
+        "files": [shard.path.name for shard in model.shards],
+        "compressed": model.compressed,
+        "tensors": [entry.as_json() for entry in entries],
+        "weights": _total([entry for entry in entries if entry.role == "weight"]),
+        "total": _total(entries),
     }
     print(json.dumps(report, indent=1))
 
 
-def _print_table(findings: list[_Finding], checkpoint: Checkpoint) -> None:
-    rows = [finding.cells() for finding in findings if len(finding.row.shape) >= 2]
+def _print_table(entries: list[_Entry], model: ModelFiles) -> None:
+    rows = [entry.cells() for entry in entries if len(entry.row.shape) >= 2]
     for line in table_lines(_HEADER, rows):
         say(line)
     groups = {
-        "Weights": [finding for finding in findings if finding.role == "weight"],
-        "Vectors and scalars, not listed": [f for f in findings if len(f.row.shape) < 2],
-        "In all": findings,
+        "Weights": [entry for entry in entries if entry.role == "weight"],
+        "Vectors and scalars, not listed": [f for f in entries if len(f.row.shape) < 2],
+        "In all": entries,
     }
     print()
     for title, members in groups.items():
         total = _total(members)
         tensors = counted(total["tensors"], "tensor")
         say(f"{title}: {total['size']:,} values in {tensors}, {total['sparsity']:.1%} zeros")
-    if any(shard.masks is not None for shard in checkpoint.shards):
+    if model.compressed:
         say("The checkpoint is compressed; `jaxsparse decompress` makes it plain.")

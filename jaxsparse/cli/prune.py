@@ -1,0 +1,72 @@
+"""`jaxsparse prune` and `jaxsparse decompress`, which write a changed copy of a model."""
+
+import argparse
+import functools
+
+import numpy as np
+import rich.filesize
+
+from jaxsparse.cli.host_masks import magnitude_mask
+from jaxsparse.cli.selection import Selection, on_device, pattern_name, select
+from jaxsparse.core.messages import counted, say, some
+from jaxsparse.masks.make import make_masks
+from jaxsparse.storage.model_files import open_model
+from jaxsparse.storage.model_writer import ModelWriter
+
+_ARRAY_FILES = {".safetensors", ".npz", ".sqlite", ".bin", ".pt", ".pth", ".ckpt", ".h5"}
+_ARRAY_FILES |= {".msgpack", ".onnx", ".ot", ".tflite", ".gguf", ".mlmodel", ".pdparams"}
+
+
+def run_prune(args: argparse.Namespace) -> int:
+    """Writes a pruned copy."""
+    with open_model(args.path, args.max_bytes) as model:
+        selection = select(model, args)
+        writer = ModelWriter(
+            model, args.output, masks=args.masks, compress=args.compress, force=args.force
+        )
+        masks = {n: functools.partial(_magnitude_mask, selection, n) for n in selection.layouts}
+        writer.write(masks, quiet=args.quiet)
+    size = sum(model.tensors[name].size for name in masks)
+    total = sum(tensor.size for tensor in model.tensors.values())
+    say(
+        f"Pruned {counted(len(masks), 'tensor')} to {pattern_name(selection.pattern)}, "
+        f"covering {size:,} of the {total:,} values."
+    )
+    for line in selection.notes():
+        say(line)
+    if copied := [path.name for path in writer.copies if path.suffix in _ARRAY_FILES]:
+        say(f"Copied as they are, with no weights in them pruned: {some(copied)}")
+    report_files(writer)
+    return 0
+
+
+def run_decompress(args: argparse.Namespace) -> int:
+    """Writes a plain copy of a compressed checkpoint."""
+    with open_model(args.path, args.max_bytes) as model:
+        if not model.compressed:
+            raise ValueError(f"{args.path} is not compressed, so there is nothing to do.")
+        writer = ModelWriter(model, args.output, force=args.force)
+        writer.write(quiet=args.quiet)
+    report_files(writer)
+    return 0
+
+
+def report_files(writer: ModelWriter) -> None:
+    """Says what was written, and what beside it is out of date."""
+    if stale := [path.name for path in writer.leftovers if path.suffix in _ARRAY_FILES]:
+        say(f"Left from before, and may not match the new weights: {some(stale)}")
+    before, after = (
+        rich.filesize.decimal(sum(path.stat().st_size for path in paths))
+        for paths in (writer.shards, writer.shards.values())
+    )
+    others = f", and {counted(len(writer.copies), 'other file')}" * bool(writer.copies)
+    say(f"Wrote {writer.output}: {after} of tensors, from {before}{others}.")
+
+
+def _magnitude_mask(selection: Selection, name: str, weight: np.ndarray) -> np.ndarray:
+    if (mask := magnitude_mask(weight, selection.pattern, selection.layouts[name])) is not None:
+        return mask
+    with on_device(weight) as array:
+        return np.asarray(
+            make_masks({name: array}, selection.pattern, registry=selection.registry(name))[name]
+        )
