@@ -23,6 +23,7 @@ from jaxsparse.masks.registry import (
     registry_scope,
     reset_exclusions,
 )
+from jaxsparse.masks.roles import heads
 from jaxsparse.masks.rules import Rule, Spec
 from jaxsparse.masks.sparsity import density, masks_from_zeros
 from jaxsparse.masks.summary import Summary, summary
@@ -118,6 +119,7 @@ __all__ = [
     "fold_batch_norm",
     "get_masks",
     "graph",
+    "heads",
     "list_masks",
     "load",
     "load_masks",

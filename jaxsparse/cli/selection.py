@@ -162,8 +162,9 @@ def _reasons(
             reasons[name] = None
         else:
             unjudged.add(name)
+            unknown = "unknown name, see --layout"
             unknown = (
-                f"{info.part or 'unknown name'}, see --{'layout' if info.assumed else 'where'}"
+                f"{info.part}, see --where" if info.part == "weight-norm direction" else unknown
             )
             reasons[name] = f"{shapes[name].dtype}, not floating" if role == "other" else unknown
     return reasons, unjudged

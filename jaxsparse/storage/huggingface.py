@@ -77,7 +77,8 @@ def find_weights(folder: Path) -> Path:
         inner = [each.name for each in sorted(folder.iterdir()) if _holds_weights(each)]
         if inner:
             raise ValueError(
-                f"{folder} has weights only in its subfolders: {some(inner)}. Name one of those."
+                f"{folder} has no .safetensors or .npz file of its own: its weights are in the "
+                f"subfolders {some(inner)}. Name one of those."
             )
         raise ValueError(
             f"{folder} has no .safetensors or .npz file, and no .msgpack. Pickled weights, such as "

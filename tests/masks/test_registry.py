@@ -141,6 +141,7 @@ def test_a_scope_belongs_to_its_thread_and_the_default_to_all():
         ("h.0.mlp.c_proj.weight", (8, 4)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The result depends on a guess")
 def test_axes_that_names_cannot_settle(path, shape):
     params = weights({path: shape})
     for pattern in (NM, js.Channel(0.5), js.Block(0.5, (2, 2)), js.Unstructured(0.5, True)):

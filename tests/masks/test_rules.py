@@ -23,11 +23,9 @@ def test_where_takes_embeddings_and_unknown_names_but_no_non_weights():
 
 def test_the_first_rule_has_a_leaf_and_an_excluded_one_falls_through():
     spec = [js.Rule(js.NM(1, 4), where=["Dense_*", "mixer"], exclude="Dense_1"), HALF]
-    assert kept(js.make_masks(model(), spec)) == {
-        "Dense_0/kernel": 8,
-        "Dense_1/kernel": 16,
-        "mixer/a": 8,
-    }
+    with pytest.warns(js.PruningWarning, match="guess at the axes of 'mixer/a'"):
+        masks = js.make_masks(model(), spec)
+    assert kept(masks) == {"Dense_0/kernel": 8, "Dense_1/kernel": 16, "mixer/a": 8}
 
 
 def test_a_rule_that_earlier_ones_leave_nothing_is_reported():
