@@ -30,6 +30,8 @@ from jaxsparse.masks.summary import Summary, summary
 from jaxsparse.oneshot import ADMM, LayerReport, OneShotResult, Solver, SparseGPT, Wanda, one_shot
 from jaxsparse.patterns import NM, Block, Channel, Layout, Pattern, TransposableNM, Unstructured
 from jaxsparse.patterns.permutation import find_permutation
+from jaxsparse.sparse.matmul import sparse_matmul
+from jaxsparse.sparse.weight import SparseWeight, to_sparse
 from jaxsparse.storage import (
     FileFormatError,
     list_masks,
@@ -99,6 +101,7 @@ __all__ = [
     "Snapshot",
     "Solver",
     "SparseGPT",
+    "SparseWeight",
     "SparsifyState",
     "Spec",
     "StateDictError",
@@ -148,11 +151,13 @@ __all__ = [
     "select",
     "set_masks",
     "shrink",
+    "sparse_matmul",
     "sparsify",
     "state_dict",
     "state_shardings",
     "summary",
     "to_bcoo",
     "to_bcsr",
+    "to_sparse",
     "trace_registry",
 ]

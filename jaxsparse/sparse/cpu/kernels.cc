@@ -1,0 +1,337 @@
+// The kernels, compiled once for each instruction set.
+//
+//            few rows                               many rows
+//   bitmask  ExpandProduct: a vector of inputs      BitmaskProduct and CsrProduct: each kept value
+//   CSR      GatherProduct: one row                 times vectors of rows, from a transposed x
+#include "product.h"
+#include "vectors.h"
+
+namespace jaxsparse {
+namespace {
+
+constexpr int kMaxVectors = kLanes == 16 ? 4 : 8;
+constexpr int kMaxExpandRows = kRegisters == 32 ? 4 : 2;
+constexpr Index kPrefetchBytes = 2048;
+
+template <typename T>
+constexpr bool kScaled = std::is_same_v<T, Int8>;
+
+INLINE Index Min(Index a, Index b) { return a < b ? a : b; }
+
+// A prefetch never faults, so it may point past an array.
+INLINE void Prefetch(const void* base, Index bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));
+}
+
+// Every offset passes through here, which keeps reads inside `values` whatever the arrays hold.
+INLINE Index Offset(const Weight& w, Index i) { return Min(w.offsets[i], w.capacity - kSlack); }
+
+// Calls f with n, which is from 1 to kMax, as a constant.
+template <int kMax, typename F>
+INLINE void WithConstant(Index n, F f) {
+  if (n == kMax) return f(std::integral_constant<int, kMax>());
+  if constexpr (kMax > 1) WithConstant<kMax - 1>(n, f);
+}
+
+// Whether the scratch holds this arrangement of x already. If not, the caller must put it there.
+bool Holds(Scratch& scratch, const Input& in, int arrangement) {
+  const bool held = scratch.source == in.x && scratch.arrangement == arrangement;
+  scratch.source = in.x;
+  scratch.arrangement = arrangement;
+  return held;
+}
+
+// Few rows.
+
+// Copies x as [tile][row][input], padded with zeros, in the order in which Expand gives weights.
+template <int kDealt>
+void Deal(const Input& in, Scratch& scratch) {
+  Vec zeros = {};
+  float* to = scratch.x;
+  for (Index first = 0; first < in.inputs; first += kTileInputs) {
+    for (Index row = 0; row < in.rows; ++row, to += kTileInputs) {
+      const float* from = in.x + row * in.inputs + first;
+      float last[kTileInputs];
+      if (first + kTileInputs > in.inputs) {
+        for (Index i = 0; i < kTileInputs; ++i) last[i] = first + i < in.inputs ? from[i] : 0;
+        from = last;
+      }
+      for (int run = 0; run < kTileInputs; run += kDealt * kLanes) {
+        for (int lane = 0; lane < kLanes; ++lane) {
+  UNROLL for (int phase = 0; phase < kDealt; ++phase) {
+            to[run + phase * kLanes + lane] = from[run + lane * kDealt + phase];
+          }
+        }
+      }
+      for (int i = 0; i < kTileInputs; i += kLanes) zeros += Widen(from + i) * 0.f;
+    }
+  }
+  scratch.finite = true;
+  for (int lane = 0; lane < kLanes; ++lane) scratch.finite &= zeros[lane] == 0;
+}
+
+INLINE Vec Fold(Vec a, Vec b) { return Zip<0>(a, b) + Zip<1>(a, b); }
+
+// Stores the sum of each vector's lanes, for the first `count` of the four.
+INLINE void StoreSums(Vec a, Vec b, Vec c, Vec d, float* to, Index count) {
+  using Four = float __attribute__((vector_size(16)));
+  float lanes[kLanes];
+  Store(lanes, Fold(Fold(a, c), Fold(b, d)));
+  Four sums = Read<Four>(lanes);
+  UNROLL for (int i = 4; i < kLanes; i += 4) sums += Read<Four>(lanes + i);
+  if (count >= 4) return void(std::memcpy(to, &sums, sizeof sums));
+  for (Index i = 0; i < count; ++i) to[i] = sums[i];
+}
+
+// Multiplies kRows rows, from `row` on, by the four outputs from `output` on.
+template <typename T, int kRows>
+void ExpandProduct(const Input& in, const Weight& w, const float* x, Index row, Index output) {
+  const Index tiles = CeilDiv(in.inputs, kTileInputs), first = output / kTileOutputs * tiles;
+  Vec sums[kTileOutputs][kRows] = {};
+  x += row * kTileInputs;
+  for (Index tile = first; tile < first + tiles; ++tile, x += in.rows * kTileInputs) {
+    const T* values = static_cast<const T*>(w.values) + Offset(w, tile);
+    const std::uint64_t* bits = w.bits + tile * kTileOutputs;
+    Prefetch(bits, kPrefetchBytes / 4);
+    if (kScaled<T>) Prefetch(w.scales + tile * kTileOutputs, kPrefetchBytes / 8);
+    UNROLL for (int o = 0; o < kTileOutputs; ++o) {
+      Prefetch(values, kPrefetchBytes);
+      if (sizeof(T) == 4) Prefetch(values, kPrefetchBytes + 64);
+      Vec unscaled[kRows];
+      Expand(values, bits + o, [&](int j, Vec weights) INLINE_LAMBDA {
+        UNROLL for (int r = 0; r < kRows; ++r) {
+          const Vec inputs = Widen(x + r * kTileInputs + j * kLanes);
+          if constexpr (!kScaled<T>) sums[o][r] += weights * inputs;
+          if constexpr (kScaled<T>) unscaled[r] = j ? unscaled[r] + weights * inputs : weights * inputs;
+        }
+      });
+      if constexpr (kScaled<T>) {
+        const float scale = w.scales[tile * kTileOutputs + o];
+        UNROLL for (int r = 0; r < kRows; ++r) sums[o][r] += unscaled[r] * scale;
+      }
+      values += Count(bits[o]);
+    }
+  }
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    float* y = w.y + (row + r) * w.y_stride + output;
+    StoreSums(sums[0][r], sums[1][r], sums[2][r], sums[3][r], y, w.outputs - output);
+  }
+}
+
+// Up to 64 values as floats. Those of another type are converted into `buffer`.
+template <typename T>
+INLINE const float* AsFloats(const T* values, Index count, float scale, float* buffer) {
+  if constexpr (std::is_same_v<T, float>) return values;
+  for (Index i = 0; i < count; i += kLanes) {
+    Store(buffer + i, kScaled<T> ? Widen(values + i) * scale : Widen(values + i));
+  }
+  return buffer;
+}
+
+// One row. `x` is readable at every 16-bit index that `limit`, a mask, lets through.
+template <typename T>
+void GatherProduct(const Weight& w, const float* x, unsigned limit, Index begin, Index end) {
+  using Four = float __attribute__((vector_size(16)));
+  const T* values = static_cast<const T*>(w.values);
+  const std::uint64_t limits = limit * 0x0001000100010001ull;
+  for (Index output = begin; output < end; ++output) {
+    Four sums[4] = {};
+    const Index stop = Offset(w, output + 1);
+    Index at = Offset(w, output);
+    for (; at + 16 <= stop; at += 16) {
+      float buffer[16];
+      const float* kept = AsFloats(values + at, 16, 1, buffer);
+      Prefetch(values + at, kPrefetchBytes);
+      Prefetch(w.indices + at, kPrefetchBytes / 2);
+      UNROLL for (int j = 0; j < 4; ++j) {
+        const std::uint64_t i = Read<std::uint64_t>(w.indices + at + 4 * j) & limits;
+        const std::uint32_t low = i, high = i >> 32;
+        sums[j] += Read<Four>(kept + 4 * j) * Four{x[low & 0xffff], x[low >> 16], x[high & 0xffff], x[high >> 16]};
+      }
+    }
+    const Four four = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    float buffer[16], sum = 0;
+    const float* kept = AsFloats(values + at, 16, 1, buffer);
+    for (; at < stop; ++at) sum += *kept++ * x[w.indices[at] & limit];
+    sum += (four[0] + four[1]) + (four[2] + four[3]);
+    w.y[output] = kScaled<T> ? sum * w.scales[output] : sum;
+  }
+}
+
+// Many rows.
+
+// Writes to[j][i] = from[i][j] for i < rows and j < columns.
+void Transpose(const float* from, Index from_stride, Index rows, Index columns, float* to,
+               Index to_stride) {
+  for (Index i = 0; i < rows; i += kLanes) {
+    for (Index j = 0; j < columns; j += kLanes) {
+      const float* source = from + i * from_stride + j;
+      float* target = to + j * to_stride + i;
+      if (i + kLanes > rows || j + kLanes > columns) {
+        for (Index a = 0; a < Min(kLanes, rows - i); ++a) {
+          for (Index b = 0; b < Min(kLanes, columns - j); ++b) {
+            target[b * to_stride + a] = source[a * from_stride + b];
+          }
+        }
+        continue;
+      }
+      Vec v[kLanes], zipped[kLanes];
+      UNROLL for (int a = 0; a < kLanes; ++a) v[a] = Widen(source + a * from_stride);
+      UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+        UNROLL for (int a = 0; a < kLanes / 2; ++a) {
+          zipped[2 * a] = Zip<0>(v[a], v[a + kLanes / 2]);
+          zipped[2 * a + 1] = Zip<1>(v[a], v[a + kLanes / 2]);
+        }
+        UNROLL for (int a = 0; a < kLanes; ++a) v[a] = zipped[a];
+      }
+      UNROLL for (int a = 0; a < kLanes; ++a) Store(target + a * to_stride, v[a]);
+    }
+  }
+}
+
+// One output's sums for kVectors vectors of rows. Successive values go to different sets of
+// registers, so that an addition need not wait for the one before it.
+template <int kVectors>
+struct Sums {
+  static constexpr int kSets = kVectors <= 2 ? 4 : kVectors <= 4 ? 2 : 1;
+  Vec sets[kSets][kVectors] = {};
+
+  INLINE void Add(int set, float value, const float* rows) {
+    // Keeps the address in one register: Intel's cores split a multiply-add with an indexed one.
+    asm("" : "+r"(rows));
+    UNROLL for (int v = 0; v < kVectors; ++v) sets[set][v] += value * Widen(rows + v * kLanes);
+  }
+  INLINE Vec Total(int v) const {
+    Vec total = sets[0][v];
+    UNROLL for (int set = 1; set < kSets; ++set) total += sets[set][v];
+    return total;
+  }
+};
+
+// Takes 64 inputs at a time through all the outputs, so that their rows stay in the L1 cache.
+template <typename T, int kVectors>
+void BitmaskProduct(const Input& in, const Weight& w, Index begin, Index end, Scratch& scratch) {
+  constexpr Index kWidth = kVectors * kLanes;
+  const Index tiles = CeilDiv(in.inputs, kTileInputs);
+  const Index last = CeilDiv(w.outputs, kTileOutputs) * tiles - 1;
+  const T* all = static_cast<const T*>(w.values);
+  std::memset(scratch.sums, 0, CeilDiv(end - begin, kTileOutputs) * kTileOutputs * kWidth * 4);
+  for (Index column = 0; column < tiles; ++column) {
+    const float* x = scratch.x + column * kTileInputs * kWidth;
+    float* to = scratch.sums;
+    for (Index output = begin; output < end; output += kTileOutputs) {
+      const Index tile = output / kTileOutputs * tiles + column;
+      const T* values = all + Offset(w, tile);
+      const Index ahead = Min(output + 2 * kTileOutputs < end ? tile + 2 * tiles : (output + 2 * kTileOutputs - (end - begin)) / kTileOutputs * tiles + column + 1, last);
+      const T* next = all + Offset(w, ahead);
+      Prefetch(w.bits + ahead * kTileOutputs, 0);
+      for (int o = 0; o < kTileOutputs; ++o, to += kWidth) {
+        UNROLL for (int line = 0; line < int{sizeof(T) + 1} / 2; ++line) Prefetch(next, (o * ((sizeof(T) + 1) / 2) + line) * 64);
+        std::uint64_t bits = w.bits[tile * kTileOutputs + o];
+        float buffer[kTileInputs];
+        const float scale = kScaled<T> ? w.scales[tile * kTileOutputs + o] : 1;
+        const float* kept = AsFloats(values, Count(bits), scale, buffer);
+        values += Count(bits);
+        Sums<kVectors> sums;
+        while (bits) {
+          UNROLL for (int set = 0; set < sums.kSets; ++set) {
+            if (!bits) break;
+            sums.Add(set, *kept++, x + __builtin_ctzll(bits) * kWidth);
+            bits &= bits - 1;
+          }
+        }
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          Store(to + v * kLanes, Widen(to + v * kLanes) + sums.Total(v));
+        }
+      }
+    }
+  }
+}
+
+template <typename T, int kVectors>
+void CsrProduct(const Input& in, const Weight& w, Index begin, Index end, Scratch& scratch) {
+  constexpr Index kWidth = kVectors * kLanes;
+  const Index last = in.inputs - 1;
+  const float* x = scratch.x;
+  for (Index output = begin; output < end; ++output) {
+    Sums<kVectors> sums;
+    const Index stop = Offset(w, output + 1);
+    for (Index at = Offset(w, output); at < stop; at += 64) {
+      const Index count = Min(64, stop - at);
+      float buffer[64];
+      const float scale = kScaled<T> ? w.scales[output] : 1;
+      const float* kept = AsFloats(static_cast<const T*>(w.values) + at, count, scale, buffer);
+      const std::uint16_t* indices = w.indices + at;
+      Index i = 0;
+      for (; i + sums.kSets <= count; i += sums.kSets) {
+        UNROLL for (int set = 0; set < sums.kSets; ++set) {
+          sums.Add(set, kept[i + set], x + Min(indices[i + set], last) * kWidth);
+        }
+      }
+      for (; i < count; ++i) sums.Add(0, kept[i], x + Min(indices[i], last) * kWidth);
+    }
+    float* to = scratch.sums + (output - begin) * kWidth;
+    UNROLL for (int v = 0; v < kVectors; ++v) Store(to + v * kLanes, sums.Total(v));
+  }
+}
+
+// The choice of kernel.
+
+// Whether multiplying the zeros too is quicker than visiting each kept value.
+bool Expands(const Input& in, const Weight& w) {
+  const double density = double(w.capacity - kSlack) / double(in.inputs * w.outputs);
+  return in.rows + 1.5 * CeilDiv(in.rows, kMaxExpandRows) <
+         kLanes * (density + 0.15) * (1 + CeilDiv(in.rows, kLanes));
+}
+
+template <typename T>
+void RunAs(const Input& in, const Weight& w, Index begin, Index end, Scratch& scratch) {
+  if (w.bits && Expands(in, w)) {
+    if (!Holds(scratch, in, kPhases<T>)) Deal<kPhases<T>>(in, scratch);
+    // A pruned weight must not meet a NaN or an infinity: the kernels below skip it.
+    if (scratch.finite) {
+      for (Index output = begin; output < end; output += kTileOutputs) {
+        for (Index row = 0; row < in.rows; row += kMaxExpandRows) {
+          WithConstant<kMaxExpandRows>(Min(in.rows - row, kMaxExpandRows), [&](auto rows) {
+            ExpandProduct<T, rows>(in, w, scratch.x, row, output);
+          });
+        }
+      }
+      return;
+    }
+  }
+  if (w.indices && in.rows == 1) {
+    unsigned limit = 1;
+    while (limit < in.inputs - 1 && limit < 0xffff) limit = 2 * limit + 1;
+    if (!Holds(scratch, in, -2)) {
+      for (Index i = 0; i <= limit; ++i) scratch.x[i] = i < in.inputs ? in.x[i] : 0;
+    }
+    return GatherProduct<T>(w, scratch.x, limit, begin, end);
+  }
+  const Index vectors = CeilDiv(in.rows, kLanes), width = vectors * kLanes;
+  if (!Holds(scratch, in, -1)) {
+    const Index padded = CeilDiv(in.inputs, kTileInputs) * kTileInputs;
+    const Index from = in.rows == width ? in.inputs : 0;
+    std::memset(scratch.x + from * width, 0, (padded - from) * width * sizeof(float));
+    Transpose(in.x, in.inputs, in.rows, in.inputs, scratch.x, width);
+  }
+  WithConstant<kMaxVectors>(vectors, [&](auto n) {
+    (w.bits ? BitmaskProduct<T, n> : CsrProduct<T, n>)(in, w, begin, end, scratch);
+  });
+  Transpose(scratch.sums, width, end - begin, in.rows, w.y + begin, w.y_stride);
+}
+
+void Run(const Input& in, const Weight& w, Index begin, Index end, Scratch& scratch) {
+  switch (w.dtype) {
+    case Dtype::kFloat32: return RunAs<float>(in, w, begin, end, scratch);
+    case Dtype::kBFloat16: return RunAs<BFloat16>(in, w, begin, end, scratch);
+    case Dtype::kFloat16: return RunAs<Float16>(in, w, begin, end, scratch);
+    case Dtype::kInt8: return RunAs<Int8>(in, w, begin, end, scratch);
+  }
+}
+
+}  // namespace
+
+const Kernels JAXSPARSE_KERNELS = {kMaxVectors * kLanes, Run};
+
+}  // namespace jaxsparse

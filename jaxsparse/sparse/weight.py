@@ -1,0 +1,283 @@
+"""`SparseWeight`, and `to_sparse`, which packs one."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxsparse.core.dtypes import cast_checked, is_floating, parse_dtype
+from jaxsparse.core.layout import Axes, Layout, Shape, extent
+from jaxsparse.core.sharding import freely_sharded, is_traced, sharding_of
+from jaxsparse.sparse.formats import SLACK, TILE_OUTPUTS, Arrays, Format, choose_format
+
+DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8)))
+
+_CHUNK = 2**17  # Weights packed at a time, so that NumPy's temporaries stay in the cache.
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """All that is static about a `SparseWeight`."""
+
+    format: Format
+    """Of one shard of one layer."""
+    shards: int
+    """The outputs are packed in this many equal runs, which may live on different devices."""
+    layer_shape: Shape
+    layer_axes: Axes
+    stack_axes: tuple[int, ...]
+    """Where the stack axes were in the dense array."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SparseWeight:
+    """A pruned weight that stores only its kept values. `js.to_sparse` makes one.
+
+    It is a pytree of arrays, whose format is private. Each array starts with the weight's stack
+    axes, so `jax.lax.scan` and `jax.vmap` take a stacked weight apart into its layers.
+    """
+
+    values: jax.Array
+    positions: jax.Array
+    offsets: jax.Array
+    scales: jax.Array | None
+    packing: Packing = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the dense array."""
+        axes = self._axes
+        sizes = self.stack + tuple(
+            self.packing.layer_shape[i] for i in self.packing.layer_axes.order
+        )
+        return tuple(sizes[i] for i in np.argsort(axes.order))
+
+    @property
+    def dtype(self) -> np.dtype:
+        """What the kept values are stored in."""
+        return self.values.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all its arrays."""
+        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self))
+
+    @property
+    def density(self) -> float:
+        """The share of the weights that is kept. It is not known under `jit`."""
+        counts = np.asarray(self.packing.format.count(jax.device_get(checked_arrays(self))))
+        return int(counts.sum(dtype=np.int64)) / math.prod(self.shape)
+
+    @property
+    def stack(self) -> Shape:
+        """The sizes of the stack axes."""
+        return self.values.shape[:-2]
+
+    @property
+    def inputs(self) -> int:
+        """The size of the input axes together."""
+        return self.packing.format.inputs
+
+    @property
+    def outputs(self) -> int:
+        """The size of the output axes together."""
+        return self.packing.format.outputs * self.packing.shards
+
+    def todense(self) -> jax.Array:
+        """The dense array, with zeros where it is pruned. Int8 values come back as float32."""
+        checked_arrays(self)
+        return _todense(self)
+
+    def __repr__(self) -> str:
+        if not hasattr(self.values, "shape"):  # A tree of shardings, say.
+            return f"SparseWeight({self.values!r}, ...)"
+        return f"SparseWeight(shape={self.shape}, {format_name(self)})"
+
+    @property
+    def _axes(self) -> Axes:
+        """The dense array's axes. Mapping takes the first stack axis away; stacking adds one."""
+        places, layer = self.packing.stack_axes, self.packing.layer_axes
+        added = len(self.stack) - len(places)
+        stack = (*range(added), *(axis + added for axis in places[max(-added, 0) :]))
+        rest = [axis for axis in range(len(stack) + len(layer.order)) if axis not in stack]
+        return Axes(stack, *(tuple(rest[axis] for axis in group) for group in layer[1:]))
+
+
+def to_sparse(
+    array: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    layout: Layout = Layout(),
+    dtype: DTypeLike | None = None,
+) -> SparseWeight:
+    """Packs the kept values of a weight, for `js.sparse_matmul`. It runs on the host, outside jit.
+
+    Args:
+        array: The dense weight. If it is sharded along its outputs or its stack, so is the result.
+        mask: True where a weight is kept. By default, zeros are pruned.
+        layout: The weight's axes. Any that it does not name must have size 1.
+        dtype: What the values are stored in: float32, bfloat16, float16, or int8 with scales.
+            By default it is the array's own, or float32 for any other.
+
+    >>> weight = js.to_sparse(jnp.array([[1.0, 0.0], [0.0, 0.0], [2.0, 3.0]]))
+    >>> weight.shape, weight.density
+    ((3, 2), 0.5)
+    """
+    if is_traced((array, mask)):
+        raise TypeError(
+            "to_sparse got a traced array, but the size of its result depends on the values. "
+            "Call it outside jit, and pass the SparseWeight in."
+        )
+    dense = np.asarray(array)
+    if not is_floating(dense.dtype):
+        raise TypeError(
+            f"to_sparse got {type(array).__name__} of {dense.dtype}, but it needs an array of real "
+            "floating-point weights. For int8 values, give those and dtype='int8'."
+        )
+    dtype = storage_dtype(dense.dtype, dtype)
+    axes = _matrix_axes(dense.shape, layout)
+    shards, sharding = _placement(array, axes)
+    stack = tuple(dense.shape[axis] for axis in axes.stack)
+
+    def as_matrices(whole: np.ndarray) -> np.ndarray:
+        moved = whole.transpose(axes.stack + axes.window + axes.outputs + axes.inputs)
+        return moved.reshape(*stack, shards, -1, extent(whole.shape, axes.inputs))
+
+    masks = as_matrices(_checked_mask(dense, mask))
+    format = choose_format(masks)
+    arrays = _pack(format, as_matrices(dense), masks, dtype)
+    rest = [axis for axis in range(dense.ndim) if axis not in axes.stack]
+    layer_axes = Axes((), *(tuple(map(rest.index, group)) for group in axes[1:]))
+    packing = Packing(format, shards, tuple(dense.shape[i] for i in rest), layer_axes, axes.stack)
+    return SparseWeight(*jax.device_put(arrays, sharding), packing)
+
+
+def storage_dtype(own: np.dtype, asked: DTypeLike | None) -> np.dtype:
+    """What the values of a weight are stored in, given its own dtype and the one asked for."""
+    if asked is None:
+        return own if own in DTYPES else DTYPES[0]
+    dtype = parse_dtype(asked)
+    if dtype not in DTYPES:
+        raise ValueError(
+            f"dtype is {dtype}, but sparse values are one of {', '.join(map(str, DTYPES))}."
+        )
+    return dtype
+
+
+def format_name(weight: SparseWeight) -> str:
+    """A short name for reports, such as "bitmask int8"."""
+    return f"{weight.packing.format.name} {weight.dtype}"
+
+
+def checked_arrays(weight: SparseWeight) -> Arrays:
+    """The weight's arrays, if their shapes and dtypes still fit together."""
+    if not isinstance(weight, SparseWeight):
+        raise TypeError(
+            f"The weight is {type(weight).__name__}, but it must be a SparseWeight. "
+            "Make one with js.to_sparse."
+        )
+    arrays = Arrays(weight.values, weight.positions, weight.offsets, weight.scales)
+    found = [(getattr(a, "shape", ()), getattr(a, "dtype", None)) for a in arrays]
+    shape, dtype = found[0]
+    if dtype is not None and dtype in DTYPES and shape[-2:-1] == (weight.packing.shards,):
+        types = weight.packing.format.types(shape[-1])[1:]
+        wanted = [(shape[:-1] + each.shape, each.dtype) for each in types]
+        if dtype != np.int8:
+            wanted[-1] = ((), None)
+        if found[1:] == wanted and shape[-1] >= SLACK and 0 not in shape:
+            return arrays
+    listed = ", ".join(f"{dtype}{list(shape)}" for shape, dtype in found if dtype is not None)
+    raise ValueError(
+        f"The arrays of this SparseWeight ({listed}) no longer fit a layer of shape "
+        f"{weight.packing.layer_shape}. They were cast, cut, or mapped over an axis that is not a "
+        "stack axis. Make it again with js.to_sparse, which takes a dtype and a layout."
+    )
+
+
+@jax.jit
+def _todense(weight: SparseWeight) -> jax.Array:
+    def unpack(arrays: Arrays) -> jax.Array:
+        each = weight.packing.format.unpack
+        for _ in weight.values.shape[:-1]:
+            each = jax.vmap(each)
+        matrices = each(arrays).reshape(*weight.stack, weight.outputs, weight.inputs)
+        dense = weight._axes.from_matrices(matrices.mT, weight.shape)
+        return dense if weight.dtype == np.int8 else dense.astype(weight.dtype)
+
+    return freely_sharded(unpack, checked_arrays(weight))
+
+
+def _matrix_axes(shape: Shape, layout: Layout) -> Axes:
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout is {layout!r}, but it must be a js.Layout.")
+    axes = layout.resolve(len(shape))
+    if 0 in shape:
+        raise ValueError(f"The weight's shape is {shape}, so it has nothing to pack.")
+    if extent(shape, axes.window) > 1:
+        raise ValueError(
+            f"{layout} leaves the axes {axes.window} of a weight of shape {shape} unnamed, but a "
+            "sparse product has no window. Name them as inputs, outputs or stack."
+        )
+    return axes
+
+
+def _checked_mask(dense: np.ndarray, mask: ArrayLike | None) -> np.ndarray:
+    if mask is None:
+        return dense != 0
+    mask = np.asarray(mask)
+    if mask.dtype != bool:
+        raise TypeError(f"The mask is {mask.dtype}, but it must be bool. Give `mask != 0`.")
+    if mask.shape != dense.shape:
+        raise ValueError(
+            f"The mask has shape {mask.shape} and the weight {dense.shape}. They must be the same."
+        )
+    return mask
+
+
+def _placement(array: Any, axes: Axes) -> tuple[int, Any]:
+    """Into how many shards the outputs are split, and where the packed arrays go."""
+    sharding = sharding_of(array)
+    if not isinstance(sharding, NamedSharding):
+        return 1, sharding
+    spec = (*sharding.spec, *[None] * array.ndim)
+    leading = [spec[axis] for axis in axes.stack]
+    if not axes.outputs:
+        return 1, sharding.update(spec=PartitionSpec(*leading))
+    first = axes.outputs[0]
+    shards = array.shape[first] // sharding.shard_shape(array.shape)[first]
+    return shards, sharding.update(spec=PartitionSpec(*leading, spec[first]))
+
+
+def _pack(format: Format, matrices: np.ndarray, masks: np.ndarray, dtype: np.dtype) -> Arrays:
+    """Packs matrices of shape (..., outputs, inputs), with room for the fullest in each."""
+    leading = masks.shape[:-2]
+    capacity = max(np.count_nonzero(masks[index]) for index in np.ndindex(leading)) + SLACK
+    if capacity >= 2**31:
+        raise ValueError(
+            f"The weight keeps {capacity - SLACK:,} values in one matrix, but offsets have "
+            "32 bits. Split it along its outputs."
+        )
+    quantize = dtype == np.int8
+    types = format.types(capacity)._replace(values=jax.ShapeDtypeStruct((capacity,), dtype))
+    types = types if quantize else types._replace(scales=None)
+    arrays = jax.tree.map(lambda each: np.zeros(leading + each.shape, each.dtype), types)
+    step = max(_CHUNK // format.inputs // TILE_OUTPUTS, 4) * TILE_OUTPUTS
+    for index in np.ndindex(leading):
+        filled = [0] * len(arrays)
+        for start in range(0, format.outputs, step):
+            run = (*index, slice(start, start + step))
+            piece = format.pack(matrices[run], masks[run], quantize)
+            piece = piece._replace(values=cast_checked("weight", piece.values, dtype))
+            for number, (whole, part) in enumerate(zip(arrays, piece, strict=True)):
+                if part is not None:
+                    whole[index][filled[number] : filled[number] + len(part)] = part
+                    filled[number] += len(part)
+        counts = arrays.offsets[index].reshape(-1)
+        counts[:] = counts.cumsum() - counts
+    return arrays
