@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from jaxsparse.core.layout import Shape
 from jaxsparse.core.paths import PyTree, flatten, map_leaves
@@ -17,7 +16,8 @@ from jaxsparse.masks.apply import require_flat, validate_masks
 from jaxsparse.masks.packing import PackedMask, pack, unpack
 from jaxsparse.storage import load_masks
 from jaxsparse.storage.errors import MAX_BYTES
-from jaxsparse.training.state import masks_in_scope
+from jaxsparse.training.methods.base import if_due
+from jaxsparse.training.state import masks_in_scope, visible
 
 MaskSource = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -65,17 +65,42 @@ def zero_outside(array: jax.Array, keep: jax.Array | None) -> jax.Array:
     return array if keep is None else jnp.where(keep, array, jnp.zeros((), array.dtype))
 
 
-def prune_table(table: jax.Array, mask: PackedMask, due: jax.Array) -> jax.Array:
-    """Applies the mask to the whole table if `due`, and otherwise does not touch the table.
+def prune_tables_if(
+    due: jax.Array, tables: Mapping[str, jax.Array], masks: Mapping[str, PackedMask]
+) -> dict[str, jax.Array]:
+    """Applies the masks to their whole tables if `due`, and otherwise does not touch the tables.
 
-    Call it after a step's rows are written. Before, nothing would order it with the lookups, and
-    XLA would give it a copy of the table.
+    One conditional serves them all, since each makes a GPU wait for the host. Call it after a
+    step's rows are written. Before, nothing would order it with the lookups, and XLA would give it
+    copies of the tables.
     """
+    masked = {path: tables[path] for path in masks}
+    return if_due(due, lambda: {p: _prune_table(masked[p], masks[p]) for p in masks}, masked)
 
-    def run(table: jax.Array, mask: PackedMask, due: jax.Array) -> jax.Array:
-        return lax.cond(due, lambda table: zero_outside(table, unpack(mask)), lambda t: t, table)
 
-    return freely_sharded(run, table, mask, due, like=table)
+def prune_accumulators(accumulators: PyTree, masks: Mapping[str, Any]) -> PyTree:
+    """Zeros the accumulators of pruned weights, which spares the step a conditional.
+
+    One of shape `(rows, 1)` is left alone. It may be row-wise, and then is never reset; only a
+    step, which sees the table, can tell.
+    """
+    masks = visible(masks)
+
+    def prune(path: str, accumulator: jax.Array) -> jax.Array:
+        skipped = path not in masks or is_column(accumulator)
+        return accumulator if skipped else _prune_table(accumulator, masks[path])
+
+    return map_leaves(prune, accumulators)
+
+
+def is_column(array: Any) -> bool:
+    """Whether an array has the shape `(rows, 1)`."""
+    return array.ndim > 1 and array.shape == row_shape(array)
+
+
+@jax.jit
+def _prune_table(table: jax.Array, mask: PackedMask) -> jax.Array:
+    return freely_sharded(lambda t, mask: zero_outside(t, unpack(mask)), table, mask, like=table)
 
 
 def _load(

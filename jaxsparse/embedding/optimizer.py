@@ -15,7 +15,14 @@ from jaxsparse.core.layout import Shape
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, nearest, replace_leaves
 from jaxsparse.core.selectors import Selector, match, selected_paths
 from jaxsparse.core.sharding import is_traced, place_like, sharding_of
-from jaxsparse.embedding.masks import MaskSource, check_source, initial_masks
+from jaxsparse.embedding.masks import (
+    MaskSource,
+    check_source,
+    initial_masks,
+    is_column,
+    prune_accumulators,
+    prune_tables_if,
+)
 from jaxsparse.embedding.rows import (
     RowGrad,
     as_padding_id,
@@ -120,6 +127,8 @@ def adagrad(
             )
         accumulators = _new_accumulators(params, by_row, initial_accumulator_value)
         held = initial_masks(masks, names, kind, params)
+        if _unless(0, initial_accumulator_value) is not None:
+            accumulators = prune_accumulators(accumulators, held)
         rates = {path: jnp.copy(rate_at(step)) for path in flatten(accumulators)}
         scalars = AdagradState(step, None, None, changed, out_of_range, rates, last_eps)
         if not is_traced(params) and (split := list(filter(_has_mesh, flatten(params).values()))):
@@ -226,6 +235,8 @@ def _update(
                 settings, grad, weight, accumulator, mask
             )
         rates[path] = rate.astype(state.last_rates[path].dtype)
+    if narrow := {p: m for p, m in masks.items() if is_rows(updates[p]) and is_column(weights[p])}:
+        accumulators |= prune_tables_if(state.mask_changed, accumulators, narrow)
     return map_leaves(lambda path, _: updates[path], grads, is_rows), AdagradState(
         adagrad_step=optax.safe_increment(state.adagrad_step),
         accumulators=replace_leaves(state.accumulators, accumulators),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxsparse.core.paths import PyTree, flatten, nearest
+from jaxsparse.embedding.masks import prune_accumulators
 from jaxsparse.embedding.rows import as_ids, lookup, per_row
 from jaxsparse.embedding.update_rule import step_size
 
@@ -38,8 +39,11 @@ class AdagradState(NamedTuple):
         return self.masks
 
     def with_masks(self, masks: Mapping[str, Any]) -> Self:
+        kept = jax.tree.map(jnp.bitwise_and, dict(self.masks), dict(masks))
+        accumulators = prune_accumulators(self.accumulators, kept)
         # Derived from the old flag, so that it keeps its devices and nothing recompiles.
-        return self._replace(masks=masks, mask_changed=jnp.logical_or(self.mask_changed, True))
+        changed = jnp.logical_or(self.mask_changed, True)
+        return self._replace(accumulators=accumulators, masks=masks, mask_changed=changed)
 
 
 def effective_learning_rate(opt_state: Any, path: str, ids: jax.Array | None = None) -> jax.Array:

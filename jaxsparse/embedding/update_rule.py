@@ -9,7 +9,7 @@ from flax import struct
 from jax import lax
 
 from jaxsparse.core.sharding import freely_sharded
-from jaxsparse.embedding.masks import kept_in_rows, prune_table, zero_outside
+from jaxsparse.embedding.masks import kept_in_rows, zero_outside
 from jaxsparse.embedding.rows import (
     RowGrad,
     Segments,
@@ -102,8 +102,6 @@ def row_step(
         update, h = _step_repeats_by_scan(settings, segments._replace(values=g), w, h, keep)
     ids = segments.unique_ids
     accumulator = write_rows(accumulator, ids, h)
-    if mask is not None and h.shape == update.shape:  # A row's own accumulator is never reset.
-        accumulator = prune_table(accumulator, mask, mask_changed)
     row_update = RowUpdate(ids, update, mask, None if mask is None else mask_changed)
     out_of_range = jnp.sum(grad.ids >= accumulator.shape[0], dtype=jnp.int32)
     return row_update, accumulator, out_of_range

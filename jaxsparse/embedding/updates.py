@@ -1,7 +1,9 @@
 """Updates to some rows of a table, and applying them."""
 
 import dataclasses
+import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, nearest
-from jaxsparse.embedding.masks import kept_in_rows, prune_table, zero_outside
+from jaxsparse.embedding.masks import kept_in_rows, prune_tables_if, zero_outside
 from jaxsparse.embedding.rows import RowGrad, checked_rows, read_rows, segment_by_id, write_rows
 from jaxsparse.masks.packing import PackedMask
 
@@ -40,14 +42,14 @@ class RowUpdate:
 
     def __radd__(self, table: jax.Array) -> jax.Array:
         # This is all that `optax.apply_updates`, and so every train state, needs.
-        return _add_rows(table, self)
+        return _apply_row_updates({"": table}, {"": self})[""]
 
 
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """`optax.apply_updates` for a tree of dense updates and row updates.
 
     Call it in the same jitted function as `update`, with the params and the state donated. The
-    rows are then written in place.
+    rows are then written in place, and all the masked tables share one conditional.
 
     Args:
         params: The parameters.
@@ -64,13 +66,18 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
         if change is not None and path not in leaves:
             raise ValueError(f"The params have no leaf {path!r} to update. {nearest(path, leaves)}")
 
+    row_updates = {path: each for path, each in changes.items() if isinstance(each, RowUpdate)}
+    tables = _apply_row_updates(leaves, row_updates)
+
     def apply(path: str, leaf: Any) -> Any:
         if path not in changes:
             raise ValueError(f"There is no update for {path!r}. Give None to leave it as it is.")
         change = changes[path]
         if isinstance(change, RowGrad):
             change = _merge(leaf, checked_rows(change, leaf.shape, path))
-        return leaf if change is None else optax.apply_updates(leaf, change)
+        if path in tables or change is None:
+            return tables.get(path, leaf)
+        return optax.apply_updates(leaf, change)
 
     return map_leaves(apply, params)
 
@@ -78,6 +85,17 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
 def is_rows(node: Any) -> bool:
     """Whether a node of a tree is a gradient or an update for some rows of a table."""
     return isinstance(node, RowGrad | RowUpdate)
+
+
+def _apply_row_updates(
+    tables: Mapping[str, jax.Array], updates: Mapping[str, RowUpdate]
+) -> dict[str, jax.Array]:
+    new = {path: _add_rows(tables[path], update) for path, update in updates.items()}
+    masks = {path: update.mask for path, update in updates.items() if update.mask is not None}
+    flags = [flag for path in masks if (flag := updates[path].mask_changed) is not None]
+    if flags:
+        new |= prune_tables_if(functools.reduce(jnp.logical_or, flags), new, masks)
+    return new
 
 
 @jax.jit
@@ -92,10 +110,9 @@ def _add_rows(table: jax.Array, update: RowUpdate) -> jax.Array:
     _warn_if_widened(table)
     ids = update.ids
     rows = read_rows(table, ids).astype(update.values.dtype) + update.values
-    if update.mask is None or update.mask_changed is None:
-        return write_rows(table, ids, rows)
-    table = write_rows(table, ids, zero_outside(rows, kept_in_rows(update.mask, ids)))
-    return prune_table(table, update.mask, update.mask_changed)
+    if update.mask is not None:
+        rows = zero_outside(rows, kept_in_rows(update.mask, ids))
+    return write_rows(table, ids, rows)
 
 
 def _check_update(table: jax.Array, update: RowUpdate) -> None:

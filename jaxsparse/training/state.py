@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from flax.core.meta import AxisMetadata
+from jax.tree_util import DictKey, KeyPath
 
 from jaxsparse.core.paths import flatten, nearest
 from jaxsparse.core.sharding import copy_like
@@ -84,8 +86,7 @@ def set_masks(opt_state: Any, masks: Masks) -> Any:
     current = {path: mask for part in parts for path, mask in visible(part).items()}
     check_replacement(masks, current, "set_masks was given")
 
-    leaves = jax.tree.leaves(_replace(_unbox(opt_state), masks))
-    return jax.tree.unflatten(jax.tree.structure(opt_state), leaves)  # Back into their boxes.
+    return rebox(_replace(unbox(opt_state), masks), opt_state)
 
 
 def mask_nodes(tree: Any) -> Iterator[MaskHolder]:
@@ -110,7 +111,7 @@ def masks_in_scope(masks: Mapping[str, Any], params: Any) -> dict[str, Any]:
 
 
 def _require_mask_nodes(opt_state: Any) -> list[MaskHolder]:
-    holders = list(mask_nodes(_unbox(opt_state)))
+    holders = list(mask_nodes(unbox(opt_state)))
     if not holders:
         raise ValueError(
             f"This {type(opt_state).__name__} holds no masks. Pass the state of an optimizer built "
@@ -141,15 +142,45 @@ def _is_holder(node: Any) -> bool:
     return issubclass(type(node), MaskHolder)
 
 
-def _unbox(tree: Any) -> Any:
-    """Opens the variables in which `nnx.Optimizer` keeps each array."""
+def unbox(tree: Any) -> Any:
+    """Opens Flax's boxes: NNX's variables, and linen's `nn.Partitioned` and its like."""
 
-    def is_box(node: Any) -> bool:
-        return isinstance(node, nnx.Variable)
+    def content(node: Any) -> Any:
+        if isinstance(node, nnx.Variable):
+            return node.get_value()
+        # Not `node.unbox()`, which would add a sharding constraint.
+        return jax.tree.leaves(node, lambda part: part is not node)[0] if _is_box(node) else node
 
-    return jax.tree.map(
-        lambda node: node.get_value() if is_box(node) else node, tree, is_leaf=is_box
-    )
+    return jax.tree.map(content, tree, is_leaf=_is_box)
+
+
+def rebox(tree: Any, like: Any) -> Any:
+    """Undoes `unbox(like)`, for a tree with other values."""
+    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(tree))
+
+
+def owners_by_path(tree: Any, weights: Mapping[str, Any]) -> dict[KeyPath, str]:
+    """The weight that each array belongs to that has its shape and stands under its path."""
+    owners = {}
+    for keys, leaf in jax.tree.leaves_with_path(tree):
+        named = [key.key for key in keys if isinstance(key, DictKey) and key.key in weights]
+        if named and jnp.shape(leaf) == weights[named[-1]].shape:
+            owners[keys] = named[-1]
+    return owners
+
+
+def box_like_weights(tree: Any, owners: Mapping[KeyPath, str], params: Any) -> Any:
+    """Puts each leaf that has an owner, a path of the params, in a box like its owner's."""
+    boxes = flatten(params, _is_box)
+
+    def box(keys: KeyPath, leaf: Any) -> Any:
+        return jax.tree.map(lambda _: leaf, boxes[owners[keys]]) if keys in owners else leaf
+
+    return jax.tree.map_with_path(box, tree)
+
+
+def _is_box(node: Any) -> bool:
+    return isinstance(node, nnx.Variable | AxisMetadata)
 
 
 def store(mask: AnyMask, weight: Any, *, packed: bool) -> AnyMask:

@@ -11,7 +11,7 @@ from jax.tree_util import KeyPath
 from jaxsparse.core.paths import flatten, nearest
 from jaxsparse.core.sharding import fitting_spec
 from jaxsparse.training.moments import find_moments
-from jaxsparse.training.state import mask_nodes, visible
+from jaxsparse.training.state import mask_nodes, owners_by_path, visible
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any, shardings: Any = None) -> Any:
@@ -79,6 +79,8 @@ def _mask_owners(state: Any, leaves: Mapping[str, Any]) -> dict[KeyPath, str]:
         numbers = dict(jax.tree.leaves_with_path(holder))
         shapes = jax.tree.map(lambda number: places[number][1], holder)
         for keys, (path, _) in find_moments(shapes, {path: leaves[path] for path in masks}).items():
+            owners[places[numbers[keys]][0]] = path
+        for keys, path in owners_by_path(shapes, leaves).items():  # A prior may cover only some.
             owners[places[numbers[keys]][0]] = path
         for path, mask in masks.items():
             owners |= {places[number][0]: path for number in jax.tree.leaves(mask)}

@@ -1,11 +1,13 @@
 """The optax transformations that keep weights sparse."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from jaxsparse.core.paths import flatten, replace_leaves
 from jaxsparse.masks.apply import Masks, require_flat, validate_masks
@@ -20,16 +22,26 @@ from jaxsparse.training.methods.base import (
     cancel_pruned,
 )
 from jaxsparse.training.moments import place_moments, reset_pruned
-from jaxsparse.training.state import NOT_A_PARAM, is_placeholder, masks_in_scope, store, visible
+from jaxsparse.training.state import (
+    NOT_A_PARAM,
+    box_like_weights,
+    is_placeholder,
+    masks_in_scope,
+    owners_by_path,
+    rebox,
+    store,
+    unbox,
+    visible,
+)
 
 
 class SparsifyState(NamedTuple):
     """The state of `sparsify`.
 
     Attributes:
-        sparse_step: The number of updates so far.
+        sparse_step: The number of updates so far, less those whose refresh was postponed.
         masks: By path: a bool array, a `PackedMask`, or `optax.MaskedNode()` for a hidden leaf.
-        memory: The method's own state: STE's dense weights, and None for the other methods here.
+        memory: The method's own state: STE's dense weights, the prior of STE and ACDC, or None.
         inner_state: The state of the wrapped optimizer.
     """
 
@@ -63,6 +75,7 @@ def sparsify(
     *,
     registry: Registry | None = None,
     packed: bool = False,
+    boxed: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Wraps an optimizer so that it trains a sparse subnetwork.
 
@@ -77,6 +90,8 @@ def sparsify(
         registry: Says which leaves are weights and how they are laid out. By default the default
             registry as it is now.
         packed: Keep one bit a weight in the state, and not one byte.
+        boxed: Put each mask, and a method's per-weight memory, in the Flax box of its weight, such
+            as `nn.Partitioned`, so that `nn.get_sharding` and its like split them too.
 
     Returns:
         A transformation whose `update` needs `params`.
@@ -98,18 +113,23 @@ def sparsify(
         if is_placeholder(params):
             memory = None if method.init_memory({}) is None else NOT_A_PARAM
             return SparsifyState(step, _mask_placeholders(method), memory, optimizer.init(params))
-        held = _initial_masks(method.init_masks(params, known), params, packed)
+        held = _initial_masks(method.init_masks(params, known), params, packed, boxed)
         weights = _masked_leaves(params, visible(held), "params")
-        memory = _init_memory(method, weights)
+        # A method may simply return the weights: sharing their buffers would break donation.
+        memory = place_moments(jax.tree.map(jnp.copy, method.init_memory(weights)), weights)
+        if boxed:
+            memory = box_like_weights(memory, owners_by_path(memory, weights), params)
         return SparsifyState(step, held, memory, place_moments(optimizer.init(params), params))
 
     def update(
         grads: optax.Updates, state: SparsifyState, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, SparsifyState]:
-        stored = visible(state.masks)
+        held, memory = unbox((state.masks, state.memory)) if boxed else (state.masks, state.memory)
+        stored = visible(held)
         weights = _check_params(params, stored, "sparsify")
         dense_grads = _masked_leaves(grads, stored, "gradients")
-        now = Snapshot(state.sparse_step, params, weights, dense_grads, state.memory, known, stored)
+        step, postponed = state.sparse_step, list[ArrayLike]()
+        now = Snapshot(step, params, weights, dense_grads, memory, known, stored, postponed.append)
         updates, inner_state = None, state.inner_state
 
         def optimize(weights: Arrays, seen_grads: Arrays, masks: Masks) -> Arrays:
@@ -121,16 +141,22 @@ def sparsify(
             )
             return _masked_leaves(updates, stored, "inner optimizer's updates")
 
-        outcome = method.advance(now, optimize)
-        step = optax.safe_increment(state.sparse_step)
-        held = {**state.masks, **outcome.stored}
-        new_state = SparsifyState(step, held, outcome.memory, inner_state)
-        return replace_leaves(updates, outcome.updates), new_state
+        result = method.advance(now, optimize)
+        waits = functools.reduce(jnp.logical_or, postponed, jnp.zeros((), bool))
+        step = jnp.where(waits, step, optax.safe_increment(step))
+        held, memory = {**held, **result.stored}, result.memory
+        if boxed:
+            held, memory = rebox((held, memory), (state.masks, state.memory))
+        return replace_leaves(updates, result.updates), SparsifyState(
+            step, held, memory, inner_state
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def mask_updates(masks: Masks, *, packed: bool = False) -> optax.GradientTransformationExtraArgs:
+def mask_updates(
+    masks: Masks, *, packed: bool = False, boxed: bool = False
+) -> optax.GradientTransformationExtraArgs:
     """The last link of an `optax.chain`: replaces updates by `where(mask, update, -param)`.
 
     The links before it see dense gradients. For an optimizer that treats each weight on its own,
@@ -140,6 +166,7 @@ def mask_updates(masks: Masks, *, packed: bool = False) -> optax.GradientTransfo
     Args:
         masks: The masks to keep.
         packed: Keep one bit a weight in the state, and not one byte.
+        boxed: Put each mask in the Flax box of its weight, as in `sparsify`.
 
     Example:
         >>> params = {"w": jnp.array([1.0, 2.0])}
@@ -158,12 +185,12 @@ def mask_updates(masks: Masks, *, packed: bool = False) -> optax.GradientTransfo
     def init(params: optax.Params) -> MaskUpdatesState:
         if is_placeholder(params):
             return MaskUpdatesState(_mask_placeholders(fixed))
-        return MaskUpdatesState(_initial_masks(fixed.masks, params, packed))
+        return MaskUpdatesState(_initial_masks(fixed.masks, params, packed, boxed))
 
     def update(
         updates: optax.Updates, state: MaskUpdatesState, params: Any = None, **extra_args: Any
     ) -> tuple[optax.Updates, MaskUpdatesState]:
-        stored = visible(state.masks)
+        stored = visible(unbox(state.masks) if boxed else state.masks)
         weights = _check_params(params, stored, "mask_updates")
         current = {path: unpack(mask) for path, mask in stored.items()}
         cancelled = cancel_pruned(_masked_leaves(updates, stored, "updates"), weights, current)
@@ -183,18 +210,16 @@ def _as_optimizer(inner: Any) -> optax.GradientTransformationExtraArgs:
     return optax.with_extra_args_support(inner)
 
 
-def _initial_masks(masks: Masks, params: Any, packed: bool) -> dict[str, Any]:
+def _initial_masks(masks: Masks, params: Any, packed: bool, boxed: bool) -> dict[str, Any]:
     """The masks for a new state. Those of leaves that `optax.masked` hides take no room."""
     require_flat(masks)
     shown, leaves = masks_in_scope(masks, params), flatten(params)
     validate_masks(shown, params)
     stored = {path: store(mask, leaves[path], packed=packed) for path, mask in shown.items()}
+    if boxed:
+        owners = {keys: keys[0].key for keys, _ in jax.tree.leaves_with_path(stored)}
+        stored = box_like_weights(stored, owners, params)
     return {path: stored.get(path, optax.MaskedNode()) for path in masks}
-
-
-def _init_memory(method: Method, weights: Arrays) -> Any:
-    # A method may simply return the weights: sharing their buffers would break donation.
-    return place_moments(jax.tree.map(jnp.copy, method.init_memory(weights)), weights)
 
 
 def _check_params(params: Any, stored: Mapping[str, Any], name: str) -> Arrays:

@@ -116,3 +116,27 @@ def test_one_set_of_masks_serves_the_tables_and_the_rest():
     grads = {"table": RowGrad(np.array([1]), TABLE[:1]), "head": {"kernel": TABLE.T}}
     params, _ = jax.jit(make_step(tx))(params, js.set_masks(state, flipped), grads)
     chex.assert_trees_all_equal({p: w != 0 for p, w in js.state_dict(params).items()}, flipped)
+
+
+@pytest.mark.parametrize("apply", [js.embedding.apply_updates, optax.apply_updates])
+def test_new_masks_reach_tables_of_every_width_and_their_accumulators(apply):
+    params = {"wide": TABLE, "narrow": TABLE[:, :1], "vector": TABLE[:, 0]}
+    masks = [{p: normal(*w.shape, seed=seed) > 0 for p, w in params.items()} for seed in (1, 2, 3)]
+    options = {"initial_accumulator_value": 0.1}
+    tx, ids = adagrad(0.1, masks=masks[0], **options), np.array([0, 3, 3])
+    oracles = {path: NumpyAdagrad(table, 0.1, **options) for path, table in params.items()}
+    grads = {path: RowGrad(ids, table[:3]) for path, table in params.items()}
+
+    @jax.jit
+    def step(params, state):
+        updates, state = tx.update(grads, state, params)
+        return apply(params, updates), state
+
+    state = tx.init(params)
+    for now in masks:
+        params, state = step(params, state if now is masks[0] else js.set_masks(state, now))
+        for path, oracle in oracles.items():
+            oracle.keep = now[path]
+            oracle.rows(*grads[path])
+            assert_close(params[path], oracle.w)
+            assert_close(state.accumulators[path], oracle.h)

@@ -10,6 +10,9 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import linen as nn
+from flax import nnx
+from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -225,3 +228,72 @@ def test_seventy_billion_parameters_lower(axes):
         text = jax.jit(tx.update).lower(params, state, params).as_text()
     assert "32768x131072xi1" in text
     assert len(text) < 2e6
+
+
+BOXED = {
+    "STE": lambda inner: js.sparsify(inner, js.STE(js.NM(2, 4)), boxed=True),
+    "prior": lambda inner: js.sparsify(
+        inner, js.ACDC(HALF, end=0, period=1, prior={"kernel": np.ones(SHAPE, bool)}), boxed=True
+    ),
+    "packed": lambda inner: js.sparsify(inner, js.STE(js.NM(2, 4)), packed=True, boxed=True),
+    "link": lambda inner: optax.chain(
+        inner, js.mask_updates({"kernel": np.indices(SHAPE)[0] % 2 == 0}, boxed=True)
+    ),
+}
+
+
+def assert_split_in_both(tree, mesh):
+    matrices = [leaf for leaf in jax.tree.leaves(tree) if leaf.ndim == 2]
+    assert len(matrices) >= 2
+    for leaf in matrices:
+        assert leaf.sharding.is_equivalent_to(NamedSharding(mesh, P("x", "y")), 2)
+
+
+@pytest.mark.parametrize("name", BOXED)
+def test_linens_recipe_splits_a_boxed_state(name):
+    mesh, tx = make_mesh(AxisType.Auto), BOXED[name](optax.sgd(0.5, momentum=0.5))
+    model = nn.Dense(48, kernel_init=nn.with_partitioning(nn.initializers.normal(), ("x", "y")))
+
+    def create():
+        params = model.init(jax.random.key(0), jnp.ones((1, 64)))["params"]
+        return TrainState.create(apply_fn=None, params=params, tx=tx)
+
+    with jax.set_mesh(mesh):
+        shardings = nn.get_sharding(jax.eval_shape(create), mesh)
+        state = jax.jit(create, out_shardings=shardings)()
+        assert_split_in_both(state.opt_state, mesh)
+        assert_placed(state.opt_state, js.state_shardings(tx, state.params))
+        step = jax.jit(lambda s: s.apply_gradients(grads=s.params), out_shardings=shardings)
+        state = step(state)
+        mask = js.get_masks(state)["kernel"]
+        flipped = js.set_masks(state, {"kernel": ~mask})
+    assert mask.sum() == mask.size // 2
+    np.testing.assert_array_equal(state.params["kernel"].value != 0, mask)
+    assert jax.tree.structure(flipped) == jax.tree.structure(state)
+    np.testing.assert_array_equal(js.get_masks(flipped)["kernel"], ~mask)
+
+
+def test_nnxs_recipe_splits_a_boxed_state():
+    mesh, tx = make_mesh(AxisType.Auto), BOXED["STE"](optax.sgd(0.5, momentum=0.5))
+    initializer = nnx.with_partitioning(nnx.initializers.normal(), ("x", "y"))
+    with jax.set_mesh(mesh):
+        model = nnx.Linear(*SHAPE, kernel_init=initializer, rngs=nnx.Rngs(0))
+        trainer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        specs = jax.tree.leaves(nnx.get_partition_spec(nnx.state(trainer)))
+        nnx.jit(lambda model, trainer: trainer.update(model, nnx.state(model)))(model, trainer)
+    assert specs.count(P("x", "y")) == 3  # The mask, the dense weight and the momentum.
+    assert_split_in_both(nnx.state(trainer), mesh)
+    np.testing.assert_array_equal(model.kernel[...] != 0, js.get_masks(trainer)["kernel"])
+
+
+@either_axes
+def test_a_prior_in_memory_and_a_score_that_reads_gradients(axes):
+    rule, mesh = js.Rule(js.NM(1, 4), score=js.scores.taylor), make_mesh(axes)
+    prior = {"both/kernel": MASKS["both/kernel"]}
+    tx = js.sparsify(optax.sgd(0.5), js.STE(rule, decay=0.25, prior=prior))
+    params, grads = tied(0, ["both", "rows"]), tied(1, ["both", "rows"])
+    with jax.set_mesh(mesh):
+        first, *sharded, _ = three_steps(tx, on(mesh, params), on(mesh, grads))
+        assert_placed(first, js.state_shardings(tx, sharded[0]))
+    assert_like_the_weights((first, sharded), mesh)
+    assert_same_bits(tuple(sharded), three_steps(tx, params, grads)[1:3])

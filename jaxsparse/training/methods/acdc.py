@@ -8,6 +8,7 @@ import jax
 from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.rules import Spec
 from jaxsparse.training.methods.base import (
+    Arrays,
     FromSpec,
     Snapshot,
     check_span,
@@ -33,6 +34,8 @@ class ACDC(FromSpec):
         end: The step from which there are no more dense ones.
         period: The length of each phase.
         key: For scores that are random.
+        prior: Earlier masks to go on from. What they prune stays pruned, in the dense phases too,
+            and counts toward the spec. The state's `memory` holds them.
 
     Example:
         >>> tx = js.sparsify(optax.sgd(0.1), js.ACDC(js.NM(2, 4), end=2, period=1))
@@ -54,17 +57,24 @@ class ACDC(FromSpec):
     end: int
     period: int
     key: Any = None
+    prior: Masks | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_span(self.begin, self.end)
         check_steps("period", self.period, least=1)
         super().__post_init__()
 
+    def init_memory(self, weights: Arrays) -> Masks | None:
+        return None if self.prior is None else self._prior_for(weights)
+
     def due(self, step: jax.Array) -> jax.Array:
         return self._is_sparse(step) != self._is_sparse(step - 1)
 
     def refresh(self, now: Snapshot) -> Masks:
-        return {path: mask | ~self._is_sparse(now.step) for path, mask in self._prune(now).items()}
+        prior = {} if self.prior is None else now.memory
+        dense = ~self._is_sparse(now.step)
+        masks = self._prune(now, self._plan(now), prior)
+        return {path: mask | (dense & prior.get(path, True)) for path, mask in masks.items()}
 
     def _is_sparse(self, step: jax.Array) -> jax.Array:
         even_phase = (step - self.begin) // self.period % 2 == 0

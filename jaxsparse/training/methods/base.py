@@ -1,24 +1,26 @@
 """What a sparse-training method is, and the parts that the built-in ones share."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 from jax.typing import ArrayLike
 
 from jaxsparse.core.checks import check_integer, check_key
 from jaxsparse.core.paths import flatten
-from jaxsparse.core.sharding import is_traced, where_like
-from jaxsparse.masks.apply import Masks
+from jaxsparse.core.sharding import is_traced, place_like, where_like
+from jaxsparse.masks.apply import Masks, require_flat, validate_masks
+from jaxsparse.masks.budgets import Ramp
 from jaxsparse.masks.make import plan_masks
 from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.plan import Plan, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec, as_rules
 from jaxsparse.masks.scores import as_score
-from jaxsparse.training.state import AnyMask, check_replacement, store_like
+from jaxsparse.training.state import AnyMask, check_replacement, masks_in_scope, store_like
 
 Arrays = dict[str, jax.Array]
 """Arrays by path."""
@@ -29,13 +31,15 @@ class Snapshot:
     """What a method sees of one call of `update`.
 
     Attributes:
-        step: The number of earlier calls, a traced int32.
+        step: The number of earlier calls that were not postponed, a traced int32.
         params: The whole tree, before this step's update.
         weights: The leaves that have masks, by path.
         grads: Their gradients, pruned entries included.
         memory: The method's own state.
         registry: The registry that `sparsify` was built with.
         stored: The masks as the state holds them; read `masks` instead.
+        postpone: For an `advance` of your own. Called with a true value, it keeps this step from
+            counting, so that the next call has the same `step`.
     """
 
     step: jax.Array
@@ -45,6 +49,7 @@ class Snapshot:
     memory: Any
     registry: Registry
     stored: dict[str, AnyMask]
+    postpone: Callable[[ArrayLike], None] = dataclasses.field(default=lambda _: None, repr=False)
 
     @property
     def masks(self) -> Arrays:
@@ -81,7 +86,9 @@ class Method:
 
     A subclass defines `init_masks`, `due` and `refresh`; one that keeps state of its own adds
     `init_memory` and `remember`. All are traced, so they must be jittable. `sparsify` does the
-    rest: masked gradients, exact zeros, reset moments, packing and sharding.
+    rest: masked gradients, exact zeros, reset moments, packing and sharding. If `refresh` or
+    `remember` reads a gradient that is not finite, its result is dropped, and the refresh is tried
+    again in the next step.
 
     Example:
         >>> class Cut(js.Method):
@@ -98,6 +105,9 @@ class Method:
         >>> optax.apply_updates(params, updates)["w"].tolist()
         [0.0, 1.0]
     """
+
+    _ranks_pruned: ClassVar[bool] = True
+    """Whether the gradients of pruned weights can sway a refresh."""
 
     def init_masks(self, params: Any, registry: Registry) -> Masks:
         """The first masks. Their paths are the leaves that the method may ever prune."""
@@ -124,9 +134,22 @@ class Method:
 
         Only a method whose optimizer must see something else, as STE's must, overrides this.
         """
-        now = dataclasses.replace(now, memory=self.remember(now))
-        stored = if_due(self.due(now.step), lambda: now.store(self.refresh(now)), now.stored)
-        return StepResult(train_subnetwork(now, optimize, stored), stored, now.memory)
+        if jax.tree.leaves(now.memory):
+            memory, _ = if_finite(self.remember, now, now.memory)
+        else:
+            memory = self.remember(now)
+        now = dataclasses.replace(now, memory=memory)
+        stored, failed = if_due(
+            self.due(now.step), lambda: self._try_refresh(now), (now.stored, False)
+        )
+        now.postpone(failed)
+        return StepResult(train_subnetwork(now, optimize, stored), stored, memory)
+
+    def _try_refresh(self, now: Snapshot) -> tuple[dict[str, AnyMask], ArrayLike]:
+        """The new masks and False, or the old ones and True if a gradient is not finite."""
+        return if_finite(
+            lambda now: now.store(self.refresh(now)), now, now.stored, at_pruned=self._ranks_pruned
+        )
 
 
 class FromSpec(Method):
@@ -134,8 +157,14 @@ class FromSpec(Method):
 
     spec: Spec
     key: Any
+    prior: Masks | None
+
+    _ranks_pruned = False
 
     def __post_init__(self) -> None:
+        if self.prior is not None:
+            require_flat(self.prior, what="prior mask")
+            object.__setattr__(self, "prior", dict(self.prior))
         keyed = [rule for rule in as_rules(self.spec) if as_score(rule.score).needs_key]
         check_key(self.key, f"The score of {keyed[0]}" if keyed else None)
         if isinstance(self.spec, list):
@@ -143,12 +172,20 @@ class FromSpec(Method):
 
     def init_masks(self, params: Any, registry: Registry) -> Masks:
         leaves, plan = flatten(params), make_plan(params, self.spec, registry)
-        return {path: jnp.ones_like(leaves[path], bool) for path in plan.targets}
+        prior = self.prior or {}
+        validate_masks(masks_in_scope(prior, params), params, what="prior mask")
+        return {path: jnp.ones_like(leaves[path], bool) for path in plan.targets} | prior
+
+    def _prior_for(self, weights: Arrays) -> Masks:
+        """The prior masks of these leaves, for a method that keeps them in its memory."""
+        prior = {path: unpack(mask) for path, mask in (self.prior or {}).items() if path in weights}
+        return {path: jnp.asarray(place_like(mask, weights[path])) for path, mask in prior.items()}
 
     def _plan(self, now: Snapshot) -> Plan:
         """The plan that `init` made. It follows from paths and shapes, so no state holds it."""
         plan = make_plan(now.params, self.spec, now.registry, warn=False)
-        if differing := sorted(plan.targets.keys() ^ now.stored.keys()):
+        expected = plan.targets.keys() | masks_in_scope(self.prior or {}, now.params).keys()
+        if differing := sorted(expected ^ now.stored.keys()):
             raise ValueError(
                 f"The spec and the state disagree on whether to prune {differing[0]!r}. "
                 "The state was made with another spec or registry, or a selector depends on more "
@@ -156,12 +193,12 @@ class FromSpec(Method):
             )
         return plan
 
-    def _prune(self, now: Snapshot, **options: Any) -> Masks:
-        """The spec's masks for this step."""
+    def _prune(self, now: Snapshot, plan: Plan, prior: Masks, ramp: Ramp | None = None) -> Masks:
+        """The plan's masks for this step, and the prior's for the other leaves."""
         # Each step has its own key, so that the state holds none and a resumed run draws the same.
         key = None if self.key is None else jax.random.fold_in(self.key, now.step)
-        return plan_masks(
-            self._plan(now), now.weights, grads=now.grads, key=key, fast_compile=True, **options
+        return prior | plan_masks(
+            plan, now.weights, grads=now.grads, key=key, prior=prior, ramp=ramp, fast_compile=True
         )
 
 
@@ -170,6 +207,40 @@ def if_due(due: ArrayLike, refresh: Callable[[], Any], otherwise: Any) -> Any:
     if is_traced(due):
         return jax.lax.cond(due, refresh, lambda: otherwise)
     return refresh() if due else otherwise
+
+
+def if_finite(
+    fn: Callable[[Snapshot], Any], now: Snapshot, otherwise: Any, *, at_pruned: bool = True
+) -> tuple[Any, ArrayLike]:
+    """`(fn(now), False)`, or `(otherwise, True)` if `fn` reads a gradient that is not finite.
+
+    Which it reads is found by tracing it. Checking the others too would cost a pass over them, and
+    as operands of the refresh's branch they would all stay in memory in every step.
+    """
+
+    def all_finite(paths: Iterable[str]) -> jax.Array:
+        masks = {} if at_pruned else now.masks
+        grads = (where_like(masks[p], now.grads[p]) if masks else now.grads[p] for p in paths)
+        finite = jnp.array([jnp.isfinite(grad).all() for grad in grads]).all()
+        # Inside `shard_map`, all devices keep to one schedule.
+        axes = tuple(jax.typeof(finite).manual_axis_type.varying)
+        return jax.lax.pmin(finite.astype(jnp.int32), axes) == 1 if axes else finite
+
+    if not is_traced(now.grads) and not is_traced(finite := all_finite(now.grads)) and finite:
+        return fn(now), False
+    paths, grads = list(now.grads), list(now.grads.values())
+    program, shapes = jax.make_jaxpr(
+        lambda *grads: fn(dataclasses.replace(now, grads=dict(zip(paths, grads, strict=True)))),
+        return_shape=True,
+    )(*grads)
+    result = jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(program)(*grads))
+    jaxpr = program.jaxpr
+    used = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
+    read = [path for path, var in zip(paths, jaxpr.invars, strict=True) if id(var) in used]
+    if not read:
+        return result, False
+    finite = all_finite(read)
+    return jax.tree.map(lambda new, old: where_like(finite, new, old), result, otherwise), ~finite
 
 
 def train_subnetwork(now: Snapshot, optimize: Optimize, stored: Mapping[str, AnyMask]) -> Arrays:

@@ -1,13 +1,18 @@
 """Gradual pruning on a cubic schedule."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
+import numpy as np
 
+from jaxsparse.core.sharding import is_traced
 from jaxsparse.masks.apply import Masks
-from jaxsparse.masks.budgets import Ramp
+from jaxsparse.masks.budgets import Ramp, total_units
+from jaxsparse.masks.packing import unpack
+from jaxsparse.masks.plan import Plan, Target
 from jaxsparse.masks.rules import Spec
+from jaxsparse.patterns.ranked import RankedPattern
 from jaxsparse.training.methods.base import (
     FromSpec,
     Snapshot,
@@ -33,6 +38,8 @@ class Gradual(FromSpec):
         end: The step of the last. With `end == begin`, everything goes at once.
         every: The steps between refreshes.
         key: For scores that are random.
+        prior: Earlier masks to go on from. What they prune stays pruned and counts toward the
+            spec, and the schedule starts at their sparsity.
 
     Example:
         >>> tx = js.sparsify(optax.sgd(0.1), js.Gradual(js.Unstructured(0.5), end=2, every=1))
@@ -53,6 +60,7 @@ class Gradual(FromSpec):
     end: int
     every: int = 100
     key: Any = None
+    prior: Masks | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_span(self.begin, self.end)
@@ -66,8 +74,37 @@ class Gradual(FromSpec):
     def refresh(self, now: Snapshot) -> Masks:
         # Rounded up, since `end` may come sooner than a whole interval after the refresh before.
         index = -((self.begin - now.step) // self.every)
-        return self._prune(now, prior=now.masks, ramp=Ramp(self._shares(), index))
+        plan, span = self._plan(now), self.end - self.begin
+        left = 1 - self._share_done(plan)
+        shares = [1 - left * (1 - done / span) ** 3 for done in range(0, span, self.every)]
+        return self._prune(now, plan, now.masks, Ramp((*shares, 1.0), index))
 
-    def _shares(self) -> tuple[float, ...]:
-        span = self.end - self.begin
-        return (*(1 - (1 - done / span) ** 3 for done in range(0, span, self.every)), 1.0)
+    def _share_done(self, plan: Plan) -> float:
+        """The share of the spec's work that the prior has done, where it has done the least.
+
+        It is taken as 0 where units cannot be counted on the host: for N:M, and a traced prior.
+        """
+        prior = self.prior or {}
+        ranked = all(
+            isinstance(target.pattern, RankedPattern) and target.prune_fn is None
+            for target in plan.targets.values()
+        )
+        if not prior or not ranked or is_traced(prior):
+            return 0.0
+
+        def pruned(target: Target) -> int:
+            if target.path not in prior:
+                return 0
+            with jax.ensure_compile_time_eval():
+                pattern = cast(RankedPattern, target.pattern)
+                live = pattern.live_units(unpack(prior[target.path]), target.layout)
+            return total_units([target])[0] - int(np.sum(np.asarray(live.rough), dtype=np.float64))
+
+        shares = [1.0]
+        for targets in plan.by_rule():
+            for budget in (
+                [[t] for t in targets] if targets[0].rule.spread == "uniform" else [targets]
+            ):
+                if wanted := total_units(budget)[1]:
+                    shares.append(sum(map(pruned, budget)) / wanted)
+        return min(shares)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from jaxsparse.core.checks import check_fraction, check_key
 from jaxsparse.core.layout import extent, other_axes
@@ -20,7 +21,6 @@ from jaxsparse.masks.scores import leaf_key
 from jaxsparse.patterns.topk.counts import count_true
 from jaxsparse.patterns.topk.selection import Ranking, keep_highest_each, unstack_via_scan
 from jaxsparse.training.methods.base import (
-    Arrays,
     FromMasks,
     Optimize,
     Snapshot,
@@ -29,9 +29,6 @@ from jaxsparse.training.methods.base import (
     if_due,
     train_subnetwork,
 )
-from jaxsparse.training.state import AnyMask
-
-_PARTS = 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,36 +69,14 @@ class _Regrowth(FromMasks):
         return {path: next(chosen) | next(chosen) for path in masks}
 
     def advance(self, now: Snapshot, optimize: Optimize) -> StepResult:
-        stored: dict[str, AnyMask] = {}
-        staying: dict[str, AnyMask] = {}
-        due = self.due(now.step)
-        for paths in self._parts(now.weights):
-            part = dataclasses.replace(now, stored={path: now.stored[path] for path in paths})
-            new, old = self._swap_if(due, part)
-            stored |= new
-            staying |= old
+        def swap() -> tuple[Any, Any, ArrayLike]:
+            new, failed = self._try_refresh(now)
+            return new, jax.tree.map(jnp.bitwise_and, new, now.stored), failed
+
+        stored, staying, failed = if_due(self.due(now.step), swap, (now.stored, now.stored, False))
+        now.postpone(failed)
         # Newcomers sit this step out, so they end it at zero and with fresh moments.
         return StepResult(train_subnetwork(now, optimize, staying), stored, None)
-
-    def _swap_if(self, due: jax.Array, now: Snapshot) -> tuple[Any, Any]:
-        """The new masks, and what they have in common with the old."""
-
-        def swap() -> tuple[Any, Any]:
-            new = now.store(self.refresh(now))
-            return new, jax.tree.map(jnp.bitwise_and, new, now.stored)
-
-        return if_due(due, swap, (now.stored, now.stored))
-
-    @staticmethod
-    def _parts(weights: Arrays) -> list[list[str]]:
-        """A few groups of leaves to swap separately, those of one shape together.
-
-        A branch needs all its operands at once, taken or not, so a single one would keep every
-        gradient in memory until the last is computed. One for each leaf is slow to compile.
-        """
-        paths = sorted(weights, key=lambda path: weights[path].shape)
-        size = max(math.ceil(len(paths) / _PARTS), 1)
-        return [paths[start : start + size] for start in range(0, len(paths), size)]
 
     def _shares(self) -> list[float]:
         end = max(self.end, 1)
