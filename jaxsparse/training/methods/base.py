@@ -26,6 +26,10 @@ Arrays = dict[str, jax.Array]
 """Arrays by path."""
 
 
+def _ignore(flag: ArrayLike) -> None:
+    pass
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Snapshot:
     """What a method sees of one call of `update`.
@@ -49,7 +53,7 @@ class Snapshot:
     memory: Any
     registry: Registry
     stored: dict[str, AnyMask]
-    postpone: Callable[[ArrayLike], None] = dataclasses.field(default=lambda _: None, repr=False)
+    postpone: Callable[[ArrayLike], None] = dataclasses.field(default=_ignore, repr=False)
 
     @property
     def masks(self) -> Arrays:
