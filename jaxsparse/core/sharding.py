@@ -1,5 +1,6 @@
 """Where arrays live, and how to keep a result on the devices of the weight that it belongs to."""
 
+import collections
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,11 +11,14 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxsparse.core.dtypes import jax_keeps
+from jaxsparse.core.host import on_host
 
 Region = tuple[range, ...]
 """A rectangular part of an array: its indices along each axis."""
 
 ReadRegions = Callable[[Sequence[Region]], list[np.ndarray]]
+
+_BATCH = 64
 
 
 def is_traced(tree: Any) -> bool:
@@ -49,6 +53,23 @@ def sharding_of(like: Any) -> Sharding | None:
             "Load inside `with jax.set_mesh(mesh):`."
         )
     return None
+
+
+def device_batches(arrays: Sequence[Any], max_size: float = math.inf) -> list[list[int]]:
+    """The indices of arrays, in batches that one compiled call can take.
+
+    Compiling a call for each shape is slow, and so is one call for thousands of arrays. A batch
+    has at most `max_size` entries, unless it is one array. An array on the host is alone.
+    """
+    batches: dict[Any, list[list[int]]] = collections.defaultdict(lambda: [[]])
+    for index in sorted(range(len(arrays)), key=lambda index: np.shape(arrays[index])):
+        sharding = sharding_of(arrays[index])
+        own = batches[index if on_host(arrays[index]) else getattr(sharding, "mesh", sharding)]
+        size = sum(np.size(arrays[each]) for each in [*own[-1], index])
+        if own[-1] and (len(own[-1]) == _BATCH or size > max_size):
+            own.append([])
+        own[-1].append(index)
+    return [batch for own in batches.values() for batch in own]
 
 
 def fitting_spec(sharding: NamedSharding, shape: tuple[int, ...]) -> PartitionSpec:
@@ -108,6 +129,19 @@ def where_like(mask: jax.Array, kept: jax.Array, pruned: Any = 0) -> jax.Array:
         for array in (mask, jnp.asarray(pruned, kept.dtype))
     )
     return jax.lax.select(mask, kept, pruned)
+
+
+def varying_like(tree: Any, like: Any) -> Any:
+    """Inside `shard_map`, makes a loop's first carry vary over the mesh axes that `like` does."""
+
+    def axes(tree: Any) -> set[str]:
+        types = map(jax.typeof, jax.tree.leaves(tree))
+        return {axis for each in types for axis in each.manual_axis_type.varying}
+
+    wanted = axes(like)
+    if not wanted:
+        return tree
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(wanted - axes(x)), to="varying"), tree)
 
 
 def replicated(array: jax.Array, beside: jax.Array | None = None) -> jax.Array:

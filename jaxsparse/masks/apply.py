@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.host import aligned_empty, as_unsigned, on_host
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, nearest
-from jaxsparse.core.sharding import is_traced, place_like
+from jaxsparse.core.sharding import device_batches, is_traced, place_like
 from jaxsparse.masks.packing import PackedMask, unpack
 from jaxsparse.patterns.topk.counts import total_true
+from jaxsparse.patterns.topk.host import count_nan
 
 Masks = dict[str, jax.Array]
 """`{path: bool array}`, True where a weight is kept, for the pruned leaves only."""
@@ -23,22 +25,45 @@ def apply_masks(params: PyTree, masks: Mapping[str, Any]) -> PyTree:
     {'w': Array([[0., 2.]], dtype=float32)}
     """
     validate_masks(masks, params)
-    return map_leaves(
-        lambda path, leaf: zero_pruned(leaf, masks[path]) if path in masks else leaf, params
-    )
+    leaves, paths = flatten(params), list(masks)
+    batches = [[index] for index in range(len(paths))]
+    if not is_traced((leaves, masks)):
+        batches = device_batches([leaves[path] for path in paths])
+    pruned: dict[str, Any] = {}
+    for batch in batches:
+        own = [paths[index] for index in batch]
+        pruned.update(zip(own, _zero_pruned([(leaves[p], masks[p]) for p in own]), strict=True))
+    return map_leaves(pruned.get, params)
 
 
 def zero_pruned(array: Any, mask: Any) -> Any:
     """One array with +0.0 outside its mask. Multiplying would leave -0.0 and NaN there."""
-    mask = unpack(mask)
-    if isinstance(array, np.ndarray) and not is_traced(mask):
-        return np.where(mask, array, np.zeros((), array.dtype))
-    return _zero_outside(array, place_like(mask, array))
+    return _zero_pruned([(array, mask)])[0]
+
+
+def _zero_pruned(pairs: list[tuple[Any, Any]]) -> list[Any]:
+    """`zero_pruned` for one of `device_batches`."""
+    array, mask = pairs[0]
+    if not (on_host((array, mask)) or (isinstance(array, np.ndarray) and not is_traced(mask))):
+        return _zero_outside([(each, place_like(unpack(mask), each)) for each, mask in pairs])
+    values, mask = np.asarray(array), unpack(jax.tree.map(np.asarray, mask))
+    if values.itemsize > 8:
+        pruned = np.where(mask, values, 0)
+    else:  # Multiplying the bits is several times faster than `np.where`.
+        pruned = aligned_empty(values.shape, values.dtype)
+        np.multiply(as_unsigned(values), mask, out=as_unsigned(pruned))
+    return [place_like(pruned, array)]
 
 
 @jax.jit
-def _zero_outside(array: jax.Array, mask: jax.Array) -> jax.Array:
-    return jnp.where(mask, array, jnp.zeros((), array.dtype))
+def _zero_outside(pairs: list[tuple[jax.Array, jax.Array]]) -> list[jax.Array]:
+    return [jnp.where(mask, array, jnp.zeros((), array.dtype)) for array, mask in pairs]
+
+
+def as_mask(mask: Any, weight: Any) -> jax.Array:
+    """A mask, packed or not, as a JAX array on the devices of its weight."""
+    placed = place_like(unpack(mask), weight)
+    return placed if isinstance(placed, jax.Array) else jax.device_put(placed)
 
 
 def mask_tree(masks: Mapping[str, Any], params: PyTree) -> PyTree:
@@ -144,8 +169,11 @@ def _other_root(path: str, leaves: Mapping[str, Any], what: str) -> str | None:
 def require_no_nan(arrays: Mapping[str, Any], what: str = "") -> None:
     """Refuses concrete arrays that hold NaN."""
     require_values(arrays)
-    for path, array in arrays.items():
-        if not is_traced(array) and (count := total_true(array, jnp.isnan)):
+    counts = {path: count_nan(np.asarray(each)) for path, each in arrays.items() if on_host(each)}
+    rest = [path for path, each in arrays.items() if path not in counts and not is_traced(each)]
+    counts.update(zip(rest, total_true([arrays[path] for path in rest], jnp.isnan), strict=True))
+    for path in arrays:
+        if count := counts.get(path):
             raise ValueError(
                 f"{what}{path!r} holds {count} NaN, so its weights cannot be ranked. Training may "
                 "have diverged: go back to an earlier checkpoint, or use jnp.nan_to_num."

@@ -1,7 +1,7 @@
 """How many units each ranking loses, as exact integers: float32 miscounts above 2²⁴."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, cast
 
@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.layout import extent
+from jaxsparse.core.sharding import is_traced
 from jaxsparse.masks.plan import Target
 from jaxsparse.patterns.ranked import RankedPattern
-from jaxsparse.patterns.topk.counts import Count
+from jaxsparse.patterns.topk.counts import Count, last_true
 
 
 class Ramp(NamedTuple):
@@ -46,6 +47,66 @@ def pruned_counts(targets: Sequence[Target]) -> list[Any]:
         even, extra = divmod(kept, max(math.prod(stack), 1))
         counts.append(units - even - (np.arange(math.prod(stack)) < extra).reshape(stack))
     return counts
+
+
+def kept_counts(
+    targets: Sequence[Target], prior: Mapping[str, Any], ramp: Ramp | None = None
+) -> list[Count]:
+    """What the rankings of each target of a uniform or ERK rule keep.
+
+    Where a prior leaves a layer less than its ERK share, the other layers share the difference.
+    """
+    pairs = zip(targets, pruned_counts(targets), strict=True)
+    keeps = [kept_count(units_of(target)[1], pruned, ramp) for target, pruned in pairs]
+    if targets[0].rule.spread != "erk" or not any(each.path in prior for each in targets):
+        return keeps
+    live = [
+        _pattern(each).live_units(prior[each.path], each.layout)
+        if each.path in prior
+        else Count.of(np.full(*units_of(each)))
+        for each in targets
+    ]
+    if not is_traced((keeps, live)):
+        keeps, live = jax.device_get((keeps, live))
+        if all(np.all(k.exact() <= n.exact()) for k, n in zip(keeps, live, strict=True)):
+            return keeps
+    rates = tuple(float(_erk_density(each) * units_of(each)[1]) for each in targets)
+    keeps = _redistribute(keeps, live, rates)
+    return keeps if is_traced(keeps) else jax.device_get(keeps)
+
+
+@jax.jit(static_argnums=2)
+def _redistribute(keeps: list[Count], live: list[Count], rates: tuple[float, ...]) -> list[Count]:
+    """Caps each count at its live units, and raises the others in proportion to their rates."""
+    shapes = [each.wrapped.shape for each in live]
+    sizes = [math.prod(shape) for shape in shapes]
+    keep, cap = (
+        jax.tree.map(lambda *parts: jnp.concatenate([part.ravel() for part in parts]), *counts)
+        for counts in (keeps, live)
+    )
+    spare = cap.minus(keep)
+    room = jnp.where(spare.rough < 2.0**30, spare.wrapped, 2**30)
+    capped = spare.approximate() < 0
+    base = Count(*(jnp.where(capped, *options) for options in zip(cap, keep, strict=True)))
+    room, owed = jnp.where(capped, 0, room), keep.minus(base).sum()
+
+    def extra(level: jax.Array) -> jax.Array:
+        # Positive floats have the order of their bits, so a level can be bisected exactly.
+        scale = jax.lax.bitcast_convert_type(level, jnp.float32)
+        wanted = jnp.minimum(scale * np.repeat(np.float32(rates), sizes), 2.0**30)
+        return jnp.minimum(wanted.astype(jnp.int32), room)
+
+    def left(level: jax.Array) -> Count:
+        return owed.minus(Count.of(extra(level)).sum())
+
+    highest = np.float32(2.0**64).view(np.int32)
+    level = last_true(lambda level: left(level).approximate() >= 0, np.int32(0), highest)
+    # What is still owed goes to the first of the counts that the next level would raise.
+    step = extra(level + 1) - extra(level)
+    last = jnp.clip(left(level).wrapped - (step.cumsum(dtype=jnp.int32) - step), 0, step)
+    new = base.plus(Count.of(extra(level) + last))
+    parts = zip(*(jnp.split(part, np.cumsum(sizes)[:-1]) for part in new), shapes, strict=True)
+    return [Count(wrapped.reshape(shape), rough.reshape(shape)) for wrapped, rough, shape in parts]
 
 
 def units_of(target: Target) -> tuple[tuple[int, ...], int]:

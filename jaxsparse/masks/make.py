@@ -2,37 +2,44 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
+from jaxsparse.core.host import on_host
 from jaxsparse.core.layout import Layout, other_axes
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
-from jaxsparse.core.sharding import freely_sharded, is_traced, place_like
+from jaxsparse.core.sharding import device_batches, freely_sharded, is_traced, place_like
 from jaxsparse.masks import budgets
 from jaxsparse.masks.apply import (
     Masks,
     apply_masks,
+    as_mask,
     require_fit,
     require_flat,
     require_no_nan,
     validate_masks,
 )
 from jaxsparse.masks.budgets import Ramp, round_product, to_fixed_point
-from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.plan import Plan, Target, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
-from jaxsparse.masks.scores import Score, as_score, leaf_key
-from jaxsparse.patterns.n_m import NM, highest_in_groups
+from jaxsparse.masks.scores import Score, as_score, leaf_key, magnitude
+from jaxsparse.patterns.n_m import NM, highest_in_groups, highest_in_groups_on_host
 from jaxsparse.patterns.ranked import RankedPattern
+from jaxsparse.patterns.topk import host
+from jaxsparse.patterns.topk.batched import keep_highest_batch
 from jaxsparse.patterns.topk.counts import Count, count_true
 from jaxsparse.patterns.topk.selection import Ranking, global_counts, keep_highest_each
 
 Arrays = Mapping[str, Any]
+
+_MOST_STORED_SCORES = 2**28
 
 
 def make_masks(
@@ -132,10 +139,7 @@ def _pruned(
 
 
 def _placed(masks: Arrays, weights: Arrays) -> Masks:
-    return {
-        path: place_like(jnp.asarray(unpack(mask)), weights.get(path))
-        for path, mask in masks.items()
-    }
+    return {path: as_mask(mask, weights.get(path)) for path, mask in masks.items()}
 
 
 def _validate_scores(scores: Arrays, plan: Plan, weights: Arrays) -> None:
@@ -193,6 +197,8 @@ class Scorer:
                 "Pass gradients with the structure of the params."
             )
         score.require(grad=grad is not None, key=self.key is not None)
+        if score == magnitude:  # The NumPy twin knows this function, and reads the weight itself.
+            return Partial(jnp.abs, weight)
         if score.elementwise:
             grad = place_like(grad, weight) if score.needs_grad else None
             return Partial(_elementwise(score, target.layout), weight, grad)
@@ -233,14 +239,23 @@ def execute(
             new_weights[path], masks[path] = _call_prune_fn(target, scorer.weights[path], context)
         elif type(target.pattern) is NM:
             entries = Ranking(scorer.deferred(target), prior=earlier)
-            masks[path] = highest_in_groups(entries, target.pattern, target.layout)
+            rank = highest_in_groups_on_host if host.serves([entries]) else highest_in_groups
+            masks[path] = rank(entries, target.pattern, target.layout)
         else:
             mask = target.pattern.mask(scorer(target), target.layout, prior=earlier)
             masks[path] = _checked_mask(mask, target, f"{target.pattern}.mask")
-        masks[path] = place_like(masks[path], scorer.weights[path])
+        masks[path] = as_mask(masks[path], scorer.weights[path])
     if ramp is not None:
         masks |= _partway(others, masks, scorer, prior, ramp)
-    return {p: masks[p] & prior[p] if p in prior else masks[p] for p in plan.targets}, new_weights
+    return {p: _within(masks[p], prior.get(p)) for p in plan.targets}, new_weights
+
+
+def _within(mask: jax.Array, prior: Any) -> jax.Array:
+    if prior is None:
+        return mask
+    if on_host((mask, prior)):
+        return as_mask(np.asarray(mask) & np.asarray(prior), mask)
+    return mask & prior
 
 
 def _ranked_masks(
@@ -250,29 +265,41 @@ def _ranked_masks(
     ramp: Ramp | None,
     fast_compile: bool,
 ) -> Masks:
-    pattern = cast(RankedPattern, targets[0].pattern)
+    pattern, rule = cast(RankedPattern, targets[0].pattern), targets[0].rule
+    weights = [scorer.weights[target.path] for target in targets]
 
-    def ranking(target: Target, **changes: Any) -> Ranking:
-        units = pattern.ranking(scorer.deferred(target), target.layout, prior.get(target.path))
-        return dataclasses.replace(units, **changes)
+    def ranking(target: Target) -> Ranking:
+        return pattern.ranking(scorer.deferred(target), target.layout, prior.get(target.path))
 
-    if targets[0].rule.spread == "global":
-        whole = [ranking(target, stack=()) for target in targets]
-        keeps = global_counts(whole, budgets.kept_count(*budgets.total_units(targets), ramp))
-        rankings = (dataclasses.replace(r, keep=k) for r, k in zip(whole, keeps, strict=True))
+    def expand(index: int, kept: Any) -> jax.Array:
+        mask = pattern.expand(kept, weights[index], targets[index].layout)
+        return as_mask(mask, weights[index]) if isinstance(mask, np.ndarray) else mask
+
+    whole = []
+    if rule.spread == "global":
+        whole = [dataclasses.replace(ranking(target), stack=()) for target in targets]
+        total = budgets.kept_count(*budgets.total_units(targets), ramp)
+        if host.serves(whole) and not is_traced(total):
+            kept = host.keep_highest_globally(whole, total)
+            return {each.path: expand(i, kept[i]) for i, each in enumerate(targets)}
+        keeps = global_counts(whole, total)
     else:
-        rankings = (
-            ranking(target, keep=budgets.kept_count(budgets.units_of(target)[1], pruned, ramp))
-            for target, pruned in zip(targets, budgets.pruned_counts(targets), strict=True)
-        )
-    if is_traced((scorer.weights, scorer.grads, scorer.key, scorer.given, prior, ramp)):
-        kept = keep_highest_each(list(rankings), fast_compile=fast_compile)
-    else:  # One leaf at a time, so that one leaf's scores are held at a time.
-        kept = [keep_highest_each([each])[0] for each in rankings]
-    return {
-        target.path: pattern.expand(units, scorer.weights[target.path], target.layout)
-        for target, units in zip(targets, kept, strict=True)
-    }
+        keeps = budgets.kept_counts(targets, prior, ramp)
+
+    traced = is_traced((scorer.weights, scorer.grads, scorer.key, scorer.given, prior, keeps))
+    max_size = math.inf if as_score(rule.score).elementwise else _MOST_STORED_SCORES
+    masks = {}
+    for batch in [list(range(len(targets)))] if traced else device_batches(weights, max_size):
+        rankings = [(whole[i] if whole else ranking(targets[i])).keeping(keeps[i]) for i in batch]
+        results: list[Any]
+        if is_traced(rankings):
+            results = keep_highest_each(rankings, fast_compile=fast_compile)
+        elif host.serves(rankings):
+            results = [host.keep_highest(each) for each in rankings]
+        else:
+            results = keep_highest_batch(rankings)
+        masks |= {targets[i].path: expand(i, kept) for i, kept in zip(batch, results, strict=True)}
+    return masks
 
 
 def _partway(

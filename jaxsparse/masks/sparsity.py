@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.host import chunks, on_host
 from jaxsparse.core.messages import PruningWarning
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.core.selectors import Selector
-from jaxsparse.core.sharding import freely_sharded, is_traced, place_like
+from jaxsparse.core.sharding import freely_sharded, is_traced
 from jaxsparse.masks.apply import (
     Masks,
+    as_mask,
     require_no_nan,
     require_values,
 )
@@ -55,10 +57,10 @@ def is_numeric(leaf: Any) -> bool:
 
 def nonzeros(array: Any) -> int:
     """The exact number of non-zeros in a concrete array or mask."""
-    array = unpack(array)
-    if isinstance(array, np.ndarray | np.generic):
-        return int(np.count_nonzero(array))
-    return total_true(array, is_nonzero)
+    if not on_host(array):
+        return total_true([unpack(array)], is_nonzero)[0]
+    flat = unpack(jax.tree.map(np.asarray, array)).ravel("K")
+    return sum(int(np.count_nonzero(is_nonzero(flat[at]))) for at in chunks(flat.size))
 
 
 def _rough_nonzeros(array: jax.Array) -> jax.Array:
@@ -89,9 +91,10 @@ def masks_from_zeros(
     require_no_nan({path: leaves[path] for path in plan.targets})
     masks = {}
     for path in plan.targets:
-        mask = _nonzero(leaves[path])
-        if 0 < total_true(mask) < mask.size:
-            masks[path] = place_like(mask, leaves[path])
+        leaf = leaves[path]
+        mask = is_nonzero(np.asarray(leaf)) if on_host(leaf) else _nonzero(leaf)
+        if 0 < nonzeros(mask) < mask.size:
+            masks[path] = as_mask(mask, leaf)
     if not masks:
         message = "No selected weight is partly zeros, so there are no masks. Is it pruned yet?"
         warnings.warn(message, PruningWarning, stacklevel=2)

@@ -7,12 +7,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxsparse.core.checks import check_integer
+from jaxsparse.core.host import namespace, on_host
 from jaxsparse.core.layout import Layout, Shape, extent, other_axes
-from jaxsparse.core.sharding import freely_sharded
+from jaxsparse.core.sharding import freely_sharded, varying_like
 from jaxsparse.patterns.base import as_array, as_bool, checked_scores
+from jaxsparse.patterns.topk import host
 from jaxsparse.patterns.topk.counts import column_axes, count_true
 from jaxsparse.patterns.topk.keys import is_nonzero, key_space, order_keys
 from jaxsparse.patterns.topk.selection import Ranking, keep_highest
@@ -62,7 +65,15 @@ class NM(NOfM):
 
     def check(self, array: Any, layout: Layout = Layout()) -> Any:
         """Whether no group has more than n non-zeros."""
-        return as_bool(_check(as_array(array), self, layout))
+        array = as_array(array)
+        if not on_host(array):
+            return as_bool(_check(array, self, layout))
+        groups = _Groups(array.shape, layout, self.m)
+        live = np.moveaxis(groups.split(is_nonzero(np.asarray(array)), False), groups.axis, 0)
+        counts = np.zeros(live.shape[1:], np.min_scalar_type(self.m))
+        for member in live:  # Much faster than reducing so short an axis.
+            counts += member.view(np.uint8)
+        return bool(counts.max(initial=0) <= self.n)
 
     def pruned_count(self, shape: Shape, layout: Layout) -> int:
         """The number of weights that it prunes in each slice of the stack."""
@@ -87,7 +98,7 @@ def rank_in_groups(keys: jax.Array, axis: int) -> jax.Array:
 
     rank = jnp.zeros(keys.shape, jnp.int32)
     if keys.shape[axis] > _LONGEST_UNROLLED:
-        return lax.fori_loop(0, keys.shape[axis], compare, rank)
+        return lax.fori_loop(0, keys.shape[axis], compare, varying_like(rank, keys))
     for index in range(keys.shape[axis]):
         rank = compare(index, rank)
     return rank
@@ -109,19 +120,30 @@ class _Groups:
         self.axis = start + 1
         """The axis of `split`'s result along which a group's members lie."""
 
-    def split(self, array: jax.Array, fill: Any) -> jax.Array:
-        length = math.prod(self._sizes)
-        moved = jnp.moveaxis(array, self._inputs, self._together)
+    def split(self, array: Any, fill: Any) -> Any:
+        xp, length = namespace(array), math.prod(self._sizes)
+        moved = xp.moveaxis(array, self._inputs, self._together)
         flat = moved.reshape(*self._before, length, *self._after)
         tail = [(0, -length % self._m if axis == self._start else 0) for axis in range(flat.ndim)]
-        padded = jnp.pad(flat, tail, constant_values=fill)
+        padded = xp.pad(flat, tail, constant_values=fill) if length % self._m else flat
         return padded.reshape(*self._before, -(-length // self._m), self._m, *self._after)
 
-    def join(self, groups: jax.Array) -> jax.Array:
-        padded = lax.collapse(groups, self._start, self._start + 2)
-        flat = lax.slice_in_dim(padded, 0, math.prod(self._sizes), axis=self._start)
+    def join(self, groups: Any) -> Any:
+        padded = groups.reshape(*self._before, groups.shape[self._start] * self._m, *self._after)
+        flat = padded[(slice(None),) * self._start + (slice(math.prod(self._sizes)),)]
         moved = flat.reshape(*self._before, *self._sizes, *self._after)
-        return jnp.moveaxis(moved, self._together, self._inputs)
+        return namespace(groups).moveaxis(moved, self._together, self._inputs)
+
+
+def highest_in_groups_on_host(entries: Ranking, pattern: NM, layout: Layout) -> np.ndarray:
+    """`highest_in_groups` in NumPy."""
+    scores = host.HostScores.of(entries)
+    groups = _Groups(scores.values.shape, layout, pattern.m)
+    split = scores.map(lambda array: groups.split(array, 0))
+    if split.prior is None and split.values.size > scores.values.size:  # Padding ranks lowest.
+        prior = groups.split(np.ones(scores.values.shape, bool), False)
+        split = dataclasses.replace(split, prior=prior)
+    return groups.join(host.keep_highest_in_groups(split, pattern.n, groups.axis))
 
 
 @jax.jit(static_argnums=(1, 2))

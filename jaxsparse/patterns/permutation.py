@@ -164,7 +164,7 @@ def _thresholds(groups: jax.Array, n: int) -> tuple[jax.Array, jax.Array]:
 def _search(scores: jax.Array, steps: jax.Array, key: jax.Array, *, n: int, m: int) -> jax.Array:
     inputs = len(scores)
     # Every order keeps equally many entries of an output, so a shift does not change the best one.
-    scores = scores.astype("float32")
+    scores = scores.astype("float32") / 2  # Or the shift could overflow.
     scores -= scores.min(axis=0, keepdims=True)
     scores /= jnp.maximum(scores.max(), jnp.finfo("float32").tiny)
     problem = _Problem(jnp.pad(scores, ((0, -inputs % m), (0, 0))), inputs, n, m)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.checks import check_fraction
+from jaxsparse.core.host import on_host
 from jaxsparse.core.layout import Layout, Shape, extent, other_axes
-from jaxsparse.core.sharding import freely_sharded
-from jaxsparse.patterns.base import as_array, as_bool, checked_scores
-from jaxsparse.patterns.topk.counts import Count, column_axes, count_true
+from jaxsparse.core.sharding import freely_sharded, is_traced
+from jaxsparse.patterns.base import as_array, checked_scores
+from jaxsparse.patterns.topk.counts import Count, count_by_slice
 from jaxsparse.patterns.topk.keys import is_nonzero
 from jaxsparse.patterns.topk.selection import Ranking, keep_highest_each
 
@@ -38,16 +39,19 @@ class RankedPattern(abc.ABC):
         """The units' scores. A unit that the prior has pruned whole is never kept."""
 
     @abc.abstractmethod
-    def expand(self, kept: jax.Array, like: Any, layout: Layout) -> jax.Array:
-        """The mask of the weight `like`, from that of its units."""
+    def any_in_unit(self, flags: Any, layout: Layout) -> tuple[Any, tuple[int, ...]]:
+        """Whether each unit has a True entry, and the stack axes of that array."""
+
+    @abc.abstractmethod
+    def expand(self, kept: Any, like: Any, layout: Layout) -> Any:
+        """The mask of the weight `like`, from that of its units. NumPy arrays stay so."""
 
     def mask(self, scores: Any, layout: Layout = Layout(), *, prior: Any = None) -> jax.Array:
         """Prunes the `round(sparsity * units)` lowest units of each slice, the prior's included."""
         scores, prior = checked_scores(scores, prior)
         _, units = self.units(scores.shape, layout)
-        ranking = self.ranking(scores, layout, prior)
         keep = units - round(self.sparsity * units)
-        (kept,) = keep_highest_each([dataclasses.replace(ranking, keep=keep)])
+        (kept,) = keep_highest_each([self.ranking(scores, layout, prior).keeping(keep)])
         mask = self.expand(kept, scores, layout)
         return mask if prior is None else mask & prior
 
@@ -55,24 +59,22 @@ class RankedPattern(abc.ABC):
         """Whether at least `round(sparsity * units)` units of each slice are all zeros."""
         array = as_array(array)
         _, units = self.units(array.shape, layout)
-        allowed = Count.of(units - round(self.sparsity * units))
-        return as_bool(jnp.all(allowed.minus(self.live_units(array, layout)).approximate() >= 0))
+        allowed, live = units - round(self.sparsity * units), self.live_units(array, layout)
+        if is_traced(live):
+            return jnp.all(Count.of(allowed).minus(live).approximate() >= 0)
+        return bool(np.all(live.exact() <= allowed))
 
     def live_units(self, array: Any, layout: Layout) -> Count:
         """The number of units that are not all zeros, in each ranking."""
+        if on_host(array):
+            return count_by_slice(*self.any_in_unit(is_nonzero(np.asarray(array)), layout))
         return _live_units(array, self, layout)
 
 
 @jax.jit(static_argnums=(1, 2))
 def _live_units(array: jax.Array, pattern: RankedPattern, layout: Layout) -> Count:
     def count(array: jax.Array) -> Count:
-        ranking = pattern.ranking(array, layout, is_nonzero(array))
-        ranked = other_axes(ranking.prior.ndim, ranking.stack)
-        live = ranking.prior.transpose(ranking.stack + ranked)
-        depth = len(ranking.stack)
-        columns = [depth + axis for axis in column_axes(live.shape[depth:])]
-        rows = count_true(live, columns)
-        return Count.of(rows).sum(tuple(range(depth, rows.ndim)))
+        return count_by_slice(*pattern.any_in_unit(is_nonzero(array), layout))
 
     return freely_sharded(count, array)
 
@@ -99,7 +101,10 @@ class Unstructured(RankedPattern):
         ndim = np.ndim(jax.tree.leaves(scores)[0])
         return Ranking(scores, stack=self._stack(ndim, layout), prior=prior)
 
-    def expand(self, kept: jax.Array, like: Any, layout: Layout) -> jax.Array:
+    def any_in_unit(self, flags: Any, layout: Layout) -> tuple[Any, tuple[int, ...]]:
+        return flags, self._stack(flags.ndim, layout)
+
+    def expand(self, kept: Any, like: Any, layout: Layout) -> Any:
         return kept
 
     def _stack(self, ndim: int, layout: Layout) -> tuple[int, ...]:

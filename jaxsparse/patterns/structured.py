@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.checks import check_integer
+from jaxsparse.core.host import namespace
 from jaxsparse.core.layout import Layout, Shape, extent, other_axes
 from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.patterns.ranked import RankedPattern
@@ -35,7 +36,12 @@ class _Structured(RankedPattern):
     def ranking(self, scores: Any, layout: Layout, prior: Any) -> Ranking:
         return _ranking(Ranking(scores, prior=prior), self, layout)
 
-    def expand(self, kept: jax.Array, like: Any, layout: Layout) -> jax.Array:
+    def any_in_unit(self, flags: Any, layout: Layout) -> tuple[Any, tuple[int, ...]]:
+        return self._any(flags, layout), tuple(range(len(layout.resolve(flags.ndim).stack)))
+
+    def expand(self, kept: Any, like: Any, layout: Layout) -> Any:
+        if isinstance(kept, np.ndarray):
+            return self._broadcast(kept, like.shape, layout)
         return _expand(kept, like, self, layout)
 
 
@@ -93,9 +99,11 @@ class Block(_Structured):
 
     def _pool(self, scores: jax.Array, layout: Layout) -> jax.Array:
         tiling = Tiling(scores.shape, layout, self.shape)
+        # A power of two rounds nothing, and keeps the sums from overflowing.
+        size = math.prod(self.shape)
+        sums = tiling.split(scores * 2.0 ** -size.bit_length(), 0).sum((-2, -1))
         # Scaling up only the edge's sums leaves those of whole tiles unrounded.
-        scale = (math.prod(self.shape) / tiling.sizes).astype(scores.dtype)
-        sums = tiling.split(scores, 0).sum((-2, -1))
+        scale = (size / tiling.sizes).astype(scores.dtype)
         return tiling.to_flat_order(sums * jnp.broadcast_to(scale, sums.shape))
 
     def _any(self, flags: jax.Array, layout: Layout) -> jax.Array:
@@ -105,7 +113,9 @@ class Block(_Structured):
     def _broadcast(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
         tiling = Tiling(shape, layout, self.shape)
         grid = tiling.from_flat_order(kept)
-        return tiling.join(jnp.broadcast_to(grid[..., None, None], grid.shape + self.shape))
+        return tiling.join(
+            namespace(grid).broadcast_to(grid[..., None, None], grid.shape + self.shape)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,19 +165,24 @@ class Channel(_Structured):
         largest = sizes.max(inside, keepdims=True, initial=0)
         if self.norm == math.inf:
             return largest.squeeze(inside)
-        # Dividing by a power of two rounds nothing, and keeps the powers from overflowing.
-        exponent = jnp.clip(jnp.frexp(largest)[1], -120, 120)
-        unit = jnp.ldexp(jnp.ones_like(largest), exponent)
-        total = ((sizes / unit) ** self.norm).sum(inside)
-        return total ** (1 / self.norm) * unit.squeeze(inside)
+        # The score is a root of the norm, which itself may not fit the dtype. Dividing by a power
+        # of four rounds nothing, and keeps the powers in range unless they are high.
+        unit = jnp.ldexp(jnp.ones_like(largest), jnp.clip(jnp.frexp(largest)[1] & -2, -120, 120))
+        if self.norm > 8:
+            unit = jnp.where(jnp.isfinite(largest) & (largest > 0), largest, 1)
+        total, unit = ((sizes / unit) ** self.norm).sum(inside), unit.squeeze(inside)
+        if self.norm < 1:
+            return jnp.sqrt(total) * jnp.sqrt(unit) ** self.norm
+        return jnp.sqrt(total ** (1 / self.norm)) * jnp.sqrt(unit)
 
     def _any(self, flags: jax.Array, layout: Layout) -> jax.Array:
-        return jnp.any(*self._by_channel(flags, layout))
+        return namespace(flags).any(*self._by_channel(flags, layout))
 
     def _broadcast(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
         stack, channels, inside = self._axes(len(shape), layout)
         in_order = kept.transpose(np.argsort(stack + channels).tolist())
-        return jnp.broadcast_to(jnp.expand_dims(in_order, inside), shape)
+        xp = namespace(kept)
+        return xp.broadcast_to(xp.expand_dims(in_order, inside), shape)
 
 
 class Tiling:
@@ -200,7 +215,8 @@ class Tiling:
         """As `(*grid, *tile)`, with the tiles at the edge filled up."""
         matrices = self._axes.to_matrices(array)
         edges = [(0, -side % size) for side, size in zip(self._sides, self._tile, strict=True)]
-        padded = jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 2) + edges, constant_values=fill)
+        widths = [(0, 0)] * (matrices.ndim - 2) + edges
+        padded = namespace(array).pad(matrices, widths, constant_values=fill)
         *leading, down, across = self.grid
         return padded.reshape(*leading, down, self._tile[0], across, self._tile[1]).swapaxes(-3, -2)
 

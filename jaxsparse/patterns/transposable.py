@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsparse.core.host import on_host
 from jaxsparse.core.layout import Layout
-from jaxsparse.core.sharding import freely_sharded
+from jaxsparse.core.sharding import freely_sharded, varying_like
 from jaxsparse.patterns.base import as_array, as_bool, checked_scores
 from jaxsparse.patterns.n_m import NOfM, rank_in_groups
 from jaxsparse.patterns.structured import Tiling
@@ -51,7 +52,10 @@ class TransposableNM(NOfM):
 
     def check(self, array: Any, layout: Layout = Layout()) -> Any:
         """Whether no row and no column of any tile has more than n non-zeros."""
-        return as_bool(_check(as_array(array), self, layout))
+        array = as_array(array)
+        if on_host(array):
+            return bool(_holds(np.asarray(array), self, layout))
+        return as_bool(_check(array, self, layout))
 
 
 @jax.jit(static_argnums=(2, 3))
@@ -78,11 +82,12 @@ def _mask(
 
 @jax.jit(static_argnums=(1, 2))
 def _check(array: jax.Array, pattern: TransposableNM, layout: Layout) -> jax.Array:
-    def holds(array: jax.Array) -> jax.Array:
-        tiles = Tiling(array.shape, layout, (pattern.m, pattern.m)).split(is_nonzero(array), False)
-        return jnp.all(jnp.maximum(tiles.sum(-1), tiles.sum(-2)) <= pattern.n)
+    return freely_sharded(lambda array: _holds(array, pattern, layout), array)
 
-    return freely_sharded(holds, array)
+
+def _holds(array: Any, pattern: TransposableNM, layout: Layout) -> Any:
+    tiles = Tiling(array.shape, layout, (pattern.m, pattern.m)).split(is_nonzero(array), False)
+    return (tiles.sum(-1) <= pattern.n).all() & (tiles.sum(-2) <= pattern.n).all()
 
 
 def _search(
@@ -111,7 +116,8 @@ def _greedy(scores: jax.Array, allowed: jax.Array, n: int) -> jax.Array:
         sure = [rank_in_groups(open_keys, axis) < room(kept, axis) for axis in (0, 1)]
         return kept | (candidates & sure[0] & sure[1])
 
-    return lax.while_loop(lambda kept: open_entries(kept).any(), take, jnp.zeros_like(allowed))
+    start = varying_like(jnp.zeros_like(allowed), scores)
+    return lax.while_loop(lambda kept: open_entries(kept).any(), take, start)
 
 
 @functools.cache
@@ -171,4 +177,6 @@ def _exchange(kept: jax.Array, scores: jax.Array, allowed: jax.Array, n: int) ->
         pays = gains[a, b] > noise
         return kept ^ (changed & pays), pays
 
-    return lax.while_loop(lambda state: state[1], improve, (kept, jnp.bool(True)))[0]
+    return lax.while_loop(
+        lambda state: state[1], improve, varying_like((kept, jnp.bool(True)), kept)
+    )[0]

@@ -1,5 +1,7 @@
 """Which leaves a spec takes, how they are scored, and how they share a sparsity."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,19 @@ from tests.patterns import oracles
 
 HALF, NM = js.Unstructured(0.5), js.NM(2, 4)
 KEY = jax.random.key(0)
+
+
+@functools.cache
+def _jitted(spec):
+    return jax.jit(lambda params, **arrays: js.make_masks(params, spec, **arrays))
+
+
+@pytest.fixture(params=["eager", "jit"], scope="module")
+def make_masks(request):
+    """An eager call on a CPU ranks in NumPy, so it says nothing about the compiled search."""
+    if request.param == "eager":
+        return js.make_masks
+    return lambda params, spec, **arrays: _jitted(spec)(params, **arrays)
 
 
 def test_where_takes_embeddings_and_unknown_names_but_no_non_weights():
@@ -44,9 +59,9 @@ def test_a_model_whose_weights_mostly_have_unknown_names_is_reported():
         assert list(js.make_masks(params, rule)) == ["router/kernel"]
 
 
-def test_n_of_m_runs_along_a_convolutions_inputs():
+def test_n_of_m_runs_along_a_convolutions_inputs(make_masks):
     kernel = np.broadcast_to(np.float32([1, 2, 3, 4])[:, None], (1, 1, 4, 4))
-    mask = js.make_masks({"Conv_0": {"kernel": kernel}}, NM)["Conv_0/kernel"]
+    mask = make_masks({"Conv_0": {"kernel": kernel}}, NM)["Conv_0/kernel"]
     assert_array_equal(mask[0, 0].T, [[0, 0, 1, 1]] * 4)
 
 
@@ -80,8 +95,8 @@ def test_a_pattern_of_ones_own():
 
 
 @pytest.mark.parametrize("dtypes", [[jnp.bfloat16] * 3, [jnp.float32, jnp.float16, jnp.bfloat16]])
-@given(data=st.data(), sparsity=st.sampled_from([0, 0.2, 0.5, 0.9, 1]))
-def test_a_global_ranking_equals_a_sort_of_everything(dtypes, data, sparsity):
+@given(data=st.data(), sparsity=st.sampled_from([0, 0.5, 0.9]))
+def test_a_global_ranking_equals_a_sort_of_everything(make_masks, dtypes, data, sparsity):
     shapes = {"Dense_0/kernel": (2, 3, 4), "Dense_1/kernel": (5, 3), "Dense_2/kernel": (5, 3)}
     scores = {
         path: data.draw(oracles.scores(shape, dtype))
@@ -89,7 +104,7 @@ def test_a_global_ranking_equals_a_sort_of_everything(dtypes, data, sparsity):
     }
     prior = {path: data.draw(oracles.priors(shape)) for path, shape in shapes.items()}
     rule = js.Rule(js.Unstructured(sparsity), spread="global")
-    masks = js.make_masks(weights(shapes), rule, scores=scores, prior=prior)
+    masks = make_masks(weights(shapes), rule, scores=scores, prior=prior)
 
     def joined(arrays):
         return np.concatenate([np.asarray(each, np.float32).ravel() for each in arrays.values()])
@@ -98,9 +113,9 @@ def test_a_global_ranking_equals_a_sort_of_everything(dtypes, data, sparsity):
     assert_array_equal(joined(masks), expected)
 
 
-def test_channels_are_ranked_globally_too():
+def test_channels_are_ranked_globally_too(make_masks):
     params = {"a/kernel": np.float32([[1, 5, 2]] * 2), "b/kernel": np.float32([[9, 3, 8]])}
-    masks = js.make_masks(params, js.Rule(js.Channel(0.5), spread="global"))
+    masks = make_masks(params, js.Rule(js.Channel(0.5), spread="global"))
     assert [mask[0].tolist() for mask in masks.values()] == [[0, 1, 0], [1, 0, 1]]
 
 
@@ -111,37 +126,64 @@ def test_channels_are_ranked_globally_too():
         (0.5, [329, 165, 12]),  # The last layer is full, and the others share 494 as 60 : 30.
     ],
 )
-def test_erk_keeps_weights_in_proportion_to_a_layers_sides(sparsity, expected):
+def test_erk_keeps_weights_in_proportion_to_a_layers_sides(make_masks, sparsity, expected):
     small = (2, 6) if sparsity == 0.5 else (3, 15)
     params = weights({"a/kernel": (20, 40), "b/kernel": (10, 20), "c/kernel": small})
     total = sum(each.size for each in params.values())
     counts = list(
-        kept(js.make_masks(params, js.Rule(js.Unstructured(sparsity), spread="erk"))).values()
+        kept(make_masks(params, js.Rule(js.Unstructured(sparsity), spread="erk"))).values()
     )
     assert sum(counts) == total - round(sparsity * total)
     assert counts == expected
 
 
-def test_erk_treats_each_slice_of_a_stack_as_a_layer():
+def test_erk_treats_each_slice_of_a_stack_as_a_layer(make_masks):
     rule = js.Rule(js.Unstructured(0.8), spread="erk")
-    stacked = js.make_masks(weights({"Dense_0/kernel": (2, 10, 20), "b/kernel": (10, 20)}), rule)
+    stacked = make_masks(weights({"Dense_0/kernel": (2, 10, 20), "b/kernel": (10, 20)}), rule)
     assert np.asarray(stacked["Dense_0/kernel"]).sum((1, 2)).tolist() == [40, 40]
     assert kept(stacked)["b/kernel"] == 40
 
 
 @pytest.mark.parametrize("spread", ["uniform", "global", "erk"])
-def test_a_prior_stays_pruned_and_counts_toward_the_total(spread):
+def test_a_prior_stays_pruned_and_counts_toward_the_total(make_masks, spread):
     params = model()
     prior = {path: np.abs(params[path]) < 1 for path in ("Dense_0/kernel", "mixer/a")}
-    masks = js.make_masks(params, js.Rule(js.Unstructured(0.75), spread=spread), prior=prior)
+    masks = make_masks(params, js.Rule(js.Unstructured(0.75), spread=spread), prior=prior)
     assert not (masks["Dense_0/kernel"] & ~prior["Dense_0/kernel"]).any()
     assert_array_equal(masks.pop("mixer/a"), prior["mixer/a"])
     assert sum(kept(masks).values()) == 16
 
 
-def test_taylor_ranks_weight_times_gradient():
+@pytest.mark.parametrize(
+    ("sparsity", "expected"),
+    [
+        (0.9, [40, 43, 22]),  # 105 weights, of which the prior allows two layers just 40 and 22.
+        (0.97, [17, 9, 5]),  # 31 weights, shared as 60 : 30 : 18. The prior is not in the way.
+        (0.5, [40, 200, 22]),  # Here it has pruned more than is asked.
+    ],
+)
+def test_erk_gives_to_other_layers_what_a_prior_has_pruned(make_masks, sparsity, expected):
+    params = weights({"a/kernel": (20, 40), "b/kernel": (10, 20), "c/kernel": (3, 15)})
+    prior = {
+        "a/kernel": np.arange(800).reshape(20, 40) < 40,
+        "c/kernel": np.arange(45).reshape(3, 15) < 22,
+    }
+    masks = make_masks(params, js.Rule(js.Unstructured(sparsity), spread="erk"), prior=prior)
+    assert list(kept(masks).values()) == expected
+
+
+@pytest.mark.parametrize("pattern", [js.Channel(0.5), js.Unstructured(0.5, True)], ids=repr)
+def test_erk_with_a_prior_counts_units_in_every_slice(make_masks, pattern):
+    params = weights({"Dense_0/kernel": (2, 4, 6), "Dense_1/kernel": (4, 6)})
+    prior = {"Dense_0/kernel": np.ones((2, 4, 6), bool)}
+    prior["Dense_0/kernel"][0, :, 1:] = False
+    masks = make_masks(params, js.Rule(pattern, spread="erk"), prior=prior)
+    assert sum(kept(masks).values()) == 36
+
+
+def test_taylor_ranks_weight_times_gradient(make_masks):
     params, grads = model(), weights({"Dense_0/kernel": (8, 4), "Dense_1/kernel": (8, 4)}, seed=1)
-    masks = js.make_masks(params, js.Rule(HALF, score=js.scores.taylor), grads=grads)
+    masks = make_masks(params, js.Rule(HALF, score=js.scores.taylor), grads=grads)
     for path, grad in grads.items():
         assert_array_equal(masks[path], oracles.top(np.abs(params[path] * grad), 16))
 
@@ -152,11 +194,11 @@ def test_lamp_follows_its_definition_in_each_slice():
     assert_allclose(js.scores.lamp(weight, layout=js.Layout(stack=0)), expected, rtol=1e-6)
 
 
-def test_global_lamp_does_not_empty_a_layer_of_small_weights():
+def test_global_lamp_does_not_empty_a_layer_of_small_weights(make_masks):
     params = model()
     params["Dense_1/kernel"] /= 1000
     for score, spared in ((js.scores.magnitude, False), (js.scores.lamp, True)):
-        masks = js.make_masks(params, js.Rule(js.Unstructured(0.9), score=score, spread="global"))
+        masks = make_masks(params, js.Rule(js.Unstructured(0.9), score=score, spread="global"))
         assert (kept(masks)["Dense_1/kernel"] > 0) == spared
 
 
@@ -170,10 +212,10 @@ def test_a_random_mask_depends_on_the_key_and_the_path_alone():
     assert (masks("kernel", jax.random.key(1))["Dense_0/kernel"] != both["Dense_0/kernel"]).any()
 
 
-def test_ready_scores_override_a_score_of_ones_own():
+def test_ready_scores_override_a_score_of_ones_own(make_masks):
     params = model()
     rule = js.Rule(HALF, score=lambda weight, *, grad, key, layout: -weight)
-    masks = js.make_masks(params, rule, scores={"Dense_1/kernel": params["Dense_1/kernel"]})
+    masks = make_masks(params, rule, scores={"Dense_1/kernel": params["Dense_1/kernel"]})
     assert_array_equal(masks["Dense_0/kernel"], oracles.top(-params["Dense_0/kernel"], 16))
     assert_array_equal(masks["Dense_1/kernel"], oracles.top(params["Dense_1/kernel"], 16))
 

@@ -12,6 +12,16 @@ import jaxsparse as js
 FLOATS = [jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2]
 AWKWARD = [-np.inf, -2.0, -0.0, 0.0, 0.5, 1.0, 1.0, 3.0, np.inf, np.nan]
 
+DISTRIBUTIONS = {
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "all equal": lambda rng, shape: np.ones(shape),
+    "few values": lambda rng, shape: rng.choice(AWKWARD, shape),
+    "mostly zeros": lambda rng, shape: rng.random(shape) * (rng.random(shape) < 0.1),
+    "many binades": lambda rng, shape: np.exp(rng.uniform(-100, 10, shape)),
+    "sorted": lambda rng, shape: np.sort(rng.random(shape), None).reshape(shape),
+    "two far clusters": lambda rng, shape: rng.choice([1e-3, 1e3], shape) + rng.random(shape) / 1e3,
+}
+
 # Few shapes and many values: every new shape compiles.
 LAYOUTS = [
     ((7, 5), js.Layout()),

@@ -146,7 +146,12 @@ def test_subnormal_scores_keep_their_order():
     assert not js.NM(2, 4).check(values)
 
 
-@pytest.mark.parametrize("scale", [1e-30, 1e30])
-def test_channel_norms_neither_overflow_nor_vanish(scale):
-    values = np.float32([[1, 2], [1, 2]]) * np.float32(scale)
-    assert js.Channel(0.5).mask(values)[0].tolist() == [False, True]
+@pytest.mark.parametrize(
+    "pattern",
+    [*(js.Channel(0.5, norm=p) for p in (0.1, 1, 2, 8, 300)), js.Block(0.5, (8, 1))],
+    ids=repr,
+)
+@pytest.mark.parametrize("scale", [1e-35, 0.3, 1e30, 8e37])
+def test_pooled_scores_neither_overflow_nor_vanish(pattern, scale):
+    values = np.tile(np.float32([1, 3, 3.1, 4]), (8, 1)) * np.float32(scale)
+    assert pattern.mask(values)[0].tolist() == [False, False, True, True]

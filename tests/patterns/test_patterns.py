@@ -56,11 +56,13 @@ def test_check_passes_a_mask_and_fails_one_weight_more(pattern):
     layout = js.Layout(stack=0)
     values = np.random.default_rng(3).random((2, 8, 8), np.float32)
     mask = np.array(jax.jit(lambda scores: pattern.mask(scores, layout))(values))
+    jitted = jax.jit(lambda array: pattern.check(array, layout))
     assert pattern.check(values * mask, layout) is True
+    assert jitted(values * mask)
     assert pattern.check(np.zeros_like(values), layout) is True
     mask[tuple(np.argwhere(~mask)[-1])] = True
     assert pattern.check(values * mask, layout) is False
-    assert not jax.jit(lambda array: pattern.check(array, layout))(values * mask)
+    assert not jitted(values * mask)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS, ids=repr)

@@ -1,11 +1,18 @@
 """The search that large arrays take, and the counts that int32 cannot hold."""
 
+import itertools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
+from jaxsparse.patterns.topk import host
+from jaxsparse.patterns.topk.batched import keep_highest_batch
 from jaxsparse.patterns.topk.counts import Count
 from jaxsparse.patterns.topk.selection import (
     Ranking,
@@ -14,16 +21,7 @@ from jaxsparse.patterns.topk.selection import (
     keep_highest_each,
 )
 from tests.patterns import oracles
-
-DISTRIBUTIONS = {
-    "normal": lambda rng, shape: rng.standard_normal(shape),
-    "all equal": lambda rng, shape: np.ones(shape),
-    "few values": lambda rng, shape: rng.choice(oracles.AWKWARD, shape),
-    "mostly zeros": lambda rng, shape: rng.random(shape) * (rng.random(shape) < 0.1),
-    "many binades": lambda rng, shape: np.exp(rng.uniform(-100, 10, shape)),
-    "sorted": lambda rng, shape: np.sort(rng.random(shape), None).reshape(shape),
-    "two far clusters": lambda rng, shape: rng.choice([1e-3, 1e3], shape) + rng.random(shape) / 1e3,
-}
+from tests.patterns.oracles import DISTRIBUTIONS
 
 
 @pytest.mark.parametrize(
@@ -40,21 +38,25 @@ def test_large_arrays_equal_a_sort(shape, dtype):
     for name, draw in DISTRIBUTIONS.items():
         values, prior = draw(rng, shape).astype(dtype), rng.random(shape) < 0.9
         for keep in (0, 1, size // 20, size // 2, size):
-            mask = keep_highest(values, keep, prior=prior)
-            assert_array_equal(mask, oracles.top(values, keep, prior), f"{name}, keeping {keep}")
+            expected, case = oracles.top(values, keep, prior), f"{name}, keeping {keep}"
+            assert_array_equal(keep_highest(values, keep, prior=prior), expected, case)
+            assert_array_equal(host.keep_highest(Ranking(values, keep, (), prior)), expected, case)
 
 
-def test_a_misleading_sample_changes_nothing():
+@pytest.mark.parametrize("shift", [100, -100])
+def test_a_misleading_sample_changes_nothing(shift):
     values = np.random.default_rng(0).random((331, 401), np.float32)
-    values.ravel()[::61] += 100
-    prior = np.ones(values.shape, bool)
-    assert_array_equal(keep_highest(values, 9999, prior=prior), oracles.top(values, 9999))
+    values.ravel()[::61] += shift
+    prior, expected = np.ones(values.shape, bool), oracles.top(values, 9999)
+    assert_array_equal(keep_highest(values, 9999, prior=prior), expected)
+    assert_array_equal(host.keep_highest(Ranking(values, 9999)), expected)
 
 
 def test_large_float64_arrays():
     values = 1 + np.random.default_rng(0).integers(0, 10**5, (331, 401)) * 1e-13
     with jax.enable_x64():
         assert_array_equal(keep_highest(values, 5000), oracles.top(values, 5000))
+        assert_array_equal(host.keep_highest(Ranking(values, 5000)), oracles.top(values, 5000))
 
 
 @pytest.mark.parametrize(
@@ -66,6 +68,20 @@ def test_each_slice_of_a_large_stack_has_its_own_count(shape, axis):
     keep = rng.integers(0, values.size // shape[axis], shape[axis])
     expected = np.stack(list(map(oracles.top, np.moveaxis(values, axis, 0), keep)), axis)
     assert_array_equal(keep_highest(values, keep, stack=[axis]), expected)
+    assert_array_equal(host.keep_highest(Ranking(values, keep, (axis,))), expected)
+
+
+@given(data=st.data(), sparsity=st.sampled_from([0, 0.1, 0.5, 0.7, 1]))
+def test_one_search_ranks_arrays_of_any_shapes_and_dtypes(data, sparsity):
+    rankings, expected = [], []
+    for (shape, layout), dtype in zip(oracles.LAYOUTS, itertools.cycle(oracles.FLOATS)):
+        values, prior = data.draw(oracles.scores(shape, dtype)), data.draw(oracles.priors(shape))
+        stack = layout.stack_axes(len(shape))
+        size = values.size // math.prod(shape[axis] for axis in stack)
+        rankings.append(Ranking(values, size - round(sparsity * size), stack, prior))
+        expected.append(oracles.unstructured(values, layout, sparsity, False, prior))
+    for mask, wanted in zip(keep_highest_batch(rankings), expected, strict=True):
+        assert_array_equal(mask, wanted)
 
 
 def test_arrays_of_one_shape_share_one_search_under_jit():
@@ -91,6 +107,7 @@ def test_counts_past_int32_compare_exactly(difference):
     total = Count.of(jnp.asarray(parts, jnp.int32)).sum()
     surplus = total.minus(Count.of(int(parts.sum()) - difference)).approximate()
     assert surplus == pytest.approx(difference, rel=1e-4, abs=0)
+    assert total.exact() == parts.sum()
 
 
 def test_a_global_ranking_counts_past_two_to_the_31():

@@ -9,7 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsparse.core.sharding import freely_sharded, on_mesh, replicated
+from jaxsparse.core.layout import extent, other_axes
+from jaxsparse.core.sharding import (
+    device_batches,
+    freely_sharded,
+    on_mesh,
+    replicated,
+    varying_like,
+)
 
 
 class Count(NamedTuple):
@@ -37,6 +44,12 @@ class Count(NamedTuple):
 
     def sum(self, axis: int | tuple[int, ...] | None = None) -> "Count":
         return Count(jnp.sum(self.wrapped, axis, jnp.int32), jnp.sum(self.rough, axis))
+
+    def exact(self) -> np.ndarray:
+        """As int64 on the host."""
+        wrapped, rough = map(np.asarray, self)
+        turns = np.rint((rough.astype(np.float64) - wrapped) / 2**32)
+        return wrapped + turns.astype(np.int64) * 2**32
 
     def approximate(self) -> jax.Array:
         """As a float32 whose sign is right, and which is zero only for zero."""
@@ -76,18 +89,36 @@ def count_true(flags: jax.Array, axes: Sequence[int] | None = None) -> jax.Array
     return reduce_together([count_reduction(flags)], range(flags.ndim) if axes is None else axes)[0]
 
 
-def total_true(array: Any, test: Callable[[jax.Array], jax.Array] = jnp.asarray) -> int:
-    """The number of entries of a concrete array, of any size, that pass an elementwise test."""
-    with jax.core.eval_context():  # A concrete array may be met inside somebody's jit.
-        return int(jax.device_get(_true_by_row(array, test)).sum(dtype=np.int64))
+def count_by_slice(flags: Any, stack: tuple[int, ...]) -> Count:
+    """The number of True entries in each slice along `stack`, however large."""
+    ranked = other_axes(flags.ndim, stack)
+    if isinstance(flags, np.ndarray):
+        return Count.of(np.count_nonzero(flags, ranked if stack else None))
+    if extent(flags.shape, ranked) < 2**31:
+        return Count.of(count_true(flags, ranked))
+    columns = [ranked[axis] for axis in column_axes([flags.shape[axis] for axis in ranked])]
+    rows = other_axes(flags.ndim, columns)
+    return Count.of(count_true(flags, columns)).sum(tuple(map(rows.index, ranked[: -len(columns)])))
+
+
+def total_true(arrays: Sequence[jax.Array], test: Callable[[jax.Array], jax.Array]) -> list[int]:
+    """The number of entries that pass an elementwise test, in each of some concrete arrays."""
+    totals: dict[int, int] = {}
+    with jax.core.eval_context():  # Concrete arrays may be met inside somebody's jit.
+        for batch in device_batches(arrays):
+            rows = jax.device_get(_true_by_row([arrays[index] for index in batch], test))
+            totals.update(zip(batch, (int(each.sum(dtype=np.int64)) for each in rows), strict=True))
+    return [totals[index] for index in range(len(arrays))]
 
 
 @jax.jit(static_argnums=1)
-def _true_by_row(array: jax.Array, test: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def _true_by_row(
+    arrays: list[jax.Array], test: Callable[[jax.Array], jax.Array]
+) -> list[jax.Array]:
     def count(array: jax.Array) -> jax.Array:
         return replicated(count_true(test(array), column_axes(array.shape)))
 
-    return freely_sharded(count, array)
+    return [freely_sharded(count, array) for array in arrays]
 
 
 def column_axes(shape: Sequence[int]) -> tuple[int, ...]:
@@ -95,6 +126,11 @@ def column_axes(shape: Sequence[int]) -> tuple[int, ...]:
     splits = range(1, len(shape)) or [0]
     split = min(splits, key=lambda at: max(math.prod(shape[:at]), math.prod(shape[at:])))
     return tuple(range(split, len(shape)))
+
+
+def midpoint(low: jax.Array, high: jax.Array) -> jax.Array:
+    """The mean of two integers, rounded up, without overflow."""
+    return (low | high) - ((low ^ high) >> 1)
 
 
 def last_true(holds: Callable[[jax.Array], jax.Array], low: Any, high: Any) -> jax.Array:
@@ -105,9 +141,11 @@ def last_true(holds: Callable[[jax.Array], jax.Array], low: Any, high: Any) -> j
 
     def halve(_: Any, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         low, high = bounds
-        middle = (low | high) - ((low ^ high) >> 1)  # The mean, rounded up, without overflow.
+        middle = midpoint(low, high)
         below = holds(middle)
         return jnp.where(below, middle, low), jnp.where(below, high, jnp.maximum(middle - 1, low))
 
     steps = (int(np.max(high)) - int(np.min(low))).bit_length()
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        low, high = varying_like((low, high), jax.eval_shape(holds, low))
     return lax.fori_loop(0, steps, halve, (low, high))[0]

@@ -1,12 +1,15 @@
 """Scores as integers in the same order, so that they can be compared and bisected exactly."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from jaxsparse.core.host import as_unsigned
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +41,7 @@ class KeySpace:
 
 def key_space(dtype: Any) -> KeySpace:
     """The keys of scores of this dtype."""
-    dtype = _ranked_dtype(dtype)
+    dtype = ranked_dtype(dtype)
     integer = np.int64 if dtype.itemsize == 8 else np.int32
     if not jnp.issubdtype(dtype, jnp.floating):
         return KeySpace(integer, np.iinfo(integer).max - 1, np.iinfo(integer).max)
@@ -53,7 +56,7 @@ def order_keys(scores: jax.Array, prior: jax.Array | None = None) -> jax.Array:
     and for pruned entries.
     """
     space = key_space(scores.dtype)
-    scores = scores.astype(_ranked_dtype(scores.dtype))
+    scores = scores.astype(ranked_dtype(scores.dtype))
     bits = lax.bitcast_convert_type(scores, jnp.dtype(f"int{8 * scores.dtype.itemsize}"))
     if jnp.issubdtype(scores.dtype, jnp.floating):
         size = bits.astype(space.dtype) & space.dtype(jnp.iinfo(bits.dtype).max)
@@ -67,14 +70,25 @@ def order_keys(scores: jax.Array, prior: jax.Array | None = None) -> jax.Array:
     return keys if prior is None else jnp.where(prior, keys, space.pruned)
 
 
-def is_nonzero(array: jax.Array) -> jax.Array:
-    """`array != 0`, with subnormal numbers counted on every device."""
+def is_nonzero(array: Any) -> Any:
+    """`array != 0`, with subnormal numbers counted on every device. NumPy arrays stay so."""
+    if isinstance(array, np.ndarray):
+        half = array.dtype in (jnp.float16, jnp.bfloat16)  # NumPy has no quick loop for these.
+        return as_unsigned(array) & 0x7FFF != 0 if half else array != array.dtype.type(0)
     if jnp.issubdtype(array.dtype, jnp.floating):
         return order_keys(array) != 0
     return array.astype(bool)
 
 
-def _ranked_dtype(dtype: Any) -> np.dtype:
+def common_dtype(dtypes: Iterable[Any]) -> np.dtype:
+    """The dtype in which scores of several dtypes are ranked together."""
+    distinct = set(map(np.dtype, dtypes))
+    if len(distinct) == 1:
+        return distinct.pop()
+    return np.dtype(np.float64 if any(each.itemsize == 8 for each in distinct) else np.float32)
+
+
+def ranked_dtype(dtype: Any) -> np.dtype:
     """The dtype, or one that holds its values exactly and has an infinity."""
     dtype = jnp.dtype(dtype)
     if jnp.issubdtype(dtype, jnp.complexfloating):

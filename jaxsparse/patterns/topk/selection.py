@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxsparse.core.sharding import freely_sharded, is_traced, sharding_is_hidden
 from jaxsparse.patterns.topk.counts import Count
-from jaxsparse.patterns.topk.keys import key_space, order_keys
+from jaxsparse.patterns.topk.keys import common_dtype, key_space, order_keys
 from jaxsparse.patterns.topk.threshold import (
     Bound,
     Cutoff,
@@ -50,6 +50,10 @@ class Ranking:
     stack: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
     prior: Any = None
 
+    def keeping(self, keep: Any) -> "Ranking":
+        """The same scores, with `keep` as a `Count`."""
+        return dataclasses.replace(self, keep=Count.of(keep))
+
     def values(self) -> jax.Array:
         """The scores as an array."""
         return self.scores() if callable(self.scores) else self.scores
@@ -79,12 +83,11 @@ def keep_highest_each(
     `fast_compile` is for a search that seldom runs: the same masks, from more passes that are much
     quicker to compile.
     """
-    rankings = [dataclasses.replace(each, keep=Count.of(each.keep)) for each in rankings]
+    rankings = [each.keeping(each.keep) for each in rankings]
     masks: dict[int, jax.Array] = {}
     # Eager calls share through jit's cache instead.
-    for indices in (
-        _group_by_type(rankings) if is_traced(rankings) else np.arange(len(rankings))[:, None]
-    ):
+    alone = [[index] for index in range(len(rankings))]
+    for indices in _group_by_type(rankings) if is_traced(rankings) else alone:
         kept = _keep_highest_group([rankings[i] for i in indices], fast_compile)
         masks.update(zip(indices, kept, strict=True))
     return [masks[index] for index in range(len(rankings))]
@@ -134,7 +137,7 @@ def _keep_highest_group(rankings: list[Ranking], fast_compile: bool) -> list[jax
     find = functools.partial(_find_cutoffs, fast_compile=fast_compile)
     cutoffs = freely_sharded(functools.partial(_map_sequentially, find), rankings)
     rows = unstack_via_scan(jnp.stack(cutoffs, axis=1))
-    return [_apply_cutoffs(each, Cutoff(*row)) for each, row in zip(rankings, rows, strict=True)]
+    return [apply_cutoffs(each, Cutoff(*row)) for each, row in zip(rankings, rows, strict=True)]
 
 
 def _find_cutoffs(ranking: Ranking, fast_compile: bool) -> Cutoff:
@@ -163,14 +166,21 @@ def _find_cutoffs(ranking: Ranking, fast_compile: bool) -> Cutoff:
     return find(dataclasses.replace(in_front, keep=keep))
 
 
+def at_or_above(ranking: Ranking, cutoffs: Cutoff) -> jax.Array:
+    """True for the entries that the cutoff of their slice keeps, even if the prior does not."""
+    ranking, cutoffs = barrier(ranking, cutoffs)
+    apply = apply_cutoff
+    for depth, axis in reversed(list(enumerate(ranking.stack))):
+        apply = jax.vmap(apply, (axis - depth, 0), axis - depth)
+    return apply(ranking.order_keys(), cutoffs)
+
+
 @jax.jit
-def _apply_cutoffs(ranking: Ranking, cutoffs: Cutoff) -> jax.Array:
+def apply_cutoffs(ranking: Ranking, cutoffs: Cutoff) -> jax.Array:
+    """The mask of a ranking, with the sharding of its scores."""
+
     def kept(ranking: Ranking, cutoffs: Cutoff) -> jax.Array:
-        ranking, cutoffs = barrier(ranking, cutoffs)
-        apply = apply_cutoff
-        for depth, axis in reversed(list(enumerate(ranking.stack))):
-            apply = jax.vmap(apply, (axis - depth, 0), axis - depth)
-        mask = apply(ranking.order_keys(), cutoffs)
+        mask = at_or_above(ranking, cutoffs)
         return mask if ranking.prior is None else mask & ranking.prior
 
     return freely_sharded(kept, ranking, cutoffs, like=jax.tree.leaves(ranking.scores)[0])
@@ -186,8 +196,7 @@ def _global_counts(rankings: list[Ranking], keep: Count) -> list[Count]:
 
 def _search_counts(groups: list[list[int]], rankings: list[Ranking], keep: Count) -> list[Count]:
     shapes = [jax.eval_shape(Ranking.values, ranking) for ranking in rankings]
-    dtypes = {each.dtype for each in shapes}
-    dtype = dtypes.pop() if len(dtypes) == 1 else _wide_enough(dtypes)
+    dtype = common_dtype(each.dtype for each in shapes)
 
     @jax.jit
     def tally_leaf(bracket: tuple[jax.Array, ...], ranking: Ranking) -> Tally:
@@ -206,7 +215,7 @@ def _search_counts(groups: list[list[int]], rankings: list[Ranking], keep: Count
         return Tally(tally.parts, tally.lowest.min(), tally.highest.max())
 
     sizes = Count.of([math.prod(each.shape) for each in shapes])
-    low, high = find_bracket(probe, sizes, keep, key_space(dtype))
+    low, high = find_bracket(probe, rankings, sizes, keep, key_space(dtype))
 
     def take(room: Count, inside: Count) -> tuple[Count, Count]:
         fits = room.minus(inside).approximate() >= 0
@@ -215,7 +224,3 @@ def _search_counts(groups: list[list[int]], rankings: list[Ranking], keep: Count
 
     _, ties = lax.scan(take, keep.minus(high.parts.sum()), low.parts.minus(high.parts))
     return [Count(*each) for each in zip(*map(jnp.unstack, high.parts.plus(ties)), strict=True)]
-
-
-def _wide_enough(dtypes: set[Any]) -> Any:
-    return jnp.float64 if any(dtype.itemsize == 8 for dtype in dtypes) else jnp.float32

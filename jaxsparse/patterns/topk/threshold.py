@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxsparse.core.layout import Shape, extent, other_axes
-from jaxsparse.core.sharding import on_mesh
+from jaxsparse.core.sharding import on_mesh, varying_like
 from jaxsparse.patterns.topk.counts import (
     Count,
     column_axes,
@@ -80,16 +80,17 @@ def tally_rows(keys: jax.Array, thresholds: jax.Array, low: jax.Array, high: jax
         ],
         column_axes(keys.shape),
     )
-    return Tally(Count.of(jnp.stack(counts)), lowest.min(), highest.max())
+    return Tally(Count.of(jnp.stack(counts)), lowest.min(initial=top), highest.max(initial=bottom))
 
 
 def find_bracket(
-    probe: Probe, sizes: Count, keep: Count, space: KeySpace, guess: Grid | None = None
+    probe: Probe, source: Any, sizes: Count, keep: Count, space: KeySpace, guess: Grid | None = None
 ) -> tuple[Bound, Bound]:
     """Narrows a bracket until one end keeps exactly `keep`, or all the keys in it are equal.
 
     Args:
         probe: Makes a pass. It computes the keys anew, so that they need not be stored.
+        source: The arrays that it reads.
         sizes: The number of entries in each part.
         keep: The number of entries to keep.
         space: The range of the keys.
@@ -120,7 +121,7 @@ def find_bracket(
     low, high = bound(space.pruned, sizes), bound(space.beyond, sizes.minus(sizes))
     step = np.float32((int(space.beyond) - int(space.pruned)) / (_THRESHOLDS + 1))
     grid = guess or Grid(space.dtype(int(space.pruned) + int(step)), step)
-    return lax.while_loop(is_open, narrow, (low, high, grid))[:2]
+    return lax.while_loop(is_open, narrow, varying_like((low, high, grid), (source, keep)))[:2]
 
 
 def bisect_keys(keys: jax.Array, ranks: jax.Array, space: KeySpace) -> jax.Array:
@@ -277,6 +278,7 @@ def _find_cutoff(to_keys: ToKeys, source: Any, keep: Count, space: KeySpace, foc
     sampled = keys.size >= _WORTH_SAMPLING and not on_mesh(keys)
     low, high = find_bracket(
         probe if focus else every_row,
+        source,
         Count.of(sizes),
         keep,
         space,
