@@ -2,7 +2,7 @@
 
 import argparse
 
-from jaxsparse.cli.selection import on_device, pattern_name, select
+from jaxsparse.cli.selection import pattern_name, select
 from jaxsparse.core.messages import counted, say
 from jaxsparse.core.progress import progress
 from jaxsparse.masks.sparsity import density
@@ -18,9 +18,9 @@ def run_check(args: argparse.Namespace) -> int:
         total = sum(tensor.nbytes for tensor in tensors.values())
         with progress("Checking", total, args.quiet, log=True, in_bytes=True) as advance:
             for name, tensor in tensors.items():
-                with on_device(tensor.load()) as weight:
-                    if not selection.pattern.check(weight, selection.layouts[name]):
-                        offenders[name] = 1 - density(weight)
+                weight = tensor.load()
+                if not selection.pattern.check(weight, selection.layouts[name]):
+                    offenders[name] = 1 - density(weight)
                 advance(tensor.nbytes)
     pattern, checked = pattern_name(selection.pattern), counted(len(tensors), "tensor")
     for name, sparsity in offenders.items():

@@ -3,11 +3,11 @@
 import argparse
 import functools
 
+import jax
 import numpy as np
 import rich.filesize
 
-from jaxsparse.cli.host_masks import magnitude_mask
-from jaxsparse.cli.selection import Selection, on_device, pattern_name, select
+from jaxsparse.cli.selection import Selection, pattern_name, select
 from jaxsparse.core.messages import counted, say, some
 from jaxsparse.masks.make import make_masks
 from jaxsparse.storage.model_files import open_model
@@ -64,9 +64,6 @@ def report_files(writer: ModelWriter) -> None:
 
 
 def _magnitude_mask(selection: Selection, name: str, weight: np.ndarray) -> np.ndarray:
-    if (mask := magnitude_mask(weight, selection.pattern, selection.layouts[name])) is not None:
-        return mask
-    with on_device(weight) as array:
-        return np.asarray(
-            make_masks({name: array}, selection.pattern, registry=selection.registry(name))[name]
-        )
+    with jax.enable_x64(weight.dtype == np.float64):  # Or it would be ranked in float32.
+        masks = make_masks({name: weight}, selection.pattern, registry=selection.registry(name))
+    return np.asarray(masks[name])

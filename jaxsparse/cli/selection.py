@@ -1,13 +1,9 @@
 """Which tensors a command takes, by `--where`, `--exclude`, `--layout` and the rest."""
 
 import argparse
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import jax
-import numpy as np
 
 from jaxsparse.core.messages import some
 from jaxsparse.core.paths import nearest
@@ -123,13 +119,6 @@ def select(model: ModelFiles, args: argparse.Namespace) -> Selection:
 def pattern_name(pattern: Any) -> str:
     """A pattern as `--pattern` spells it."""
     return f"{pattern.n}:{pattern.m}" if isinstance(pattern, NM) else f"{100 * pattern.sparsity:g}%"
-
-
-@contextlib.contextmanager
-def on_device(weight: np.ndarray) -> Iterator[jax.Array]:
-    """A weight as a JAX array. Inside the block, JAX does not narrow it."""
-    with jax.enable_x64(weight.dtype == np.float64):
-        yield jax.device_put(weight)
 
 
 def _reasons(

@@ -37,7 +37,7 @@ def total_units(targets: Sequence[Target]) -> tuple[int, int]:
     return total, round(_pattern(targets[0]).sparsity * total)
 
 
-def pruned_counts(targets: Sequence[Target]) -> list[Any]:
+def _pruned_counts(targets: Sequence[Target]) -> list[Any]:
     """What the rankings of each target of a uniform or ERK rule lose: one count, or one each."""
     if targets[0].rule.spread == "uniform":
         return [round(_pattern(each).sparsity * units_of(each)[1]) for each in targets]
@@ -56,16 +56,11 @@ def kept_counts(
 
     Where a prior leaves a layer less than its ERK share, the other layers share the difference.
     """
-    pairs = zip(targets, pruned_counts(targets), strict=True)
+    pairs = zip(targets, _pruned_counts(targets), strict=True)
     keeps = [kept_count(units_of(target)[1], pruned, ramp) for target, pruned in pairs]
     if targets[0].rule.spread != "erk" or not any(each.path in prior for each in targets):
         return keeps
-    live = [
-        _pattern(each).live_units(prior[each.path], each.layout)
-        if each.path in prior
-        else Count.of(np.full(*units_of(each)))
-        for each in targets
-    ]
+    live = [live_units(target, prior.get(target.path)) for target in targets]
     if not is_traced((keeps, live)):
         keeps, live = jax.device_get((keeps, live))
         if all(np.all(k.exact() <= n.exact()) for k, n in zip(keeps, live, strict=True)):
@@ -107,6 +102,13 @@ def _redistribute(keeps: list[Count], live: list[Count], rates: tuple[float, ...
     new = base.plus(Count.of(extra(level) + last))
     parts = zip(*(jnp.split(part, np.cumsum(sizes)[:-1]) for part in new), shapes, strict=True)
     return [Count(wrapped.reshape(shape), rough.reshape(shape)) for wrapped, rough, shape in parts]
+
+
+def live_units(target: Target, array: Any) -> Count:
+    """The units that are not all zeros in each ranking of a target. Without an array, all."""
+    if array is None:
+        return Count.of(np.full(*units_of(target)))
+    return _pattern(target).live_units(array, target.layout)
 
 
 def units_of(target: Target) -> tuple[tuple[int, ...], int]:

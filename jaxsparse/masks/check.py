@@ -2,21 +2,20 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
-import jax
 import numpy as np
 
 from jaxsparse.core.messages import printable
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.core.sharding import is_traced
 from jaxsparse.masks import budgets
-from jaxsparse.masks.apply import require_values
+from jaxsparse.masks.apply import require_values, validate_masks
+from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.plan import Target, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.sparsity import density
-from jaxsparse.patterns.ranked import RankedPattern
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -55,8 +54,16 @@ class CheckResult:
         return "\n".join(map(printable, [*lines, *self.notes]))
 
 
-def check(params: PyTree, spec: Spec, *, registry: Registry | None = None) -> CheckResult:
+def check(
+    params: PyTree,
+    spec: Spec,
+    *,
+    registry: Registry | None = None,
+    prior: Mapping[str, Any] | None = None,
+) -> CheckResult:
     """Checks that the zeros of the weights satisfy a spec. More zeros than it asks for do.
+
+    `prior` is the one that they were pruned with. It matters only to ERK, whose shares it moves.
 
     >>> js.check({"kernel": jnp.array([[1.0], [2.0], [3.0], [0.0]])}, js.NM(2, 4))
     0 of 1 weights satisfy the spec.
@@ -67,11 +74,13 @@ def check(params: PyTree, spec: Spec, *, registry: Registry | None = None) -> Ch
         raise TypeError("js.check needs the weights' values. Under jit, use pattern.check(array).")
     plan = make_plan(params, spec, registry, warn=False)
     require_values({path: weights[path] for path in plan.targets})
+    validate_masks(prior or {}, params, what="prior mask")
+    prior = {path: unpack(mask) for path, mask in (prior or {}).items()}
     failures: dict[str, str] = {}
     alone = dict(plan.targets)
     for targets in plan.by_rule():
         if targets[0].rule.spread != "uniform":
-            failures |= _shared_failures([alone.pop(each.path) for each in targets], weights)
+            failures |= _shared_failures([alone.pop(each.path) for each in targets], weights, prior)
     for path, target in alone.items():
         if not target.pattern.check(weights[path], target.layout):
             failures[path] = f"not {target.pattern}; {1 - density(weights[path]):.1%} zeros"
@@ -79,23 +88,22 @@ def check(params: PyTree, spec: Spec, *, registry: Registry | None = None) -> Ch
     return CheckResult(in_order, tuple(plan.targets), plan.shortfalls, plan.overlooked)
 
 
-def _shared_failures(targets: Sequence[Target], weights: Mapping[str, Any]) -> dict[str, str]:
+def _shared_failures(
+    targets: Sequence[Target], weights: Mapping[str, Any], prior: Mapping[str, Any]
+) -> dict[str, str]:
     """The failures among the targets of a global or an ERK rule."""
-    zeros = [budgets.units_of(each)[1] - _live_units(each, weights[each.path]) for each in targets]
+    units = [budgets.units_of(each)[1] for each in targets]
+    live = [budgets.live_units(each, weights[each.path]).exact() for each in targets]
+    zeros = [size - count for size, count in zip(units, live, strict=True)]
     if targets[0].rule.spread == "global":
         found, asked = sum(int(each.sum()) for each in zeros), budgets.total_units(targets)[1]
         why = f"its rule's weights together have {found:,} units pruned, not {asked:,}"
         return {target.path: why for target in targets if found < asked}
-    triples = zip(targets, zeros, budgets.pruned_counts(targets), strict=True)
+    keeps = budgets.kept_counts(targets, prior)
+    shares = [size - keep.exact() for size, keep in zip(units, keeps, strict=True)]
+    hint = "" if prior else " (if it was pruned with prior=, pass that)"
     return {
-        target.path: f"{found.sum():,} units are pruned, and its ERK share is {asked.sum():,}"
-        for target, found, asked in triples
-        if np.any(found < asked)
+        target.path: f"{found.sum():,} units are pruned, and its ERK share is {share.sum():,}{hint}"
+        for target, found, share in zip(targets, zeros, shares, strict=True)
+        if np.any(found < share)
     }
-
-
-def _live_units(target: Target, weight: Any) -> np.ndarray:
-    count = cast(RankedPattern, target.pattern).live_units(weight, target.layout)
-    wrapped, rough = jax.device_get(count)
-    turns = np.rint((rough.astype(np.float64) - wrapped) / 2**32).astype(np.int64)
-    return wrapped + turns * 2**32

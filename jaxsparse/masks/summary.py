@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxsparse.core.layout import Layout, Shape, other_axes
+from jaxsparse.core.layout import Layout, Shape
 from jaxsparse.core.messages import counted, printable
 from jaxsparse.core.paths import PyTree, flatten
-from jaxsparse.core.sharding import freely_sharded, is_traced
+from jaxsparse.core.sharding import is_traced
 from jaxsparse.masks.apply import validate_masks, zero_pruned
 from jaxsparse.masks.conventions import LeafInfo
 from jaxsparse.masks.packing import unpack
@@ -20,7 +20,7 @@ from jaxsparse.masks.plan import Plan, axis_names, fitting, make_plan, why_not_a
 from jaxsparse.masks.registry import Registry, registry_or_default
 from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.sparsity import is_numeric, nonzeros
-from jaxsparse.patterns.topk.counts import count_true
+from jaxsparse.patterns.ranked import Unstructured
 
 _HEADER = ("path", "shape", "layout", "sparsity", "note")
 
@@ -189,17 +189,13 @@ def _faults(weight: Any, mask: Any, layout: Layout | None) -> str:
         return ""
     faults = []
     stack = layout.stack_axes(mask.ndim) if layout else ()
-    if emptied := int(_emptied_slices(mask, stack)):
+    kept = Unstructured(0).live_units(mask, Layout(stack=stack)).exact()
+    if emptied := np.count_nonzero(kept == 0):
         slices = f"{emptied} of its stacked layers" if stack else "every weight is pruned"
         faults.append(f"emptied: {slices}")
     if _has_values(weight) and (stray := nonzeros(weight) - nonzeros(zero_pruned(weight, mask))):
         faults.append(f"{stray:,} pruned weights are not zero: use apply_masks")
     return "; ".join(faults)
-
-
-@jax.jit(static_argnums=1)
-def _emptied_slices(mask: jax.Array, stack: tuple[int, ...]) -> jax.Array:
-    return freely_sharded(lambda m: jnp.sum(count_true(m, other_axes(m.ndim, stack)) == 0), mask)
 
 
 def _has_values(array: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxsparse.core.checks import check_fraction
 from jaxsparse.core.host import on_host
 from jaxsparse.core.layout import Layout, Shape, extent, other_axes
-from jaxsparse.core.sharding import freely_sharded, is_traced
+from jaxsparse.core.sharding import freely_sharded, is_traced, replicated
 from jaxsparse.patterns.base import as_array, checked_scores
 from jaxsparse.patterns.topk.counts import Count, count_by_slice
 from jaxsparse.patterns.topk.keys import is_nonzero
@@ -76,7 +76,7 @@ def _live_units(array: jax.Array, pattern: RankedPattern, layout: Layout) -> Cou
     def count(array: jax.Array) -> Count:
         return count_by_slice(*pattern.any_in_unit(is_nonzero(array), layout))
 
-    return freely_sharded(count, array)
+    return jax.tree.map(replicated, freely_sharded(count, array))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxsparse.core.host import as_unsigned
 from jaxsparse.storage import bits
 from jaxsparse.storage.errors import corrupted
 from jaxsparse.storage.manifest import Manifest
-from jaxsparse.storage.streams import ChunkedArray, LazyArray, as_unsigned, in_memory, spans
+from jaxsparse.storage.streams import ChunkedArray, LazyArray, in_memory, spans
 
 _RUN = 4096
 """Bytes of the mask between two running counts of the survivors."""

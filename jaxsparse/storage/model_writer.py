@@ -12,6 +12,7 @@ from typing import Any
 import flax.serialization
 import numpy as np
 
+from jaxsparse.core.host import as_unsigned
 from jaxsparse.core.messages import some
 from jaxsparse.core.paths import replace_leaves
 from jaxsparse.core.progress import Advance, progress
@@ -22,7 +23,7 @@ from jaxsparse.storage.containers import kind_of, open_container, write_containe
 from jaxsparse.storage.containers.sqlite_file import refuse_to_replace_foreign
 from jaxsparse.storage.mask_stores import MaskStore, write_masks
 from jaxsparse.storage.model_files import ModelFiles, Shard, weights_kind
-from jaxsparse.storage.streams import BOOL, ChunkedArray, LazyArray, as_unsigned, in_memory
+from jaxsparse.storage.streams import BOOL, ChunkedArray, LazyArray, in_memory
 
 Tensors = Mapping[str, LazyArray]
 MakeMask = Callable[[np.ndarray], Any]

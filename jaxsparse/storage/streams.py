@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsparse.core.host import aligned_empty
 from jaxsparse.core.sharding import Region
 
 SLAB = 2**21
@@ -134,22 +135,10 @@ def check_on_this_process(name: str, array: Any) -> None:
         )
 
 
-def as_unsigned(array: np.ndarray) -> np.ndarray:
-    """The same bits as integers, for which NumPy is quick and keeps every NaN as it is."""
-    return array.view(f"u{array.itemsize}") if array.itemsize <= 8 else array
-
-
 def raw_bytes(array: np.ndarray) -> np.ndarray:
     """An array's elements in row-major order, as flat bytes."""
     flat = np.ascontiguousarray(array).reshape(-1)
     return flat.view(BYTE) if flat.nbytes else np.empty(0, BYTE)
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """`np.empty` on a 64-byte boundary, where JAX on a CPU can use the memory without a copy."""
-    count = math.prod(shape) * dtype.itemsize
-    room = np.empty(count + 64, BYTE)
-    return room[-room.ctypes.data % 64 :][:count].view(dtype).reshape(shape)
 
 
 def spans(start: int, stop: int, step: int | None = None) -> Iterator[tuple[int, int]]:

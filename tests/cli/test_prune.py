@@ -2,15 +2,12 @@ import json
 import tracemalloc
 from pathlib import Path
 
-import hypothesis
-import hypothesis.strategies as st
 import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
 
 import jaxsparse as js
-from jaxsparse.cli import host_masks
 from jaxsparse.core import progress
 from jaxsparse.storage import streams
 from tests.cli.helpers import (
@@ -217,37 +214,3 @@ def test_progress(run, llama, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     bar = run("prune llama --pattern 2:4 -o c").err
     assert all(part in bar for part in ("Writing", "━", "100%"))
-
-
-class TestHostMasks:
-    VALUES = (0.0, -0.0, 1.0, -1.0, 2.5, -3.0, 1e-40, -2e-40, 6e-8, np.inf, -np.inf)
-
-    @hypothesis.settings(max_examples=100)
-    @hypothesis.given(
-        dtype=st.sampled_from(["bfloat16", "float16", "float32", "float64"]),
-        m=st.sampled_from([1, 2, 3, 4, 8, 32]),
-        axis=st.integers(0, 2),
-        share=st.floats(0, 0.95),
-        seed=st.integers(0, 99),
-    )
-    def test_against_a_stable_sort(self, dtype, m, axis, share, seed):
-        shape = [3, 5]
-        shape.insert(axis, 2 * m)
-        weight = np.random.default_rng(seed).choice(self.VALUES[2:], shape).astype(dtype)
-        n, keep = max(1, round(share * m)), weight.size - round(share * weight.size)
-        layout = js.Layout(axis, (axis + 1) % 3)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(host_masks, "_IN_CACHE", 24)
-            groups = host_masks.magnitude_mask(weight, js.NM(n, m), layout)
-            ranked = host_masks.magnitude_mask(weight, js.Unstructured(share), layout)
-        assert (groups.sum(), ranked.sum()) == (weight.size // m * n, keep)
-        assert np.array_equal(np.where(groups, weight, 0), keep_largest(weight, n, m, axis))
-        expected = keep_largest(weight.ravel(), keep, weight.size, 0)
-        assert np.array_equal(np.where(ranked, weight, 0).ravel(), expected)
-
-    @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-    @pytest.mark.parametrize("pattern", [js.NM(2, 4), js.Unstructured(0.1)], ids=str)
-    def test_against_the_library(self, dtype, pattern):
-        weight = np.random.default_rng(0).choice(self.VALUES, (32, 16)).astype(dtype)
-        expected = js.make_masks({"kernel": weight}, pattern)["kernel"]
-        assert np.array_equal(host_masks.magnitude_mask(weight, pattern, js.Layout()), expected)

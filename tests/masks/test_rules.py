@@ -168,8 +168,10 @@ def test_erk_gives_to_other_layers_what_a_prior_has_pruned(make_masks, sparsity,
         "a/kernel": np.arange(800).reshape(20, 40) < 40,
         "c/kernel": np.arange(45).reshape(3, 15) < 22,
     }
-    masks = make_masks(params, js.Rule(js.Unstructured(sparsity), spread="erk"), prior=prior)
+    rule = js.Rule(js.Unstructured(sparsity), spread="erk")
+    masks = make_masks(params, rule, prior=prior)
     assert list(kept(masks).values()) == expected
+    assert js.check(js.apply_masks(params, masks), rule, prior=prior)
 
 
 @pytest.mark.parametrize("pattern", [js.Channel(0.5), js.Unstructured(0.5, True)], ids=repr)

@@ -73,6 +73,8 @@ def order_keys(scores: jax.Array, prior: jax.Array | None = None) -> jax.Array:
 def is_nonzero(array: Any) -> Any:
     """`array != 0`, with subnormal numbers counted on every device. NumPy arrays stay so."""
     if isinstance(array, np.ndarray):
+        if array.dtype == bool:
+            return array
         half = array.dtype in (jnp.float16, jnp.bfloat16)  # NumPy has no quick loop for these.
         return as_unsigned(array) & 0x7FFF != 0 if half else array != array.dtype.type(0)
     if jnp.issubdtype(array.dtype, jnp.floating):

@@ -12,8 +12,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from jaxsparse.core.host import aligned_empty
 from jaxsparse.storage.errors import corrupted, truncated
-from jaxsparse.storage.streams import BYTE, LazyArray, aligned_empty
+from jaxsparse.storage.streams import BYTE, LazyArray
 
 RESERVED = "jaxsparse."
 """The start of every key, of an array or of metadata, that jaxsparse adds to a file."""
