@@ -10,7 +10,16 @@ from pathlib import Path
 import jaxsparse as js
 
 PINNED = Path(__file__).parent / "data" / "public_api.txt"
-INTERNAL = {"alternatives", "spelling", "units", "ranking", "expand", "live_units", "pruned_count"}
+INTERNAL = {
+    "alternatives",
+    "spelling",
+    "units",
+    "ranking",
+    "expand",
+    "live_units",
+    "pruned_count",
+    "any_in_unit",
+}
 
 
 def signature(function):

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.host import aligned_empty
 from jaxsparse.core.sharding import Region
 from jaxsparse.masks.packing import PackedMask
 from jaxsparse.storage import streams
@@ -132,7 +133,7 @@ def packed_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
 
 def read_packed(mask: LazyArray, axis: int, regions: Sequence[Region]) -> list[np.ndarray]:
     """Regions of the mask's bits as packed along `axis`, with only a slab unpacked at a time."""
-    parts = [streams.aligned_empty(region_shape(region), BYTE) for region in regions]
+    parts = [aligned_empty(region_shape(region), BYTE) for region in regions]
     for part in parts:
         part.fill(0)
 
