@@ -1,8 +1,11 @@
 """Predicates over `(path, leaf)`, and the shorthands for them."""
 
 import abc
+import collections
 import dataclasses
 import fnmatch
+import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -44,6 +47,10 @@ class Match(abc.ABC):
     def spelling(self) -> str:
         """The text to compare with paths when nothing matches."""
         return repr(self)
+
+    def _required_runs(self) -> list[tuple[str, ...]]:
+        """Runs of whole segments that every selected path holds."""
+        return []
 
 
 def match(selector: Selector) -> Match:
@@ -102,8 +109,11 @@ def select(selector: Selector) -> Callable[[PyTree], PyTree]:
 
 def require_matches(selector: Match, leaves: Mapping[str, Any], argument: str) -> None:
     """Refuses a selector, or an item in a list of them, that matches none of the leaves."""
-    for part in selector.alternatives():
-        if not any(part(path, leaf) for path, leaf in leaves.items()):
+    index, used = _Index(selector.alternatives()), set()
+    for path, leaf in leaves.items():
+        used |= {i for i in index.candidates(path) if i not in used and index.parts[i](path, leaf)}
+    for number, part in enumerate(index.parts):
+        if number not in used:
             raise ValueError(
                 f"{argument}={part!r} matches no leaf, so it would do nothing. "
                 f"{nearest(part.spelling(), leaves)} js.paths(params) lists them all."
@@ -120,6 +130,24 @@ def selected_paths(tree: PyTree, selector: Selector, argument: str = "where") ->
 def segments(path: str) -> list[str]:
     """Splits a path at `/` and `.`."""
     return [part for part in re.split(r"[/.]", path) if part]
+
+
+class _Index:
+    """Finds the few of many selectors that could match a path, so that a list is linear in time."""
+
+    def __init__(self, parts: Sequence[Match]) -> None:
+        self.parts = parts
+        required = [part._required_runs() for part in parts]
+        counts = collections.Counter(itertools.chain(*required))
+        self._by_run = collections.defaultdict(list)
+        for number, runs in enumerate(required):
+            self._by_run[min(runs, key=counts.__getitem__, default=())].append(number)
+
+    def candidates(self, path: str) -> list[int]:
+        """The numbers of those that the path's segments do not rule out, in order."""
+        parts = tuple(segments(path))
+        runs = {(), *(parts[a:b] for a, b in itertools.combinations(range(len(parts) + 1), 2))}
+        return sorted(number for run in runs for number in self._by_run.get(run, ()))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -143,6 +171,10 @@ class _Glob(Match):
                     if at < len(parts) and fnmatch.fnmatchcase(parts[at], glob)
                 }
         return bool(reached)
+
+    def _required_runs(self) -> list[tuple[str, ...]]:
+        runs = itertools.groupby(segments(self.text), frozenset("*?[").isdisjoint)
+        return [tuple(run) for is_literal, run in runs if is_literal]
 
     def spelling(self) -> str:
         return self.text
@@ -183,6 +215,9 @@ class _Exact(Match):
     def __call__(self, path: str, leaf: Any) -> bool:
         return path in self.paths
 
+    def _required_runs(self) -> list[tuple[str, ...]]:
+        return [tuple(segments(path)) for path in self.paths] if len(self.paths) == 1 else []
+
     def alternatives(self) -> tuple[Match, ...]:
         return tuple(_Exact(frozenset([path])) for path in sorted(self.paths)) or (self,)
 
@@ -198,7 +233,12 @@ class _AnyOf(Match):
     parts: tuple[Match, ...]
 
     def __call__(self, path: str, leaf: Any) -> bool:
-        return any(part(path, leaf) for part in self.parts)
+        parts = self._index.parts
+        return any(parts[number](path, leaf) for number in self._index.candidates(path))
+
+    @functools.cached_property
+    def _index(self) -> _Index:
+        return _Index(self.parts)
 
     def alternatives(self) -> tuple[Match, ...]:
         return tuple(each for part in self.parts for each in part.alternatives()) or (self,)
@@ -213,6 +253,9 @@ class _AllOf(Match):
 
     def __call__(self, path: str, leaf: Any) -> bool:
         return all(part(path, leaf) for part in self.parts)
+
+    def _required_runs(self) -> list[tuple[str, ...]]:
+        return [run for part in self.parts for run in part._required_runs()]
 
     def spelling(self) -> str:
         return "/".join(part.spelling() for part in self.parts)

@@ -1,4 +1,6 @@
+import fnmatch
 import re
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +46,17 @@ import jaxsparse as js
 )
 def test_matching(selector, path, expected):
     assert js.match(selector)(path, np.ones((2, 2))) is expected
+    assert js.match(["elsewhere", selector])(path, np.ones((2, 2))) is expected
+
+
+@pytest.mark.parametrize("name", ["layers/{}/up", "/layers.{}.*.kernel", "**/{}/u?/kernel"])
+def test_a_list_of_names_is_not_compared_with_every_leaf(name, monkeypatch):
+    params = {f"layers/{index}/up/kernel": np.ones((2, 2)) for index in range(200)}
+    compared = mock.Mock(wraps=fnmatch.fnmatchcase)
+    monkeypatch.setattr(fnmatch, "fnmatchcase", compared)
+    rule = js.Rule(js.Unstructured(0.5), where=[name.format(index) for index in range(0, 200, 2)])
+    assert list(js.make_masks(params, rule)) == sorted(list(params)[::2])
+    assert 100 <= compared.call_count <= 20 * len(params)
 
 
 def test_matches_are_printable_values():
