@@ -217,6 +217,13 @@ def _guesses(targets: Mapping[str, Target], infos: Mapping[str, LeafInfo]) -> li
             f"The result depends on a guess at the axes of {_reasons(assumed)}. Pass {_TRACE}, or "
             "give layout=js.Layout(inputs, outputs, stack) in a rule or the registry."
         )
+    if tables := {
+        path: "named like an embedding"
+        for path, t in targets.items()
+        if (infos[path].role, infos[path].part, t.rule.where) == ("weight", "embedding", None)
+        and not infos[path].declared
+    }:
+        sentences.append(f"Taken for weights: {_reasons(tables)}. Exclude them, or pass {_TRACE}.")
     if scaled := {p: "quantised" for p, t in targets.items() if ignores_scales(t.rule, infos[p])}:
         sentences.append(
             f"Ranked without their scales: {_reasons(scaled)}. Multiply them by their scales first."

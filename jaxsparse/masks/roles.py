@@ -87,7 +87,7 @@ _is_head = re.compile(
     r"((fc|heads?|score|output|output_projection|proj_out)/|decoder/(weight|kernel|bias)$))"
 ).match
 _is_router = words(r"(.*_)?router|shared_expert_gate")
-_is_experts = words(r"(.*_)?experts|switch_mlp")
+_is_experts = words(r"(?!shared)(.*_)?experts|switch_mlp")
 _is_weight_name = words(r".*(weight|kernel|qvalue).*|w|w_q|embeddings?")
 _is_quantiser_state = words(r"(.*_)?(scales?|biases|q?zeros|zero_points?|absmax|quant_.*)(_inv)?")
 _GAINS = {"weight_v": "weight_g", "original1": "original0"}
@@ -141,7 +141,7 @@ def may_be_weight(leaf: NamedLeaf) -> bool:
     return len(leaf.shape) > 3 or not _is_norm(leaf.layer)
 
 
-def holds_experts(leaf: NamedLeaf) -> bool:
+def _holds_experts(leaf: NamedLeaf) -> bool:
     """Whether a leaf lies under `experts`, but under no one expert's number."""
     for name in reversed((*leaf.parents, leaf.name)):
         if _is_experts(name):
@@ -180,7 +180,7 @@ def parts(named: Mapping[str, NamedLeaf], leaves: Mapping[str, Any]) -> dict[str
             return "output head"
         if _is_likely_embedding("/".join((*leaf.parents, leaf.name))) and not leaf.bias:
             return "embedding"
-        return "fused experts" if holds_experts(leaf) else None
+        return "fused experts" if _holds_experts(leaf) else None
 
     return {path: found for path, leaf in named.items() if (found := part(path, leaf))}
 
