@@ -53,7 +53,8 @@ def run_decompress(args: argparse.Namespace) -> int:
 
 def report_files(writer: ModelWriter) -> None:
     """Says what was written, and what beside it is out of date."""
-    if stale := [path.name for path in writer.leftovers if path.suffix in _ARRAY_FILES]:
+    left = (path.relative_to(writer.output) for path in writer.leftovers)
+    if stale := [path.as_posix() for path in left if path.suffix in _ARRAY_FILES]:
         say(f"Left from before, and may not match the new weights: {some(stale)}")
     before, after = (
         rich.filesize.decimal(sum(path.stat().st_size for path in paths))

@@ -36,7 +36,7 @@ class ModelWriter:
     Attributes:
         shards: The place of each file of weights.
         copies: The place of each other file.
-        leftovers: What the output folder already holds, and keeps.
+        leftovers: What the output folder and its subfolders already hold, and keep.
     """
 
     def __init__(
@@ -60,10 +60,10 @@ class ModelWriter:
         targets = [*filter(None, [masks]), *self.copies.values(), *self.shards.values()]
         self._outputs = Outputs(targets, [*self.shards, *self.copies], force, folder)
         written = {realpath(target) for target in targets}
-        held = sorted(output.iterdir()) if output.is_dir() else []
+        held = sorted([*output.glob("[!.]*"), *output.glob("[!.]*/[!.]*")]) if folder else []
         self.leftovers = [path for path in held if realpath(path) not in written]
-        loadable = huggingface.LOADED_BY_NAME
-        if rivals := [path.name for path in self.leftovers if any(map(path.match, loadable))]:
+        loadable = {path for each in huggingface.LOADED_BY_NAME for path in output.glob(each)}
+        if rivals := [path.name for path in self.leftovers if path in loadable]:
             raise ValueError(
                 f"{output} holds {some(rivals)}, which could be loaded in the place of the new "
                 "weights. Remove that first, or choose another folder."

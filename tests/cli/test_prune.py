@@ -178,16 +178,15 @@ def test_masks_are_saved(run, llama, place):
 
 
 def test_compress_and_back(run, refused, llama):
-    run("prune llama --pattern 2:4 -o plain")
     run("prune llama --pattern 2:4 -o small --compress")
     assert set(snapshot(Path("small"))) == set(snapshot(Path("llama")))
     assert read_tensors(Path("small"))[LLAMA_WEIGHTS[0]].shape == (32,)
     run("check small --pattern 2:4")
     run("decompress small -o out")
-    assert_same(read_tensors(OUT), read_tensors(Path("plain")))
+    assert_same(read_tensors(OUT), at_2_4(llama, LLAMA_WEIGHTS))
     with safetensors.safe_open(next(OUT.glob("*.safetensors")), "numpy") as file:
         assert file.metadata() == {"format": "pt"}
-    assert "not compressed" in refused("decompress plain -o again")
+    assert "not compressed" in refused("decompress out -o again")
     run("prune small --pattern 1:4 --where q_proj --compress -o smaller")
     masks = {k: v for f in Path("smaller").glob("*.safetensors") for k, v in js.load(f)[1].items()}
     assert [masks[name].mean() for name in LLAMA_WEIGHTS] == [0.25, 0.5, 0.5]

@@ -1,7 +1,7 @@
 """Writes tests/data/architectures.json.gz. It needs PyTorch and transformers, and not jaxsparse.
 
-For each architecture, it records the tensors as `save_pretrained` names them and, where they differ,
-as the model holds them: the shape, and the class of the layer. Of like blocks, the first is kept.
+For each architecture, it records the tensors as `save_pretrained` names them and as the model
+holds them: the shape, and the class of the layer. Of like blocks, only the first is kept.
 """
 
 import gzip

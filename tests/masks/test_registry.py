@@ -63,8 +63,10 @@ def test_a_pruning_function_replaces_the_pattern_and_only_prune_uses_its_weight(
     assert_array_equal(context.scores, np.abs(weight))
     assert_array_equal(context.prior, prior["mixer/a"])
     assert_array_equal(pruned["mixer/a"][0], [0, *2 * weight[0, 1:]])
-    assert kept(masks) == kept(js.make_masks(params, NM, registry=registry, prior=prior))
-    assert kept(masks)["mixer/a"] == 3
+    expected = dict.fromkeys(KERNELS, 16) | {"mixer/a": 3}
+    assert (
+        kept(masks) == kept(js.make_masks(params, NM, registry=registry, prior=prior)) == expected
+    )
 
 
 def test_leaves_with_a_pruning_function_are_outside_a_global_budget():
@@ -147,7 +149,8 @@ def test_axes_that_names_cannot_settle(path, shape):
     for pattern in (NM, js.Channel(0.5), js.Block(0.5, (2, 2)), js.Unstructured(0.5, True)):
         with pytest.raises(ValueError, match=f"{path}.*trace_registry.*layout="):
             js.make_masks(params, pattern)
-    assert js.check(js.prune(params, rule := js.Rule(NM, layout=js.Layout()))[0], rule)
+    mask = js.make_masks(params, js.Rule(NM, layout=js.Layout()))[path]
+    assert (np.moveaxis(mask, -2, -1).reshape(-1, 4).sum(1) == 2).all()
     params[path][0] *= 100
     mask = np.asarray(js.make_masks(params, js.Unstructured(0.5))[path])
     assert mask[0].mean() == (0.5 if len(shape) > 2 else 1)

@@ -1,5 +1,7 @@
 """`density`, `check` and `summary`."""
 
+import xml.dom.minidom
+
 import jax
 import numpy as np
 import pytest
@@ -108,3 +110,15 @@ def test_shapes_have_no_zeros_to_count(report):
 def test_the_summary_names_the_leaf_that_a_layout_does_not_fit():
     with pytest.raises(ValueError, match="layout of 'mixer/a'"):
         js.summary(model(), registry=js.Registry().add("mixer", js.Layout(2)))
+
+
+def test_names_stay_text(tmp_path):
+    name = "\x1b[2J\n\ud800<b>$\\frac$"
+    params = weights({f"{name}/kernel": (4, 4), f"{name}DenseGeneral_0/kernel": (2, 4, 4)})
+    table, spec = js.summary(params), js.Unstructured(0.5)
+    for text in (str(table), table._repr_html_(), str(js.check(params, spec))):
+        assert r"\x1b[2J\n\ud800" in text
+        assert all(line.isprintable() for line in text.split("\n"))
+    bars = js.plot_sparsity(params, tmp_path / "p.svg").axes[0]
+    assert bars.get_yticklabels()[0].get_text() == r"\x1b[2J\n\ud800<b>$\frac$/kernel"
+    assert xml.dom.minidom.parse(str(tmp_path / "p.svg")).documentElement.tagName == "svg"

@@ -88,6 +88,10 @@ def test_only_files_are_replaced(store):
     with pytest.raises(IsADirectoryError):
         js.save_masks(store, OLD)
     store.rmdir()
+    store.symlink_to(store.name)
+    with pytest.raises(OSError, match=os.strerror(errno.ELOOP)):
+        js.save_masks(store, OLD)
+    store.unlink()
     os.mkfifo(store)
     with pytest.raises(OSError, match="ordinary file"):
         js.save_masks(store, OLD)

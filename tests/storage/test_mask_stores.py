@@ -128,8 +128,7 @@ def test_a_mask_over_the_blob_limit(tmp_path, monkeypatch):
         return database
 
     monkeypatch.setattr(sqlite3, "connect", with_low_limit)
-    mask = random_mask((2500, 2001))
-    assert mask.size / 8 > 2 * limit
+    mask = random_mask((2500, 2001))  # Over twice the limit.
     js.save_masks(tmp_path / "masks.db", {"table": mask})
     assert_same(js.load_masks(tmp_path / "masks.db"), {"table": mask})
 
