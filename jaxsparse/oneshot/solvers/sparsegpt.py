@@ -17,10 +17,13 @@ from jaxsparse.oneshot.solvers.matrix_view import unwrap, window_size
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.n_m import NM
 from jaxsparse.patterns.ranked import Unstructured
+from jaxsparse.patterns.topk.keys import order_keys
 from jaxsparse.patterns.topk.selection import keep_highest
 
 # `step(carry, weight, factor, allowed) -> (carry, (weight, mask, errors))`, for a run of rows.
 _Step = Callable[[Any, jax.Array, jax.Array, jax.Array], tuple[Any, tuple[jax.Array, ...]]]
+
+_UNROLLED_ROWS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,23 +98,28 @@ def _scores(weight: jax.Array, factor: jax.Array) -> jax.Array:
     return jnp.abs(weight) / jnp.diagonal(factor)[:, None]
 
 
-def _one_row(carry: Any, weight: jax.Array, factor: jax.Array, mask: jax.Array) -> Any:
-    return carry, (weight, mask, jnp.where(mask, 0, weight) / factor)
-
-
-def _row_by_row(carry: Any, *rows: jax.Array) -> Any:
-    return _sweep(_one_row, 1, carry, *rows)
+def _row_by_row(carry: Any, weight: jax.Array, factor: jax.Array, mask: jax.Array) -> Any:
+    """A few rows, unrolled so that they fuse: a loop would launch several kernels for each."""
+    rows, errors = [], list[jax.Array]()
+    for index in range(len(weight)):
+        row = weight[index] - sum(factor[k, index] * error for k, error in enumerate(errors))
+        rows.append(row)
+        errors.append(jnp.where(mask[index], 0, row) / factor[index, index])
+    return carry, (jnp.stack(rows), mask, jnp.stack(errors))
 
 
 def _fixed_block(carry: Any, *rows: jax.Array) -> Any:
     # Short runs leave most of the work to matrix products.
-    return _sweep(_row_by_row, math.gcd(len(rows[0]), 8), carry, *rows)
+    size = len(rows[0])
+    if size <= _UNROLLED_ROWS:
+        return _row_by_row(carry, *rows)
+    return _sweep(_row_by_row, math.gcd(size, _UNROLLED_ROWS), carry, *rows)
 
 
 def _by_groups(pattern: NM) -> _Step:
     def group(carry: Any, weight: jax.Array, factor: jax.Array, allowed: jax.Array) -> Any:
         mask = pattern.mask(_scores(weight, factor), prior=allowed)
-        return _row_by_row(carry, weight, factor, mask)
+        return _fixed_block(carry, weight, factor, mask)
 
     return lambda carry, *rows: _sweep(group, pattern.m, carry, *rows)
 
@@ -130,9 +138,24 @@ def _ranked_block(counts: Any, weight: jax.Array, factor: jax.Array, allowed: ja
     share = wanted.astype(jnp.float32) / jnp.maximum(available, 1).astype(jnp.float32)
     keep = jnp.round(share * here.astype(jnp.float32)).astype(jnp.int32)
     keep = jnp.clip(keep, wanted - (available - here), jnp.minimum(here, wanted))
-    stack = (1,) if wanted.ndim else ()
-    mask = keep_highest(_scores(weight, factor), keep, stack=stack, prior=allowed)
+    mask = lax.platform_dependent(
+        _scores(weight, factor), keep, allowed, default=_keep_by_counting, cuda=_keep_by_sorting
+    )
     return _fixed_block((wanted - keep, available - here), weight, factor, mask)
+
+
+def _keep_by_counting(scores: jax.Array, keep: jax.Array, allowed: jax.Array) -> jax.Array:
+    return keep_highest(scores, keep, stack=(1,) if keep.ndim else (), prior=allowed)
+
+
+def _keep_by_sorting(scores: jax.Array, keep: jax.Array, allowed: jax.Array) -> jax.Array:
+    """The same mask. For one block, counting's many passes cost a GPU hundreds of launches."""
+    keys = order_keys(scores, allowed).reshape(-1, keep.size)
+    keep = keep.reshape(1, -1)
+    cut = jnp.take_along_axis(jnp.sort(keys, 0, stable=False), len(keys) - jnp.maximum(keep, 1), 0)
+    room = keep - (keys > cut).sum(0, dtype=jnp.int32, keepdims=True)
+    ties = (keys == cut) & ((keys == cut).cumsum(0, dtype=jnp.int32) <= room)
+    return ((keys > cut) | ties).reshape(scores.shape) & allowed
 
 
 def _whole_groups(rows: int, runs: int, m: int) -> np.ndarray:
