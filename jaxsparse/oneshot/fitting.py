@@ -143,5 +143,6 @@ def _finished(
     def energy(matrix: jax.Array) -> jax.Array:
         return jnp.maximum((matrix * jnp.matmul(gram, matrix, precision="highest")).sum(), 0)
 
-    new = jnp.where(mask, new, 0).astype(old.dtype)
+    # Without the barrier, the GPU compiler drops the cast down and up again.
+    new = jax.lax.optimization_barrier(jnp.where(mask, new, 0).astype(old.dtype))
     return new, energy(new.astype(target.dtype) - target), energy(target)
