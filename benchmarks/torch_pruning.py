@@ -16,7 +16,8 @@ CASES = [
 
 
 def main() -> None:
-    theirs = harness.run_torch("torch_pruning_peer.py", LAYERS, WIDTH)
+    methods = "layerwise", "globally", "two_of_four"
+    theirs = harness.run_torch("torch_pruning_peer.py", [[WIDTH, WIDTH]] * LAYERS, 0.5, 3, *methods)
     if theirs is None:
         return
     keys = jax.random.split(jax.random.key(0), LAYERS)
@@ -28,7 +29,7 @@ def main() -> None:
     ]
     method = (
         f"Eager `js.prune` of {LAYERS} float32 layers of {WIDTH}×{WIDTH}, which returns masks and "
-        "pruned weights, as PyTorch does; medians, after compiling. PyTorch runs on the CPU."
+        "pruned weights, as PyTorch does; medians of repeated calls. PyTorch runs on the CPU."
     )
     harness.record("torch_pruning", "Pruning a model", method, rows)
 

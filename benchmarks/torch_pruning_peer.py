@@ -1,47 +1,53 @@
-"""PyTorch's pruning, timed for `benchmarks.torch_pruning`. It needs no JAX.
+"""PyTorch's pruning, timed for `benchmarks.torch_pruning` and `first_call`. It needs no JAX.
 
-Run as `python torch_pruning_peer.py LAYERS WIDTH`; it prints median milliseconds as JSON.
+Run as `python torch_pruning_peer.py SHAPES SPARSITY ROUNDS METHOD...`, with the shapes in JSON. It
+prints the median milliseconds of each method as JSON.
 """
 
 import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
 
 import torch
 from torch.ao.pruning import WeightNormSparsifier
 from torch.nn.utils import prune
 
 
-def layerwise(model: torch.nn.Sequential) -> None:
+def layerwise(model: torch.nn.Sequential, sparsity: float) -> None:
     for layer in model:
-        prune.l1_unstructured(layer, "weight", 0.5)
+        prune.l1_unstructured(layer, "weight", sparsity)
 
 
-def globally(model: torch.nn.Sequential) -> None:
+def globally(model: torch.nn.Sequential, sparsity: float) -> None:
     weights = [(layer, "weight") for layer in model]
-    prune.global_unstructured(weights, prune.L1Unstructured, amount=0.5)
+    prune.global_unstructured(weights, prune.L1Unstructured, amount=sparsity)
 
 
-def two_of_four(model: torch.nn.Sequential) -> None:
+def two_of_four(model: torch.nn.Sequential, _: float) -> None:
     sparsifier = WeightNormSparsifier(1.0, sparse_block_shape=(1, 4), zeros_per_block=2)
     sparsifier.prepare(model, [{"tensor_fqn": f"{index}.weight"} for index in range(len(model))])
     sparsifier.step()
     sparsifier.squash_mask()
 
 
-def milliseconds(method: Callable[[torch.nn.Sequential], None], layers: int, width: int) -> float:
-    times = []
-    for _ in range(3):
-        model = torch.nn.Sequential(*(torch.nn.Linear(width, width, False) for _ in range(layers)))
-        start = time.perf_counter()
-        method(model)
-        times.append(time.perf_counter() - start)
-        assert sum(int(layer.weight.count_nonzero()) for layer in model) <= layers * width**2 / 2
-    return statistics.median(times) * 1e3
+def layer(outputs: int, inputs: int, *window: int) -> torch.nn.Module:
+    if window:
+        return torch.nn.Conv2d(inputs, outputs, window, bias=False)
+    return torch.nn.Linear(inputs, outputs, bias=False)
+
+
+def milliseconds(method: str, shapes: list[list[int]], sparsity: float) -> float:
+    model = torch.nn.Sequential(*(layer(*shape) for shape in shapes))
+    start = time.perf_counter()
+    globals()[method](model, sparsity)
+    elapsed = time.perf_counter() - start
+    zeros = torch.cat([each.weight.ravel() == 0 for each in model])
+    assert abs(zeros.float().mean() - sparsity) < 1e-3
+    return elapsed * 1e3
 
 
 if __name__ == "__main__":
-    methods = (layerwise, globally, two_of_four)
-    print(json.dumps([milliseconds(method, *map(int, sys.argv[1:])) for method in methods]))
+    shapes, sparsity, rounds = map(json.loads, sys.argv[1:4])
+    times = [[milliseconds(name, shapes, sparsity) for _ in range(rounds)] for name in sys.argv[4:]]
+    print(json.dumps(list(map(statistics.median, times))))

@@ -27,7 +27,7 @@ from jaxsparse.storage.errors import (
     parse_shape,
 )
 from jaxsparse.storage.manifest import Manifest, read_manifest, write_with_manifest
-from jaxsparse.storage.mask_stores import MaskStore, mask_key, masks_in_memory
+from jaxsparse.storage.mask_stores import mask_key, masks_in_memory
 from jaxsparse.storage.state_dicts import (
     Rename,
     StateDictError,
@@ -101,21 +101,22 @@ def load(
         raise ValueError("rename= and strict=False fit the file to like=, which was not given.")
     with open_container(path, "safetensors") as container:
         manifest = _checkpoint_manifest(container)
-        tensors, masks = read_tensors(manifest), MaskStore(container).masks()
-        needed = sum(array.nbytes for array in [*tensors.values(), *masks.values()])
+        tensors = read_tensors(manifest)
+        masked = {name: t.size for name, t in tensors.items() if "mask" in manifest.tensors[name]}
+        needed = sum(tensor.nbytes for tensor in tensors.values()) + sum(masked.values())
         check_limit(container.path, "its dense tensors and masks", needed, max_bytes)
         if like is None:
             params = _unflatten(manifest, {name: _place(t) for name, t in tensors.items()})
-            return params, {name: _place(mask) for name, mask in masks.items()}
+            return params, {name: _place(_mask(manifest, name)) for name in masked}
         try:
             params = load_state_dict(like, tensors, rename=rename, strict=strict, cast=cast)
         except StateDictError as error:
             raise dataclasses.replace(error, source=str(path)) from None
         leaves = flatten(params)
         return params, {
-            target: _place(masks[name], leaves[target])
+            target: _place(_mask(manifest, name), leaves[target])
             for target, name in entry_names(like, tensors, rename).items()
-            if name in masks
+            if name in masked
         }
 
 
@@ -188,6 +189,10 @@ def _tensor(manifest: Manifest, name: str, expander: Expander) -> LazyArray:
     return (
         expander.expand(name, values) if "mask" in about else LazyArray(shape, dtype, values.read)
     )
+
+
+def _mask(manifest: Manifest, name: str) -> LazyArray:
+    return bits.from_bits(*bits.stored_bits(manifest, name))
 
 
 def _dtype(manifest: Manifest, name: str) -> np.dtype:
