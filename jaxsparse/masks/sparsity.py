@@ -18,6 +18,7 @@ from jaxsparse.masks.apply import (
     as_mask,
     require_no_nan,
     require_values,
+    zero_pruned,
 )
 from jaxsparse.masks.packing import PackedMask, unpack
 from jaxsparse.masks.plan import make_plan
@@ -61,6 +62,15 @@ def nonzeros(array: Any) -> int:
         return total_true([unpack(array)], is_nonzero)[0]
     flat = unpack(jax.tree.map(np.asarray, array)).ravel("K")
     return sum(int(np.count_nonzero(is_nonzero(flat[at]))) for at in chunks(flat.size))
+
+
+def nonzeros_outside(weight: Any, mask: Any) -> int:
+    """The number of non-zeros of a concrete weight where its mask is False."""
+    if not on_host((weight, mask)):
+        return nonzeros(weight) - nonzeros(zero_pruned(weight, mask))
+    flat, kept = (np.asarray(each).ravel() for each in (weight, mask))
+    counts = (np.count_nonzero(is_nonzero(flat[at]) > kept[at]) for at in chunks(flat.size))
+    return int(sum(counts))
 
 
 def _rough_nonzeros(array: jax.Array) -> jax.Array:

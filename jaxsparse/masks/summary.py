@@ -13,13 +13,13 @@ from jaxsparse.core.layout import Layout, Shape
 from jaxsparse.core.messages import counted, printable
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.core.sharding import is_traced
-from jaxsparse.masks.apply import validate_masks, zero_pruned
+from jaxsparse.masks.apply import validate_masks
 from jaxsparse.masks.conventions import LeafInfo
 from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.plan import Plan, axis_names, fitting, make_plan, why_not_a_weight
 from jaxsparse.masks.registry import Registry, registry_or_default
 from jaxsparse.masks.rules import Spec
-from jaxsparse.masks.sparsity import is_numeric, nonzeros
+from jaxsparse.masks.sparsity import is_numeric, nonzeros, nonzeros_outside
 from jaxsparse.patterns.ranked import Unstructured
 
 _HEADER = ("path", "shape", "layout", "sparsity", "note")
@@ -193,7 +193,7 @@ def _faults(weight: Any, mask: Any, layout: Layout | None) -> str:
     if emptied := np.count_nonzero(kept == 0):
         slices = f"{emptied} of its stacked layers" if stack else "every weight is pruned"
         faults.append(f"emptied: {slices}")
-    if _has_values(weight) and (stray := nonzeros(weight) - nonzeros(zero_pruned(weight, mask))):
+    if _has_values(weight) and (stray := nonzeros_outside(weight, mask)):
         faults.append(f"{stray:,} pruned weights are not zero: use apply_masks")
     return "; ".join(faults)
 
