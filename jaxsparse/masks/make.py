@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from jax.tree_util import Partial
 
 from jaxsparse.core.host import on_host
 from jaxsparse.core.layout import Layout, other_axes
+from jaxsparse.core.messages import PruningWarning, some
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
 from jaxsparse.core.sharding import device_batches, freely_sharded, is_traced, place_like
 from jaxsparse.masks import budgets
@@ -30,6 +32,7 @@ from jaxsparse.masks.plan import Plan, Target, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.scores import Score, as_score, leaf_key, magnitude
+from jaxsparse.masks.summary import emptied_layers
 from jaxsparse.patterns.n_m import NM, highest_in_groups, highest_in_groups_on_host
 from jaxsparse.patterns.ranked import RankedPattern
 from jaxsparse.patterns.topk import host
@@ -48,7 +51,7 @@ def make_masks(
     *,
     grads: PyTree = None,
     key: jax.Array | None = None,
-    scores: Arrays | None = None,
+    scores: PyTree = None,
     prior: Arrays | None = None,
     registry: Registry | None = None,
 ) -> Masks:
@@ -59,7 +62,7 @@ def make_masks(
         spec: A pattern, a `Rule`, or a list of rules, of which the first to take a leaf has it.
         grads: Gradients like `params`, for scores that need them.
         key: A random key, for scores that need one.
-        scores: Ready `{path: array}` scores, in the place of the rule's for those leaves.
+        scores: Ready scores in the place of the rule's: a tree like `params`, or `{path: array}`.
         prior: Earlier masks. What they prune stays pruned, and counts toward the sparsity.
         registry: Which leaves are weights, and their axes. By default, `default_registry()`.
 
@@ -79,7 +82,7 @@ def prune(
     *,
     grads: PyTree = None,
     key: jax.Array | None = None,
-    scores: Arrays | None = None,
+    scores: PyTree = None,
     prior: Arrays | None = None,
     registry: Registry | None = None,
 ) -> tuple[PyTree, Masks]:
@@ -117,13 +120,12 @@ def _pruned(
     params: PyTree,
     grads: PyTree,
     key: jax.Array | None,
-    scores: Arrays | None,
+    scores: PyTree,
     prior: Arrays | None,
 ) -> tuple[Masks, dict[str, Any]]:
     weights = flatten(params)
-    scores, prior = {} if scores is None else scores, {} if prior is None else prior
+    scores, prior = _checked_scores(scores, plan, weights), {} if prior is None else prior
     validate_masks(prior, params, what="prior mask")
-    _validate_scores(scores, plan, weights)
     if grads is not None:
         grads = {path: grad for path, grad in flatten(grads).items() if hasattr(grad, "shape")}
         require_fit(grads, weights, what="gradient")
@@ -134,6 +136,7 @@ def _pruned(
     require_no_nan({path: weights[path] for path in plan.targets})
     prior = _placed(prior, weights)
     masks, new_weights = execute(plan, Scorer(weights, grads, key, scores), prior)
+    _warn_of_emptied(plan, masks)
     masks = prior | masks
     return {path: masks[path] for path in weights if path in masks}, new_weights
 
@@ -142,7 +145,30 @@ def _placed(masks: Arrays, weights: Arrays) -> Masks:
     return {path: as_mask(mask, weights.get(path)) for path, mask in masks.items()}
 
 
-def _validate_scores(scores: Arrays, plan: Plan, weights: Arrays) -> None:
+def _warn_of_emptied(plan: Plan, masks: Masks) -> None:
+    """A shared budget can take all of a layer, such as a head that starts at zero."""
+    shared = [
+        target
+        for path, target in plan.targets.items()
+        if target.rule.spread != "uniform" and masks[path].size and not is_traced(masks[path])
+        if cast(RankedPattern, target.pattern).sparsity < 1
+    ]
+    stacks = [target.layout.stack_axes(len(target.shape)) for target in shared]
+    counts = emptied_layers([masks[target.path] for target in shared], stacks)
+    if emptied := [repr(each.path) for each, count in zip(shared, counts, strict=True) if count]:
+        warnings.warn(
+            f"Every weight of a layer is pruned, so nothing passes through it, in {some(emptied)}. "
+            "Exclude it, lower the sparsity, or use spread='uniform'.",
+            PruningWarning,
+            stacklevel=4,
+        )
+
+
+def _checked_scores(tree: PyTree, plan: Plan, weights: Arrays) -> Arrays:
+    scores = flatten(tree)
+    if all(path in scores for path, leaf in weights.items() if hasattr(leaf, "shape")):
+        # A tree like the params cannot help having scores for the leaves that stay dense.
+        scores = {path: score for path, score in scores.items() if path not in plan.left_dense}
     require_flat(scores, what="score")
     require_fit(scores, weights, what="score")
     for path in scores:
@@ -151,6 +177,7 @@ def _validate_scores(scores: Arrays, plan: Plan, weights: Arrays) -> None:
                 f"There are scores for {path!r}, but the spec does not prune it "
                 f"({plan.left_dense[path]}). Select it with where=, or leave its scores out."
             )
+    return scores
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,18 +1,20 @@
 """The summary: a table of what is pruned, what is not, and why."""
 
 import dataclasses
+import functools
 import html
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxsparse.core.layout import Layout, Shape
+from jaxsparse.core.host import on_host
+from jaxsparse.core.layout import Layout, Shape, other_axes
 from jaxsparse.core.messages import counted, printable
 from jaxsparse.core.paths import PyTree, flatten
-from jaxsparse.core.sharding import is_traced
+from jaxsparse.core.sharding import device_batches, freely_sharded, is_traced
 from jaxsparse.masks.apply import validate_masks
 from jaxsparse.masks.conventions import LeafInfo
 from jaxsparse.masks.packing import unpack
@@ -20,7 +22,6 @@ from jaxsparse.masks.plan import Plan, axis_names, fitting, make_plan, why_not_a
 from jaxsparse.masks.registry import Registry, registry_or_default
 from jaxsparse.masks.rules import Spec
 from jaxsparse.masks.sparsity import is_numeric, nonzeros, nonzeros_outside
-from jaxsparse.patterns.ranked import Unstructured
 
 _HEADER = ("path", "shape", "layout", "sparsity", "note")
 
@@ -189,13 +190,35 @@ def _faults(weight: Any, mask: Any, layout: Layout | None) -> str:
         return ""
     faults = []
     stack = layout.stack_axes(mask.ndim) if layout else ()
-    kept = Unstructured(0).live_units(mask, Layout(stack=stack)).exact()
-    if emptied := np.count_nonzero(kept == 0):
+    if emptied := emptied_layers([mask], [stack])[0]:
         slices = f"{emptied} of its stacked layers" if stack else "every weight is pruned"
         faults.append(f"emptied: {slices}")
     if _has_values(weight) and (stray := nonzeros_outside(weight, mask)):
         faults.append(f"{stray:,} pruned weights are not zero: use apply_masks")
     return "; ".join(faults)
+
+
+def emptied_layers(masks: Sequence[Any], stacks: Sequence[tuple[int, ...]]) -> list[int]:
+    """For each mask and its stack axes, how many of its layers keep no weight."""
+    counts = {}
+    for batch in device_batches(masks):
+        arrays, axes = [masks[i] for i in batch], tuple(stacks[i] for i in batch)
+        if on_host(arrays):
+            found = [_count_emptied(np.asarray(m), s) for m, s in zip(arrays, axes, strict=True)]
+        else:
+            found = _count_emptied_on_devices(arrays, axes)
+        counts.update(zip(batch, map(int, found), strict=True))
+    return [counts[index] for index in range(len(masks))]
+
+
+def _count_emptied(mask: Any, stack: tuple[int, ...]) -> Any:
+    return (~mask.any(other_axes(mask.ndim, stack))).sum()
+
+
+@jax.jit(static_argnums=1)
+def _count_emptied_on_devices(masks: list[Any], stacks: tuple[tuple[int, ...], ...]) -> list[Any]:
+    pairs = zip(masks, stacks, strict=True)
+    return [freely_sharded(functools.partial(_count_emptied, stack=s), m) for m, s in pairs]
 
 
 def _has_values(array: Any) -> bool:

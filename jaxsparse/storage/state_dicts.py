@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxsparse.core.dtypes import cast_checked, is_floating, jax_keeps, parse_dtype
+from jaxsparse.core.messages import printable
 from jaxsparse.core.paths import flatten, nearest, replace_leaves
 from jaxsparse.core.sharding import Region, assemble, read_whole, sharding_of
 
@@ -43,6 +44,10 @@ class StateDictError(ValueError):
     wrong_dtype: dict[str, tuple[Any, Any]]
     source: str = "The state dict"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An exception is rebuilt from its positional arguments, and `replace` gives it none.
+        return type(self), dataclasses.astuple(self)
+
     def __str__(self) -> str:
         def versus(faults: dict[str, tuple[Any, Any]]) -> list[str]:
             return [f"{path} is {found}, not {wanted}" for path, (found, wanted) in faults.items()]
@@ -54,7 +59,7 @@ class StateDictError(ValueError):
             "Wrong dtype (see cast=True)": versus(self.wrong_dtype),
         }
         lines = [f"  {title}: {_some(items)}" for title, items in sections.items() if items]
-        return "\n".join([f"{self.source} does not fit the tree.", *lines])
+        return "\n".join([f"{printable(self.source)} does not fit the tree.", *lines])
 
 
 def state_dict(
@@ -295,6 +300,6 @@ def _unequal(pairs: dict[str, tuple[Any, Any]]) -> dict[str, tuple[Any, Any]]:
 
 
 def _some(items: Iterable[Any]) -> str:
-    listed = list(map(str, items))
+    listed = [printable(str(item)) for item in items]
     rest = [f"and {len(listed) - _SHOWN} more"] if len(listed) > _SHOWN else []
     return "; ".join(listed[:_SHOWN] + rest)

@@ -135,3 +135,21 @@ def test_quantised_weights_are_not_passed_over_or_misranked_in_silence():
     js.make_masks(params, NM)
     with pytest.warns(js.PruningWarning, match="without their scales: 'a.weight'"):
         js.make_masks(params, HALF)
+
+
+@pytest.mark.parametrize("shape", [(8, 2), (2, 8, 2)])
+def test_a_layer_that_a_shared_budget_empties_is_told(shape):
+    params = weights({"body/kernel": (8, 8), "Dense_0/kernel": shape})
+    params["Dense_0/kernel"].reshape(-1, 8, 2)[0] = 0
+    with pytest.warns(js.PruningWarning, match="Every weight .* in 'Dense_0/kernel'. ") as caught:
+        js.make_masks(params, js.Rule(HALF, spread="global"))
+    assert caught[0].filename == __file__
+
+
+def test_scores_may_be_a_tree_like_the_params():
+    params = {"fc": weights({"kernel": (2, 2), "bias": (2,)})}
+    scores = {"fc": {"kernel": np.float32([[4, 1], [2, 3]]), "bias": np.ones(2, "f4")}}
+    (mask,) = js.make_masks(params, HALF, scores=scores).values()
+    assert mask.tolist() == [[True, False], [False, True]]
+    with pytest.raises(ValueError, match="scores for 'fc/bias'"):
+        js.make_masks(params, HALF, scores={"fc": {"bias": scores["fc"]["bias"]}})

@@ -94,6 +94,7 @@ def test_a_pattern_of_ones_own():
     assert not js.check(params, Diagonal())
 
 
+@pytest.mark.filterwarnings("ignore:Every weight of a layer")
 @pytest.mark.parametrize("dtypes", [[jnp.bfloat16] * 3, [jnp.float32, jnp.float16, jnp.bfloat16]])
 @given(data=st.data(), sparsity=st.sampled_from([0, 0.5, 0.9]))
 def test_a_global_ranking_equals_a_sort_of_everything(make_masks, dtypes, data, sparsity):
@@ -196,6 +197,7 @@ def test_lamp_follows_its_definition_in_each_slice():
     assert_allclose(js.scores.lamp(weight, layout=js.Layout(stack=0)), expected, rtol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:Every weight of a layer")
 def test_global_lamp_does_not_empty_a_layer_of_small_weights(make_masks):
     params = model()
     params["Dense_1/kernel"] /= 1000

@@ -204,6 +204,15 @@ def test_errors_cross_processes():
     assert (str(error), error.path.name) == ("a.npz: it is empty", "a.npz")
 
 
+def test_so_does_a_misfit_whose_names_stay_text(file):
+    js.save(file, {"\x1b[2J": np.ones(2, "f4")}, {})
+    with pytest.raises(js.StateDictError) as caught:
+        js.load(file, like={"other": np.ones(2, "f4")})
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert (error.missing, error.unexpected, error.source) == (["other"], ["\x1b[2J"], str(file))
+    assert str(error).endswith(r": \x1b[2J")
+
+
 @contextlib.contextmanager
 def refused_without_allocating(cause):
     tracemalloc.start()
