@@ -1,16 +1,17 @@
-"""WikiText-2 perplexity of two language models after one-shot pruning.
+"""Perplexity of two language models after one-shot pruning, on WikiText-2 and on legal English.
 
     python -m benchmarks.perplexity FOLDER [--models ...] [--solvers ...] [--patterns ...]
 
-FOLDER holds `valid.txt` and `test.txt` of the word-level WikiText-2. A row takes minutes, so each
-is saved as it finishes, and the rows that are not asked for stay as they are.
+FOLDER holds `valid.txt` and `test.txt` of the word-level WikiText-2, and the GNU General Public
+License 3.0 as `gpl-3.0.txt`. A row takes minutes, so each is saved as it finishes, and the rows
+that are not asked for stay as they are.
 """
 
 import argparse
 import itertools
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jaxsparse as js
 from benchmarks import harness
@@ -52,33 +53,49 @@ METHOD = (
     "The matrices inside the blocks are pruned, on the first windows of 512 tokens of WikiText-2's "
     "validation text, and perplexity is measured on the first windows of its test text: 32 and 40 "
     "windows for distilgpt2, 16 and 20 for SmolLM2. Solvers have their defaults. The baselines are "
-    "the authors' PyTorch programs on the same windows."
+    "the authors' PyTorch programs on the same windows. The GPL rows are the first 12 windows of "
+    "the GNU General Public License 3.0, beside the same model's perplexity on WikiText."
 )
 
 
-def measure(folder: Path, model: str, solver: str, pattern: str) -> harness.Row:
-    protocol = MODELS[model]
-    source, params = js.models.load(protocol.name)
+def perplexities(folder: Path, name: str, model: Any, logits: Any, params: Any) -> dict[str, float]:
+    """On text like that of the calibration, and on text of another kind."""
+    texts = {
+        "WikiText": model.read_windows(folder / "test.txt", MODELS[name].evaluation_windows),
+        "GPL": model.read_windows(folder / "gpl-3.0.txt", 12),
+    }
+    return {text: js.models.perplexity(logits, params, each) for text, each in texts.items()}
+
+
+def measure(folder: Path, name: str, solver: str, pattern: str) -> list[harness.Row]:
+    model, params = js.models.load(MODELS[name].name)
     if SOLVERS[solver] is not None:
-        windows = source.read_windows(folder / "valid.txt", protocol.calibration_windows)
-        rule = js.Rule(PATTERNS[pattern], exclude=source.head)
+        windows = model.read_windows(folder / "valid.txt", MODELS[name].calibration_windows)
+        rule = js.Rule(PATTERNS[pattern], exclude=model.head)
         params = js.one_shot(
-            source.logits, params, windows[:, None], rule, solver=SOLVERS[solver]
+            model.logits, params, windows[:, None], rule, solver=SOLVERS[solver]
         ).params
         if not js.check(params, rule):
-            raise AssertionError(f"{solver} did not prune {model} to {pattern}.")
-    windows = source.read_windows(folder / "test.txt", protocol.evaluation_windows)
-    ours = js.models.perplexity(source.logits, params, windows)
-    reference = REFERENCE[model][RIVAL[solver]][pattern]
-    target = ADMM_AT_MOST[model][pattern] / reference if solver == "ADMM" else None
-    case = f"{model}, {solver} {pattern}".strip()
-    return harness.Row(case, ours, f"PyTorch {RIVAL[solver]}", reference, "perplexity", target)
+            raise AssertionError(f"{solver} did not prune {name} to {pattern}.")
+    ours, other = perplexities(folder, name, model, model.logits, params).values()
+    reference = REFERENCE[name][RIVAL[solver]][pattern]
+    target = ADMM_AT_MOST[name][pattern] / reference if solver == "ADMM" else None
+    case = f"{name}, {solver} {pattern}".strip()
+    return [
+        harness.Row(case, ours, f"PyTorch {RIVAL[solver]}", reference, "perplexity", target),
+        harness.Row(f"{case}, GPL", other, "WikiText", ours, "perplexity"),
+    ]
 
 
 def saved_rows(name: str) -> dict[str, harness.Row]:
     path = harness.RESULTS / f"{name}.json"
     rows = json.loads(path.read_text(encoding="utf-8"))["rows"] if path.exists() else []
     return {row["case"]: harness.Row(**row) for row in rows}
+
+
+def add_rows(name: str, title: str, method: str, new: list[harness.Row]) -> None:
+    rows = saved_rows(name) | {row.case: row for row in new}
+    harness.record(name, title, method, [rows[case] for case in sorted(rows)])
 
 
 def main() -> None:
@@ -91,10 +108,8 @@ def main() -> None:
     for model, solver in itertools.product(args.models, args.solvers):
         for pattern in REFERENCE[model][RIVAL[solver]]:
             if solver == "dense" or pattern.replace("%", "") in args.patterns:
-                row = measure(args.folder, model, solver, pattern)
-                rows = saved_rows("perplexity") | {row.case: row}
-                title = "Perplexity after one-shot pruning"
-                harness.record("perplexity", title, METHOD, [rows[case] for case in sorted(rows)])
+                rows = measure(args.folder, model, solver, pattern)
+                add_rows("perplexity", "Perplexity after one-shot pruning", METHOD, rows)
 
 
 if __name__ == "__main__":
