@@ -1,6 +1,8 @@
 """The progress bar of everything that takes a while."""
 
 import contextlib
+import contextvars
+import datetime
 import sys
 import time
 from collections.abc import Iterator
@@ -15,11 +17,23 @@ from jaxsparse.core.messages import printable
 LOG_SECONDS = 5.0
 """The time between two lines of progress, where no bar can be drawn."""
 
+_logged = contextvars.ContextVar("logged", default=False)
+
 
 class Advance(Protocol):
     """Reports that `count` more is done, and with a `note`, what is being worked on now."""
 
     def __call__(self, count: int = 1, note: str | None = None) -> None: ...
+
+
+@contextlib.contextmanager
+def logged_progress() -> Iterator[None]:
+    """Within this block, all progress is as with `log=True`. A library alone stays out of logs."""
+    token = _logged.set(True)
+    try:
+        yield
+    finally:
+        _logged.reset(token)
 
 
 @contextlib.contextmanager
@@ -37,7 +51,7 @@ def progress(
     """
     console = rich.console.Console(stderr=True)
     if quiet or not (console.is_interactive or console.is_jupyter):
-        yield _logger(printable(title), total, silent=quiet or not log)
+        yield _logger(printable(title), total, silent=quiet or not (log or _logged.get()))
         return
     last = rich.table.Column(no_wrap=True, ratio=1)
     with rich.progress.Progress(
@@ -66,14 +80,17 @@ def progress(
 
 
 def _logger(title: str, total: int, silent: bool) -> Advance:
-    done, last = 0, time.monotonic()
+    done, start = 0, time.monotonic()
+    last = start
 
     def advance(count: int = 1, note: str | None = None) -> None:
         nonlocal done, last
         done += count
         if not silent and time.monotonic() - last >= LOG_SECONDS:
             last = time.monotonic()
-            line = f"{title}: {done / max(total, 1):.0%} {printable(note or '')}"
+            left = round((last - start) * max(total - done, 0) / max(done, 1))
+            estimate = f", {datetime.timedelta(seconds=left)} left" if done else ""
+            line = f"{title}: {done / max(total, 1):.0%}{estimate} {printable(note or '')}"
             print(line.rstrip(), file=sys.stderr, flush=True)
 
     return advance

@@ -62,10 +62,8 @@ def words(expression: str) -> Callable[[str], Any]:
     return re.compile(expression, re.IGNORECASE).fullmatch
 
 
-_is_non_weight = words(
-    r"(?-i:b)(_?\d+)?|(.*_)?(bias|scale)(_.*)?|offset|gamma|beta"
-    r"|(running_|moving_)?(mean|var|variance)|cached_(key|value)"
-)
+_STATISTICS = r"(running_|moving_)?(mean|var|variance)|cached_(key|value)"
+_is_non_weight = words(r"(?-i:b)(_?\d+)?|(.*_)?(bias|scale)(_.*)?|offset|gamma|beta|" + _STATISTICS)
 _is_norm = words(
     r"(?!.*(conv|dense|linear|proj|fc|mlp|weight|spectral))"
     r"(.*norm[a-z]?_?\d*d?|.*norms|norm_.*|(.*_)?(ln|bn|gn)(_?\d+|_.*|f)?)"
@@ -139,6 +137,13 @@ def may_be_weight(leaf: NamedLeaf) -> bool:
     if leaf.bias:
         return leaf.bias != leaf.shape or not (leaf.name == "weight" or _is_norm(leaf.layer))
     return len(leaf.shape) > 3 or not _is_norm(leaf.layer)
+
+
+def is_statistic(path: str) -> bool:
+    """Whether a leaf's name says that it is measured, as a batch norm's mean is, and not learnt."""
+    *parents, name = segments(path) or [""]
+    is_moving = bool(parents) and parents[-1].endswith("ema")  # Haiku's.
+    return bool(words(_STATISTICS)(name) or _STATE_COLLECTIONS & {*parents} or is_moving)
 
 
 def _holds_experts(leaf: NamedLeaf) -> bool:

@@ -74,6 +74,17 @@ class Outputs:
         ):
             raise ValueError(f"{folder} is not empty. To write into it all the same, add --force.")
 
+    def check_writable(self) -> None:
+        """Makes and removes a draft wherever one will be needed."""
+        for folder in {_nearest_folder(place) for place in self._files.values()}:
+            draft = draft_beside(folder / "_")
+            try:
+                draft.mkdir()
+            except OSError as error:
+                error.filename = str(folder)
+                raise
+            draft.rmdir()
+
     @contextlib.contextmanager
     def drafts(self) -> Iterator[dict[Path, Path]]:
         """Yields a hidden place for each file, and moves them all if the block succeeds."""

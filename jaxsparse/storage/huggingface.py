@@ -13,7 +13,7 @@ from jaxsparse.core.messages import some
 from jaxsparse.core.selectors import segments
 from jaxsparse.masks.conventions import LeafInfo
 from jaxsparse.storage.atomic import is_draft, status_of
-from jaxsparse.storage.errors import MAX_HEADER_BYTES, FileFormatError, without_repeats
+from jaxsparse.storage.errors import MAX_HEADER_BYTES, FileFormatError, PathLike, without_repeats
 
 # The first two as in transformers, so that the file that gets pruned is the one that it loads.
 _WEIGHTS = (
@@ -28,6 +28,9 @@ _WEIGHTS = (
 )
 LOADED_BY_NAME = ("model*.safetensors", "*.safetensors.index*.json", "flax_model*.msgpack*")
 """The files of a folder that transformers may take for its model."""
+
+ARRAY_SUFFIXES = {".safetensors", ".npz", ".sqlite", ".bin", ".pt", ".pth", ".ckpt", ".h5"}
+ARRAY_SUFFIXES |= {".msgpack", ".onnx", ".ot", ".tflite", ".gguf", ".mlmodel", ".pdparams"}
 
 _NOT_COPIED = (".git", ".cache")  # They describe the original files, and not their copies.
 
@@ -53,6 +56,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise FileFormatError(path, f"byte {error.start} is not UTF-8. Save it as UTF-8.") from None
     except json.JSONDecodeError as error:
+        refuse_lfs_pointer(path, error.doc)
         rest = error.doc[error.pos :].partition("\n")[0][:20]
         where = (
             f"at {rest!r} in line {error.lineno}" if rest else f"at the end of line {error.lineno}"
@@ -64,6 +68,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise FileFormatError(path, "it is not a JSON object")
     return value
+
+
+def refuse_lfs_pointer(path: PathLike, text: str) -> None:
+    """Refuses the text that Git leaves in the place of a large file."""
+    if text.startswith("version https://git-lfs"):
+        cause = "this is a Git LFS pointer; fetch the real file with `git lfs pull`"
+        raise FileFormatError(path, cause) from None
 
 
 def find_weights(folder: Path) -> Path:

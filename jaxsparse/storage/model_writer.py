@@ -36,6 +36,7 @@ class ModelWriter:
     Attributes:
         shards: The place of each file of weights.
         copies: The place of each other file.
+        omitted: Without `other_weights`, the other files of arrays, which are not copied.
         leftovers: What the output folder and its subfolders already hold, and keep.
     """
 
@@ -47,6 +48,7 @@ class ModelWriter:
         masks: Path | None = None,
         compress: bool = False,
         force: bool = False,
+        other_weights: bool = True,
     ) -> None:
         self.model, self.output, self._masks, self._compress = model, output, masks, compress
         folder = output if model.path.is_dir() else None
@@ -56,9 +58,12 @@ class ModelWriter:
         else:
             self.copies = {model.path: output}
         self.shards = {shard.path: self.copies.pop(shard.path) for shard in model.shards}
+        arrays = [path for path in self.copies if path.suffix in huggingface.ARRAY_SUFFIXES]
+        self.omitted = [] if other_weights else arrays
+        self.copies = {old: new for old, new in self.copies.items() if old not in self.omitted}
         self._check_kinds()
         targets = [*filter(None, [masks]), *self.copies.values(), *self.shards.values()]
-        self._outputs = Outputs(targets, [*self.shards, *self.copies], force, folder)
+        self._outputs = Outputs(targets, [*self.shards, *self.copies, *self.omitted], force, folder)
         written = {realpath(target) for target in targets}
         held = sorted([*output.glob("[!.]*"), *output.glob("[!.]*/[!.]*")]) if folder else []
         self.leftovers = [path for path in held if realpath(path) not in written]
@@ -68,6 +73,10 @@ class ModelWriter:
                 f"{output} holds {some(rivals)}, which could be loaded in the place of the new "
                 "weights. Remove that first, or choose another folder."
             )
+
+    def check_writable(self) -> None:
+        """Fails now, and not after long work, if the disk cannot be written to."""
+        self._outputs.check_writable()
 
     def write(
         self,

@@ -1,4 +1,6 @@
 import io
+import itertools
+import types
 
 import pytest
 import rich.console
@@ -29,7 +31,12 @@ def test_a_terminal_gets_a_bar_whose_words_stay_text(monkeypatch):
 
 @pytest.mark.parametrize("log", [True, False])
 def test_a_log_gets_lines_on_request(log, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    clock = itertools.count(step=10)  # Each report reads it twice.
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     work(log=log)
-    lines = [r"[red]{x}\x1b[2J: 33%", r"[red]{x}\x1b[2J: 100% [red]{x}\x1b[2J"]
+    name = r"[red]{x}\x1b[2J"
+    lines = [f"{name}: 33%, 0:00:40 left", f"{name}: 100%, 0:00:00 left {name}"]
     assert capsys.readouterr().err.splitlines() == lines * log
+    with progress.logged_progress():
+        work()
+    assert capsys.readouterr().err.splitlines() == lines
