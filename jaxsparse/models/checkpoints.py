@@ -1,11 +1,10 @@
 """Hugging Face checkpoints, read into the models and written back."""
 
-import contextlib
 import dataclasses
+import functools
 import json
-import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,89 +13,168 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
+from jaxsparse.core.dtypes import cast_checked, is_floating
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.models import gpt2, llama
 from jaxsparse.models.extra import require
 from jaxsparse.models.language_model import LanguageModel
-from jaxsparse.models.text import read_text
-from jaxsparse.storage.containers import open_container, write_container
-from jaxsparse.storage.errors import FileFormatError, PathLike
-from jaxsparse.storage.streams import ChunkedArray, LazyArray
+from jaxsparse.models.settings import BLOCKS
+from jaxsparse.storage.errors import MAX_BYTES, FileFormatError, PathLike
+from jaxsparse.storage.huggingface import read_json
+from jaxsparse.storage.model_files import ModelFiles, open_model
+from jaxsparse.storage.model_writer import ModelWriter
 
 Module = gpt2.GPT2 | llama.Llama
 
-# What `transformers` reads beside the weights.
-SIDE_FILES = ["*config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja"]
-INDEX = "model.safetensors.index.json"
-HEAD = "lm_head.weight"
+_HEAD = "lm_head.weight"
+_INDEX = "model.safetensors.index.json"
+# What `transformers` reads.
+_DOWNLOADED = [
+    *("*config.json", "tokenizer*", "*_tokens*.json", "vocab.json", "merges.txt", "*.jinja"),
+    *(_INDEX, "model.safetensors", "model-*.safetensors"),
+]
 
 
-def load(name: PathLike, *, host: bool = False) -> tuple[LanguageModel, PyTree]:
+def load(
+    name: PathLike, *, host: bool = False, max_bytes: int = MAX_BYTES
+) -> tuple[LanguageModel, PyTree]:
     """Reads a GPT-2, Llama, Mistral, Qwen2 or Qwen3, and returns the model and its params.
 
     Args:
-        name: A folder, or a name on the Hugging Face Hub.
+        name: A folder, or a name on the Hugging Face Hub. It may be any output of
+            `jaxsparse prune`: sparse, compressed or shrunk.
         host: Whether the params are NumPy arrays in the checkpoint's dtype, rather than float32
             JAX arrays. Activations are float32 either way.
+        max_bytes: The most that one tensor may take.
 
     Raises:
         ValueError: If the config and the weights disagree, or the model is of another kind.
     """
-    folder = find(name)
-    module = _read_module(folder / "config.json")
-    with _open_weights(folder) as files:
-        tensors = {key: tensor for file in files.values() for key, tensor in file.items()}
-        module = _untie_if_different(module, tensors)
-        shapes, params = param_shapes(module), {}
-        for key, path in _placement(module, tensors, folder).items():
-            if path not in params:
-                array = _reorient(tensors[key].load(), path, module)
-                if array.shape != shapes[path]:
-                    raise ValueError(
-                        f"{key} has shape {tensors[key].shape}; config.json implies "
-                        f"{_reorient(np.broadcast_to(0, shapes[path]), path, module).shape}."
-                    )
-                params[path] = array if host else jnp.asarray(array.astype(np.float32, order="C"))
-    return LanguageModel(module, folder), traverse_util.unflatten_dict(params, sep="/")
+    with open_model(find(name), max_bytes) as files:
+        model = read_model(files)
+        return model, read_params(model, files, host)
 
 
 def save(model: LanguageModel, params: PyTree, folder: PathLike) -> None:
-    """Writes the model to a new folder that `transformers` loads.
+    """Writes the model to a new or empty folder, which appears when it is whole.
 
-    The weights get the files, names and dtypes that they came with, and the config and the
-    tokenizer are copied.
+    The weights get the files, names and dtypes that they came with, so `transformers` loads them,
+    and the config, the tokenizer and the rest are copied.
     """
-    folder, leaves = Path(folder), flatten(params)
-    check_destination(folder)
-    for path, shape in param_shapes(model.module).items():
-        if path not in leaves or np.shape(leaves[path]) != shape:
-            raise ValueError(f"The params need {path!r} with the shape {shape}, as the model has.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with _open_weights(model.folder) as files:
-        tensors = {key: tensor for file in files.values() for key, tensor in file.items()}
-        paths = _placement(model.module, tensors, model.folder)
-
-        def chunks(key: str) -> Iterator[np.ndarray]:
-            if key not in paths:
-                yield from tensors[key].slabs()
-                return
-            array = _reorient(np.asarray(leaves[paths[key]]), paths[key], model.module)
-            yield np.asarray(array, tensors[key].dtype, order="C")
-
-        for name, file in files.items():
-            arrays = {
-                key: ChunkedArray(old.shape, old.dtype, chunks(key)) for key, old in file.items()
-            }
-            write_container(folder / name, "safetensors", arrays, lambda: {"format": "pt"})
-    for pattern in [*SIDE_FILES, INDEX]:
-        for file_path in filter(Path.is_file, model.folder.glob(pattern)):
-            shutil.copyfile(file_path, folder / file_path.name)
-
-
-def check_destination(folder: Path) -> None:
-    """Refuses to write over anything, least of all the dense model."""
+    folder = Path(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{folder} already holds something. Choose a new or empty folder.")
+    with open_model(model.folder) as files:
+        write(ModelWriter(files, folder, other_weights=False), model, params, quiet=True)
+
+
+def read_model(files: ModelFiles) -> LanguageModel:
+    """The model that an open folder holds."""
+    file = files.path / "config.json"
+    settings = read_json(file)
+    kind, kinds = settings.get("model_type"), ["gpt2", *llama.DEFAULTS]
+    if kind not in kinds:
+        raise ValueError(
+            f"{file} has model_type {kind!r}, and only {', '.join(kinds)} are built in. Any other "
+            "model that runs in JAX can be pruned from Python: pass its function to js.one_shot."
+        )
+    if settings.get("quantization_config"):
+        raise ValueError(f"{files.path} is quantised. Prune the model that it was made from.")
+    try:
+        if kind == "gpt2":
+            module: Module = gpt2.GPT2(gpt2.Config.from_json(settings))
+        else:
+            module = llama.Llama(llama.Config.from_json(settings))
+    except ValueError as error:
+        raise FileFormatError(file, str(error)) from None
+    generation = file.with_name("generation_config.json")
+    settings = (gpt2.DEFAULTS if kind == "gpt2" else llama.DEFAULTS[kind]) | settings
+    settings |= read_json(generation) if generation.exists() else {}
+    starts, stops = (
+        _token_ids(settings.get(key), module) for key in ("bos_token_id", "eos_token_id")
+    )
+    start = next(iter(starts + stops), None)
+    return LanguageModel(_untie_if_different(module, files), files.path, start, stops)
+
+
+def read_params(model: LanguageModel, files: ModelFiles, host: bool) -> PyTree:
+    """The params of `read_model(files)`."""
+    shapes, params = _param_shapes(model.module), {}
+    for name, path in param_paths(model, files).items():
+        tensor = files.tensors[name]
+        expected = _reorient(np.broadcast_to(0, shapes[path]), path, model).shape
+        if tensor.shape != expected:
+            raise ValueError(f"{name} has shape {tensor.shape}; config.json implies {expected}.")
+        if not is_floating(tensor.dtype):
+            raise ValueError(f"{name} is {tensor.dtype}, but weights must be floats.")
+        if path not in params:
+            array = _reorient(tensor.load(), path, model)
+            params[path] = array if host else jax.device_put(array).astype(jnp.float32)
+    return traverse_util.unflatten_dict(params, sep="/")
+
+
+def as_stored(model: LanguageModel, params: PyTree, files: ModelFiles) -> PyTree:
+    """The params on the host, rounded to the dtypes of the checkpoint."""
+    leaves = flatten(params)
+    for path, shape in _param_shapes(model.module).items():
+        if path not in leaves or np.shape(leaves[path]) != shape:
+            raise ValueError(f"The params need {path!r} with the shape {shape}, as the model has.")
+    stored = {
+        path: cast_checked(name, np.asarray(leaves[path]), files.tensors[name].dtype)
+        for name, path in param_paths(model, files).items()
+    }
+    return traverse_util.unflatten_dict(stored, sep="/")
+
+
+def write(
+    writer: ModelWriter,
+    model: LanguageModel,
+    params: PyTree,
+    masks: Mapping[str, Any] = {},
+    *,
+    quiet: bool = False,
+) -> None:
+    """Writes a copy of the writer's source with these params, and with a shrunk model's sizes."""
+    files = writer.model
+    leaves, paths = flatten(as_stored(model, params, files)), param_paths(model, files)
+
+    def oriented(array: Any, path: str, *_: Any) -> np.ndarray:
+        return np.ascontiguousarray(_reorient(np.asarray(array), path, model))
+
+    tensors = {name: oriented(leaves[path], path) for name, path in paths.items()}
+    makers = {n: functools.partial(oriented, masks[p], p) for n, p in paths.items() if p in masks}
+    edited = {}
+    if any(tensor.shape != files.tensors[name].shape for name, tensor in tensors.items()):
+        edited["config.json"] = shrunk_settings(model, files.config)
+        if files.path / _INDEX in writer.copies:
+            new = (files.tensors | tensors).values()
+            totals = {"total_size": sum(tensor.nbytes for tensor in new)}
+            edited[_INDEX] = read_json(files.path / _INDEX) | {"metadata": totals}
+    texts = {name: (json.dumps(value, indent=2) + "\n").encode() for name, value in edited.items()}
+    writer.write(makers, tensors, texts, quiet=quiet)
+
+
+def shrunk_settings(model: LanguageModel, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of a shrunk model, in the terms of `transformers` wherever those suffice."""
+    c = model.config
+    settings = {key: value for key, value in settings.items() if key != BLOCKS}
+    if isinstance(c, llama.Config) and len(set(c.blocks)) == 1:
+        heads, key_heads, mlp_width = c.blocks[0]
+        plain = settings | {
+            "num_attention_heads": heads,
+            "num_key_value_heads": key_heads,
+            "head_dim": c.head_size,
+            "intermediate_size": mlp_width,
+        }
+        if settings["model_type"] != "llama" or c.width % heads == 0:
+            return plain
+        # transformers refuses a Llama whose heads do not divide its width. Without a window, its
+        # Mistral is the same model, and may have such heads.
+        if not c.biased:
+            mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+            sizes = {"max_position_embeddings": c.positions, "sliding_window": None}
+            return plain | mistral | sizes
+    return settings | {BLOCKS: [block._asdict() for block in c.blocks]}
 
 
 def find(name: PathLike) -> Path:
@@ -106,9 +184,8 @@ def find(name: PathLike) -> Path:
     if Path(name).exists():
         raise ValueError(f"{name} is a file. Name the model's folder, which has its config.json.")
     hub = require("huggingface_hub", "Downloading a model")
-    patterns = [*SIDE_FILES, INDEX, "model.safetensors", "model-*.safetensors"]
     try:
-        return Path(hub.snapshot_download(str(name), allow_patterns=patterns))
+        return Path(hub.snapshot_download(str(name), allow_patterns=_DOWNLOADED))
     except hub.errors.HFValidationError:
         raise ValueError(f"{name} is neither a folder nor a name like owner/model.") from None
     except OSError as error:
@@ -118,70 +195,47 @@ def find(name: PathLike) -> Path:
         ) from error
 
 
-def param_shapes(module: Module) -> dict[str, tuple[int, ...]]:
-    """The shape of each of a module's params, by path."""
+def param_paths(model: LanguageModel, files: ModelFiles) -> dict[str, str]:
+    """The path of the param that each stored tensor holds. A tied head may be stored twice."""
+    needed = {_stored_name(path): path for path in _param_shapes(model.module)}
+    paths = needed | ({_HEAD: needed[_embedding(model.module)]} if model.config.tied else {})
+    found = {key: paths[name] for key in files.tensors if (name := _without_prefix(key)) in paths}
+    for name, path in needed.items():
+        if path not in found.values():
+            raise ValueError(f"{files.path} lacks {name}, which its config.json calls for.")
+    for name in sorted(map(_without_prefix, files.tensors.keys() - found.keys())):
+        # Old files also hold attention masks and rotary frequencies.
+        if name.endswith((".weight", ".bias")) and not name.endswith(".attn.bias"):
+            raise ValueError(f"{files.path} holds {name}, which its config.json has no place for.")
+    return found
+
+
+@functools.lru_cache(maxsize=4)
+def _param_shapes(module: Module) -> dict[str, tuple[int, ...]]:
     variables = jax.eval_shape(module.init, jax.random.key(0), np.zeros((1, 1), np.int32))
     return {path: leaf.shape for path, leaf in flatten(variables["params"]).items()}
 
 
-def _read_module(file: Path) -> Module:
-    settings = _read_json(file)
-    kind, kinds = settings.get("model_type"), ["gpt2", *llama.DEFAULTS]
-    if kind not in kinds:
-        raise ValueError(
-            f"{file} has model_type {kind!r}, and only {', '.join(kinds)} are built in. Any other "
-            "model that runs in JAX can be pruned from Python: pass its function to js.one_shot."
-        )
-    if settings.get("quantization_config"):
-        raise ValueError(f"{file.parent} is quantised. Prune the model that it was made from.")
-    try:
-        if kind == "gpt2":
-            return gpt2.GPT2(gpt2.Config.from_json(settings))
-        return llama.Llama(llama.Config.from_json(settings))
-    except ValueError as error:
-        raise FileFormatError(file, str(error)) from None
+def _token_ids(value: Any, module: Module) -> tuple[int, ...]:
+    listed = value if isinstance(value, list) else [value]
+    return tuple(x for x in listed if isinstance(x, int) and 0 <= x < module.config.vocab)
 
 
 def _embedding(module: Module) -> str:
     return "wte.weight" if isinstance(module, gpt2.GPT2) else "embed_tokens.weight"
 
 
-def _untie_if_different(module: Module, tensors: Mapping[str, LazyArray]) -> Module:
+def _untie_if_different(module: Module, files: ModelFiles) -> Module:
     """As in `transformers`, a stored head that differs from the embedding wins over the config."""
-    named = {_without_prefix(key): tensor for key, tensor in tensors.items()}
-    head, table = named.get(HEAD), named.get(_embedding(module))
-    if not module.config.tied or head is None or table is None:
-        return module
-    if head.shape == table.shape and all(map(np.array_equal, head.slabs(), table.slabs())):
+    names = [key for key in files.tensors if _without_prefix(key) in (_HEAD, _embedding(module))]
+    if not module.config.tied or len(names) != 2 or files.tied(*names):
         return module
     warnings.warn(
-        f"config.json ties the output layer to the embedding, but {HEAD} differs from it, so both "
+        f"config.json ties the output layer to the embedding, but {_HEAD} differs from it, so both "
         "are used as they are stored. Set tie_word_embeddings to false.",
-        stacklevel=3,
+        stacklevel=4,
     )
     return module.clone(config=dataclasses.replace(module.config, tied=False))
-
-
-def _placement(module: Module, tensors: Mapping[str, LazyArray], folder: Path) -> dict[str, str]:
-    """The path of the param that each stored tensor holds. A tied head may be stored twice."""
-    paths = {_stored_name(path): path for path in param_shapes(module)}
-    needed = dict(paths)
-    if module.config.tied:
-        paths[HEAD] = paths[_embedding(module)]
-    found = {key: paths[name] for key in tensors if (name := _without_prefix(key)) in paths}
-    for name, path in needed.items():
-        if path not in found.values():
-            raise ValueError(f"{folder} lacks {name}, which its config.json calls for.")
-    for key in sorted(tensors.keys() - found.keys()):
-        # Old files also hold attention masks and rotary frequencies.
-        if key.endswith((".weight", ".bias")) and not key.endswith(".attn.bias"):
-            raise ValueError(
-                f"{folder} holds {_without_prefix(key)}, which its config.json has no place for."
-            )
-    for key in found:
-        if not jnp.issubdtype(tensors[key].dtype, jnp.floating):
-            raise ValueError(f"{key} is {tensors[key].dtype}, but weights must be floats.")
-    return found
 
 
 def _stored_name(path: str) -> str:
@@ -194,29 +248,7 @@ def _without_prefix(name: str) -> str:
     return name.removeprefix("transformer.").removeprefix("model.")
 
 
-def _reorient(array: np.ndarray, path: str, module: Module) -> np.ndarray:
+def _reorient(array: np.ndarray, path: str, model: LanguageModel) -> np.ndarray:
     """Files hold kernels as `(out, in)`, but for those of GPT-2's blocks, which are as in Flax."""
-    is_linear = isinstance(module, llama.Llama) or path == "lm_head/kernel"
+    is_linear = isinstance(model.module, llama.Llama) or path == "lm_head/kernel"
     return array.T if is_linear and path.endswith("/kernel") else array
-
-
-@contextlib.contextmanager
-def _open_weights(folder: Path) -> Iterator[dict[str, dict[str, LazyArray]]]:
-    if (folder / "model.safetensors").is_file():
-        names = ["model.safetensors"]
-    elif (folder / INDEX).is_file():
-        names = sorted({Path(n).name for n in _read_json(folder / INDEX)["weight_map"].values()})
-    else:
-        raise ValueError(f"{folder} has no model.safetensors. Save it with `save_pretrained`.")
-    with contextlib.ExitStack() as stack:
-        yield {
-            name: stack.enter_context(open_container(folder / name, "safetensors")).arrays
-            for name in names
-        }
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise FileFormatError(path, f"it is not valid JSON: {error}") from None

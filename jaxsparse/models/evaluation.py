@@ -16,6 +16,7 @@ def perplexity(
     params: PyTree,
     windows: Any,
     *,
+    offload: bool = False,
     progress: bool = True,
 ) -> float:
     """The exponential of the mean loss of predicting each token but a window's first.
@@ -24,6 +25,7 @@ def perplexity(
         logits: `logits(params, ids)` maps `(batch, length)` to `(batch, length, vocab)`.
         params: Its params.
         windows: Token ids, as `(count, length)`. They run one at a time.
+        offload: Whether NumPy params visit the device one at a time. The model is not compiled.
         progress: Whether to show a progress bar, in a terminal or a notebook.
 
     >>> uniform = lambda params, ids: jnp.zeros((*ids.shape, 8))
@@ -37,14 +39,15 @@ def perplexity(
             "least one window of two tokens."
         )
 
-    @jax.jit
     def loss(params: PyTree, ids: jax.Array) -> jax.Array:
         predictions = logits(params, ids[:, :-1]).astype(np.float32)
         return optax.softmax_cross_entropy_with_integer_labels(predictions, ids[:, 1:]).mean()
 
+    run, params = (loss, params) if offload else (jax.jit(loss), jax.device_put(params))
     losses = []
     with progress_bar("Evaluating", len(windows), not progress) as advance:
         for window in windows:
-            losses.append(float(loss(params, window[None])))
-            advance(1)
-    return float(np.exp(np.mean(losses)))
+            losses.append(float(run(params, window[None])))
+            advance()
+    with np.errstate(over="ignore"):
+        return float(np.exp(np.mean(losses)))

@@ -24,6 +24,7 @@ def generate(
     *,
     temperature: float = 0.0,
     key: jax.Array | None = None,
+    offload: bool = False,
 ) -> np.ndarray:
     """The `tokens` ids that follow each prompt, as `(batch, tokens)`.
 
@@ -37,8 +38,11 @@ def generate(
         tokens: How many to generate. An end-of-text token does not stop it.
         temperature: 0 takes the likeliest token. Above 0, tokens are sampled.
         key: A PRNG key, for sampling.
+        offload: Whether NumPy params visit the device one at a time, in every step. It is slow.
     """
-    steps = stream(decode, params, prompt, cache, tokens, temperature=temperature, key=key)
+    steps = stream(
+        decode, params, prompt, cache, tokens, temperature=temperature, key=key, offload=offload
+    )
     return np.stack(list(steps), axis=1)
 
 
@@ -51,6 +55,7 @@ def stream(
     *,
     temperature: float = 0.0,
     key: jax.Array | None = None,
+    offload: bool = False,
 ) -> Iterator[np.ndarray]:
     """As `generate`, but yields the ids of each step, as `(batch,)`, as soon as they are known."""
     check_integer("tokens", tokens)
@@ -69,25 +74,24 @@ def stream(
             f"empty_cache({len(ids)}, {ids.shape[1] + tokens})."
         )
     sampling = (key, np.float32(temperature)) if temperature else None
-    return _steps(decode, jax.device_put(params), ids.astype(np.int32), cache, tokens, sampling)
+    run, params = (_step, params) if offload else (_compiled_step, jax.device_put(params))
+    step = functools.partial(run, decode, params, sampling)
+    return _steps(step, ids.astype(np.int32), cache, tokens)
 
 
-def _steps(
-    decode: Decode, params: PyTree, ids: Any, cache: Cache, tokens: int, sampling: Any
-) -> Iterator[np.ndarray]:
+def _steps(step: Callable[..., Any], ids: Any, cache: Cache, tokens: int) -> Iterator[np.ndarray]:
     cache, position = jax.tree.map(jnp.copy, cache), np.int32(0)
-    ids, cache, position = _step(decode, params, ids, cache, position, sampling)
+    ids, cache, position = step(ids, cache, position)
     for _ in range(tokens - 1):
         # The next step is under way while the caller looks at this one.
         last = ids
-        ids, cache, position = _step(decode, params, ids, cache, position, sampling)
+        ids, cache, position = step(ids, cache, position)
         yield np.asarray(last)[:, 0]
     yield np.asarray(ids)[:, 0]
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
 def _step(
-    decode: Decode, params: PyTree, ids: jax.Array, cache: Cache, position: jax.Array, sampling: Any
+    decode: Decode, params: PyTree, sampling: Any, ids: jax.Array, cache: Cache, position: jax.Array
 ) -> tuple[jax.Array, Cache, jax.Array]:
     logits, cache = decode(params, ids, cache, position)
     if sampling is None:
@@ -96,6 +100,9 @@ def _step(
         key, temperature = sampling
         chosen = _sample(jax.random.fold_in(key, position), logits / temperature)
     return chosen[:, None].astype(jnp.int32), cache, position + ids.shape[1]
+
+
+_compiled_step = jax.jit(_step, static_argnums=0, donate_argnums=4)
 
 
 def _sample(key: jax.Array, logits: jax.Array) -> jax.Array:

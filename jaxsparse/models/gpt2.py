@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse.models.layers import Cache, Embed, Past, attend, pasts
-from jaxsparse.models.settings import Settings
+from jaxsparse.models.settings import BlockSizes, Settings
 
 DEFAULTS = {
     "vocab_size": 50257,
@@ -22,6 +22,8 @@ DEFAULTS = {
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
     "tie_word_embeddings": True,
+    "bos_token_id": 50256,
+    "eos_token_id": 50256,
 }
 ALIASES = {
     "hidden_size": "n_embd",
@@ -44,6 +46,15 @@ class Config:
     mlp_width: int = 3072
     epsilon: float = 1e-5
     tied: bool = True
+    blocks: tuple[BlockSizes, ...] = ()
+    """The sizes of each block of a shrunk model, in the place of those above."""
+
+    def block(self, index: int) -> Self:
+        """The config of one block."""
+        if not self.blocks:
+            return self
+        heads, _, mlp_width = self.blocks[index]
+        return dataclasses.replace(self, heads=heads, mlp_width=mlp_width, blocks=())
 
     @property
     def key_heads(self) -> int:
@@ -68,6 +79,7 @@ class Config:
             mlp_width=settings.size("n_inner", 4 * width),
             epsilon=settings.number("layer_norm_epsilon"),
             tied=settings.flag("tie_word_embeddings"),
+            blocks=settings.blocks(settings.size("n_layer")),
         )
 
 
@@ -130,7 +142,7 @@ class GPT2(nn.Module):
         x = words(ids) + Embed(c.positions, c.width, name="wpe")(places[None])
         new_cache = []
         for index, past in enumerate(pasts(cache, position, c.depth)):
-            x, cached = Block(c, name=f"h.{index}")(x, past)
+            x, cached = Block(c.block(index), name=f"h.{index}")(x, past)
             new_cache.append(cached)
         x = nn.LayerNorm(c.epsilon, name="ln_f")(x if cache is None else x[:, -1])
         if head:

@@ -24,10 +24,14 @@ class LanguageModel:
     Attributes:
         module: The Flax module.
         folder: Where its config and its tokenizer are.
+        start_token: The id that a text starts with, if the config names one.
+        stop_tokens: The ids that end a text.
     """
 
     module: gpt2.GPT2 | llama.Llama = dataclasses.field(repr=False)
     folder: Path
+    start_token: int | None = None
+    stop_tokens: tuple[int, ...] = ()
 
     @property
     def config(self) -> gpt2.Config | llama.Config:
@@ -63,20 +67,22 @@ class LanguageModel:
     def empty_cache(self, batch: int, length: int) -> Cache:
         """A KV cache for `length` tokens. Each step reads all of it, so keep it short."""
         self._check_length(check_integer("length", length))
-        c = self.config
-        shape = (check_integer("batch", batch), c.key_heads, length, c.head_size)
-        return tuple(
-            (jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)) for _ in range(c.depth)
-        )
+        c, batch = self.config, check_integer("batch", batch)
+        shapes = [(batch, c.block(i).key_heads, length, c.head_size) for i in range(c.depth)]
+        return tuple((jnp.zeros(s, jnp.float32), jnp.zeros(s, jnp.float32)) for s in shapes)
 
     def read_windows(
-        self, path: PathLike, count: int | None = None, length: int = 512, encoding: str = "utf-8"
+        self,
+        path: PathLike,
+        count: int | None = None,
+        length: int | None = None,
+        encoding: str = "utf-8",
     ) -> np.ndarray:
         """A text file's first `count` windows of `length` tokens, or all its whole ones.
 
         The file is tokenised as one string, without special tokens, and windows do not overlap.
         """
-        self._check_length(check_integer("length", length), least=2)
+        length = self.window_length(length)
         needed = 1 if count is None else check_integer("count", count)
         ids = self.tokenizer.encode(read_text(path, encoding))
         if len(ids) < needed * length:
@@ -87,6 +93,13 @@ class LanguageModel:
             )
         count = count or len(ids) // length
         return np.array(ids[: count * length], np.int32).reshape(count, length)
+
+    def window_length(self, length: int | None = None) -> int:
+        """`length` if the model takes it. By default 512 tokens, or the most that it takes."""
+        if length is None:
+            return min(512, self.config.positions)
+        self._check_length(check_integer("length", length), least=2)
+        return length
 
     def _apply(self, params: PyTree, ids: jax.Array, **options: Any) -> Any:
         if ids.ndim != 2:

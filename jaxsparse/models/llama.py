@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.models.layers import Cache, Embed, Past, attend, pasts
-from jaxsparse.models.settings import Settings
+from jaxsparse.models.settings import BlockSizes, Settings
 
-_LLAMA = {
+_LLAMA: dict[str, Any] = {
     "vocab_size": 32000,
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -26,6 +26,8 @@ _LLAMA = {
     "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
     "rope_theta": 10_000,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
 _MISTRAL = _LLAMA | {
     "intermediate_size": 14336,
@@ -40,6 +42,8 @@ _QWEN = _LLAMA | {
     "max_position_embeddings": 32768,
     "sliding_window": 4096,
     "max_window_layers": 28,
+    "bos_token_id": None,
+    "eos_token_id": None,
 }
 DEFAULTS = {
     "llama": _LLAMA,
@@ -70,6 +74,13 @@ class Config:
     query_key_norm: bool = False
     windows: tuple[int | None, ...] = ()
     """The sliding window of each block, if any has one."""
+    blocks: tuple[BlockSizes, ...] = ()
+    """The sizes of each block of a shrunk model, in the place of those above."""
+
+    def block(self, index: int) -> Self:
+        """The config of one block."""
+        sizes: dict[str, Any] = self.blocks[index]._asdict() if self.blocks else {}
+        return dataclasses.replace(self, **sizes, blocks=())
 
     @classmethod
     def from_json(cls, given: Mapping[str, Any]) -> Self:
@@ -99,6 +110,7 @@ class Config:
             biased=_biased(kind, settings),
             query_key_norm=kind == "qwen3",
             windows=_windows(kind, settings),
+            blocks=settings.blocks(settings.size("num_hidden_layers")),
         )
 
 
@@ -250,7 +262,7 @@ class Llama(nn.Module):
         new_cache = []
         for index, past in enumerate(pasts(cache, position, c.depth)):
             window = c.windows[index] if c.windows else None
-            x, cached = Block(c, window, name=f"layers.{index}")(x, rotation, past)
+            x, cached = Block(c.block(index), window, name=f"layers.{index}")(x, rotation, past)
             new_cache.append(cached)
         x = nn.RMSNorm(c.epsilon, name="norm")(x if cache is None else x[:, -1])
         if head:

@@ -2,7 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+BLOCKS = "jaxsparse_blocks"
+"""Our own entry, for a shrunk model whose sizes the others cannot express."""
+
+
+class BlockSizes(NamedTuple):
+    """The sizes in which the blocks of a shrunk model may differ."""
+
+    heads: int
+    key_heads: int
+    mlp_width: int
 
 
 class Settings:
@@ -34,3 +45,10 @@ class Settings:
 
     def flag(self, key: str) -> bool:
         return bool(self.choice(key, (False, True, None)))
+
+    def blocks(self, depth: int) -> tuple[BlockSizes, ...]:
+        if (listed := self.get(BLOCKS)) is None:
+            return ()
+        if not isinstance(listed, list) or [type(each) for each in listed] != [dict] * depth:
+            raise ValueError(f"{BLOCKS} must list an object for each of the {depth} blocks.")
+        return tuple(BlockSizes(*map(Settings(x, {}).size, BlockSizes._fields)) for x in listed)

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxsparse.models.extra import require
 from jaxsparse.storage.errors import FileFormatError, PathLike
+from jaxsparse.storage.huggingface import refuse_lfs_pointer
 
 
 def read_text(path: PathLike, encoding: str = "utf-8") -> str:
@@ -16,10 +17,7 @@ def read_text(path: PathLike, encoding: str = "utf-8") -> str:
         raise FileFormatError(path, f"it is not {encoding} text ({error}). {advice}") from None
     if "\0" in text:
         raise FileFormatError(path, f"it holds NUL bytes, so it is not {encoding} text. {advice}")
-    if text.startswith("version https://git-lfs"):
-        raise FileFormatError(
-            path, "this is a Git LFS pointer; fetch the real file with `git lfs pull`"
-        )
+    refuse_lfs_pointer(path, text)
     return text.removeprefix("\ufeff")
 
 

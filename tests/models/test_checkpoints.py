@@ -114,9 +114,11 @@ def test_other_weight_files_are_left_behind_and_a_chat_template_comes_along(fold
     safetensors.numpy.save_file(
         {k: 2 * v for k, v in old.items()}, folder / "model.old.safetensors"
     )
+    (folder / "pytorch_model.bin").write_bytes(b"dense")
     (folder / "chat_template.jinja").write_text("{{ messages }}")
     js.models.save(*js.models.load(folder), tmp_path / "out")
     np.testing.assert_equal(stored(tmp_path / "out"), old)
+    assert not (tmp_path / "out" / "pytorch_model.bin").exists()
     assert (tmp_path / "out" / "chat_template.jinja").read_text() == "{{ messages }}"
 
 

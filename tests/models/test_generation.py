@@ -1,9 +1,13 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 import jaxsparse as js
+from jaxsparse.models import calibration
 from tests.models.helpers import DATA, IDS, LOGITS
 
 
@@ -23,6 +27,31 @@ def test_greedy_generation_takes_the_likeliest_token_of_a_full_pass():
     whole = np.concatenate([IDS[:, :3], new], axis=1)
     np.testing.assert_array_equal(new, jax.jit(model.logits)(params, whole).argmax(-1)[:, 2:-1])
     assert not np.asarray(cache).any()
+
+
+def test_offloaded_params_give_the_same_results():
+    model, params = js.models.load(DATA / "llama", host=True)
+    new = js.models.generate(model.decode, params, IDS, model.empty_cache(2, 16), 1, offload=True)
+    np.testing.assert_array_equal(new[:, 0], LOGITS["llama"][:, -1].argmax(-1))
+    chances = scipy.special.log_softmax(LOGITS["llama"][:, :-1], -1)
+    expected = np.exp(-np.take_along_axis(chances, IDS[:, 1:, None], -1).mean())
+    found = js.models.perplexity(model.logits, params, IDS, offload=True)
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+def test_sampled_windows_are_as_likely_as_the_model_expects(monkeypatch):
+    model, params = js.models.load(DATA / "qwen3")
+    model = dataclasses.replace(model, start_token=5)
+    monkeypatch.setattr(calibration, "_CACHE_BYTES", 150 * 128 * 8)  # Two rounds.
+    windows = js.models.sample_windows(model, params, 299, 8, key=jax.random.key(0))
+    assert windows.shape == (299, 8)
+    ids = np.insert(windows, 0, 5, axis=1)
+    chances = scipy.special.log_softmax(np.asarray(jax.jit(model.logits)(params, ids[:, :-1])), -1)
+    entropy = -(np.exp(chances) * chances).sum(-1).mean()
+    assert -np.take_along_axis(chances, windows[..., None], -1).mean() == pytest.approx(
+        entropy, 0.03
+    )
+    assert len(np.unique(windows, axis=0)) > 290
 
 
 def fixed_chances(params, ids, cache, position):
