@@ -159,8 +159,7 @@ def _row(
     shape, mask = tuple(leaf.shape), unpack((masks or {}).get(path))
     target = plan.targets.get(path) if plan else None
     given = target.rule.layout if target else None
-    layout = target.layout if target else info.layout
-    layout = None if info.role == "other" else fitting(layout, path, shape)
+    layout = None if info.role == "other" else fitting((target or info).layout, path, shape)
     array = leaf if mask is None else mask
     pruned = math.prod(shape) - nonzeros(array) if _has_values(array) else None
     if mask is not None:
@@ -200,7 +199,7 @@ def _faults(weight: Any, mask: Any, layout: Layout | None) -> str:
 
 def emptied_layers(masks: Sequence[Any], stacks: Sequence[tuple[int, ...]]) -> list[int]:
     """For each mask and its stack axes, how many of its layers keep no weight."""
-    counts = {}
+    counts: dict[int, int] = {}
     for batch in device_batches(masks):
         arrays, axes = [masks[i] for i in batch], tuple(stacks[i] for i in batch)
         if on_host(arrays):

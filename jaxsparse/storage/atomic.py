@@ -89,7 +89,8 @@ class Outputs:
     def drafts(self) -> Iterator[dict[Path, Path]]:
         """Yields a hidden place for each file, and moves them all if the block succeeds."""
         roots: dict[Path, Path] = {}  # The draft of the folder, and of each file outside it.
-        drafts, moves = {}, {}
+        drafts: dict[Path, Path] = {}
+        moves: dict[Path, Path] = {}
         try:
             for file, place in self._files.items():
                 root = self._folder if self._folder and self._folder in place.parents else place

@@ -54,6 +54,7 @@ def makers(rule):
 
 @pytest.mark.parametrize("rule", RULES, ids=repr)
 @given(data=st.data())
+@pytest.mark.filterwarnings("ignore:Every weight of a layer")
 def test_eager_masks_are_those_of_jit(rule, data):
     def draw(values, paths=LEAVES):
         return {p: data.draw(oracles.scores(LEAVES[p][0], LEAVES[p][2], values)) for p in paths}

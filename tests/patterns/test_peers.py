@@ -82,6 +82,7 @@ def test_pytorchs_structured(case):
 
 
 @of_kind("torch_prune", "global_unstructured")
+@pytest.mark.filterwarnings("ignore:Every weight of a layer")
 def test_pytorchs_global(case):
     weights = {f"{i}/weight": np.atleast_2d(getattr(case, f"weight{i}")) for i in range(3)}
     sparsity = fraction(case, sum(weight.size for weight in weights.values()))
