@@ -8,7 +8,7 @@ from jaxsparse import embedding, graph, models, nn
 from jaxsparse.core.messages import PruningWarning
 from jaxsparse.core.paths import paths
 from jaxsparse.core.selectors import Match, Selector, exact, match, select
-from jaxsparse.graph.layouts import trace_registry
+from jaxsparse.graph.trace_registry import trace_registry
 from jaxsparse.masks import scores
 from jaxsparse.masks.apply import Masks, apply_masks, mask_tree, rebase
 from jaxsparse.masks.check import CheckResult, check
@@ -43,11 +43,12 @@ from jaxsparse.storage import (
     to_bcsr,
 )
 from jaxsparse.storage.state_dicts import StateDictError, load_state_dict, state_dict
-from jaxsparse.structured.fold_batch_norm import fold_batch_norm
-from jaxsparse.structured.groups import channel_groups, channel_masks
-from jaxsparse.structured.obstacles import RewriteWarning
+from jaxsparse.structured.fold_batch_norm import Folded, fold_batch_norm
+from jaxsparse.structured.groups import ChannelGroup, channel_groups, channel_masks
+from jaxsparse.structured.obstacles import Obstacle, RewriteWarning
 from jaxsparse.structured.permute import permute_channels
-from jaxsparse.structured.shrink import shrink
+from jaxsparse.structured.shrink import Shrunk, shrink
+from jaxsparse.structured.shrink_report import ShrinkReport
 from jaxsparse.training import (
     ACDC,
     SET,
@@ -78,8 +79,10 @@ __all__ = [
     "STE",
     "Block",
     "Channel",
+    "ChannelGroup",
     "CheckResult",
     "FileFormatError",
+    "Folded",
     "Gradual",
     "LayerReport",
     "Layout",
@@ -88,6 +91,7 @@ __all__ = [
     "Masks",
     "Match",
     "Method",
+    "Obstacle",
     "OneShotResult",
     "PackedMask",
     "Pattern",
@@ -98,6 +102,8 @@ __all__ = [
     "RigL",
     "Rule",
     "Selector",
+    "ShrinkReport",
+    "Shrunk",
     "Snapshot",
     "Solver",
     "SparseGPT",

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from jaxsparse.core.dtypes import is_floating
+from jaxsparse.core.nnx_state import Updated, holds_variables, with_updates
 from jaxsparse.core.paths import PyTree, map_leaves
 from jaxsparse.core.selectors import Selector, match, selected_paths
 from jaxsparse.core.sharding import is_traced, on_mesh, replicated
@@ -18,7 +18,7 @@ from jaxsparse.embedding.rows import RowGrad, as_ids
 from jaxsparse.ir.compat import is_ref
 from jaxsparse.ir.dead_code import drop_dead_code
 from jaxsparse.ir.program import Program, Value, read
-from jaxsparse.ir.tracing import Traced, trace
+from jaxsparse.ir.trace import Traced, trace
 
 
 def value_and_grad(
@@ -28,8 +28,8 @@ def value_and_grad(
 
     `fn` reads its tables as usual: `table[ids]`, `jnp.take`, `js.embedding.lookup`, or the
     embedding layer of Flax, Equinox or Haiku, any number of times. Its value is not changed. Any
-    other use of a table, such as a tied output layer, is an error. If the params are an NNX
-    module, what `fn` changes in it, such as batch statistics, is kept, as by `nnx.value_and_grad`.
+    other use of a table, such as a tied output layer, is an error. What `fn` changes in NNX
+    objects, such as batch statistics or an `Rngs` argument, is kept, as by `nnx.value_and_grad`.
 
     Args:
         fn: `fn(params, *args, **kwargs)`, which returns a scalar loss.
@@ -57,20 +57,27 @@ def value_and_grad(
             {k: _keep_padding(kwargs[k]) for k in kwargs},
         )
 
-        def call(params: PyTree) -> tuple[Any, tuple[Any, nnx.State | None]]:
-            before = jax.tree.leaves(params)
-            result = fn(params, *args, **kwargs)
-            return _loss_in(result, has_aux), (result, _changed_variables(params, before))
+        # Other arguments are closed over, so that Python control flow can read them.
+        stateful = {k: v for k, v in (*enumerate(args), *kwargs.items()) if holds_variables(v)}
+        names, states = list(stateful), list(stateful.values())
 
-        traced = trace(call, params, inline={"jit"}, keep_effects=True)
+        def with_states(params: PyTree, *states: Any) -> Any:
+            given = dict(zip(names, states, strict=True))
+            positional = (given.get(k, value) for k, value in enumerate(args))
+            return fn(params, *positional, **{k: given.get(k, kwargs[k]) for k in kwargs})
+
+        def call(params: PyTree, *states: Any) -> tuple[Any, Updated]:
+            updated = with_updates(with_states, may_add=True)(params, *states)
+            return _loss_in(updated.result, has_aux), updated
+
+        traced = trace(call, params, *states, inline={"jit"}, keep_effects=True)
         inputs = _table_inputs(traced, selected_paths(params, is_table, "tables"))
-        arrays, run = traced.arrays(params), functools.partial(_run, traced, inputs)
+        arrays, run = traced.arrays(params, *states), functools.partial(_run, traced, inputs)
         # Outside `jit`, an operation on the ids alone would not find the devices of the mesh.
         compiled = on_mesh(arrays) and not is_traced(arrays)
-        (result, changed), grads = (jax.jit(run) if compiled else run)(arrays)
-        if changed:
-            nnx.update(params, changed)
-        return result, map_leaves(lambda path, _: grads.get(path), params)
+        updated, grads = (jax.jit(run) if compiled else run)(arrays)
+        updated.write(params, states)
+        return updated.result, map_leaves(lambda path, _: grads.get(path), params)
 
     return with_gradients
 
@@ -92,15 +99,6 @@ def _loss_in(result: Any, has_aux: bool) -> Any:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"With has_aux=True the function returns (loss, aux), not {result!r}.")
     return result[0] if has_aux else result
-
-
-def _changed_variables(params: PyTree, before: Sequence[Any]) -> nnx.State | None:
-    """The variables of NNX modules that no longer hold the leaves which they held `before`."""
-    nodes = jax.tree.leaves(params, lambda node: isinstance(node, nnx.Module))
-    if not any(isinstance(node, nnx.Module) for node in nodes):
-        return None
-    old = set(map(id, before))
-    return nnx.state(params, lambda _, node: not old.issuperset(map(id, jax.tree.leaves(node))))
 
 
 def _run(

@@ -1,32 +1,16 @@
 """Finding where a traced function reads rows of a table, and which rows."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.ir.dataflow import Dataflow, Step
+from jaxsparse.ir.primitives import preserves_values
 from jaxsparse.ir.program import Op, Program, Value, read
-
-_SAME_VALUES = {
-    "convert_element_type",
-    "copy",
-    "mesh_cast",
-    "name",
-    "pvary",
-    "reshard",
-    "sharding_constraint",
-}
-_SAME_ELEMENTS = _SAME_VALUES | {
-    "broadcast_in_dim",
-    "concatenate",
-    "reshape",
-    "squeeze",
-    "stack",
-    "transpose",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,18 +52,19 @@ class Lookup:
 
 def find_lookups(program: Program, tables: Mapping[str, Value]) -> list[Lookup]:
     """Every lookup of the tables. Any other use would make the gradient dense, and is refused."""
-    views = {value: path for path, value in tables.items()}
     lookups = []
-    for op in program.ops:
-        path = next((views[value] for value in op.inputs if value in views), None)
-        if path is None or op.name == "stop_gradient":
-            continue
-        if op.name in _SAME_VALUES:
-            views[op.outputs[0]] = path
-        elif op.inputs[0] in views and _reads_whole_rows(op):
-            lookups.append(Lookup(path, op))
-        else:
-            raise ValueError(_refusal(path, op))
+
+    def rule(step: Step, paths: list[str | None]) -> Sequence[str | None]:
+        if step.kind == "copy" and step.preserves_values:
+            return [] if step.op.name == "stop_gradient" else paths
+        if paths[0] is None or not _reads_whole_rows(step.op):
+            raise ValueError(_refusal(next(filter(None, paths)), step.op))
+        lookups.append(Lookup(paths[0], step.op))
+        return []
+
+    # The rows become inputs of the program, which those of a loop or a branch cannot be.
+    flow = Dataflow(program, enters=lambda op: False)
+    flow.forward({value: path for path, value in tables.items()}, rule)
     return lookups
 
 
@@ -125,11 +110,11 @@ def _as_given(ids: Value, rows: int | None, program: Program, known: Mapping[Val
     They are `where(ids < 0, ids + rows, ids)`, undone once, and cutting 64 bits to 32.
     """
     op = program.producers.get(ids)
-    if op is not None and op.name in _SAME_ELEMENTS:
+    if op is not None and _moves_ids(op):
         operands = [_as_given(each, rows, program, known) for each in op.inputs]
         if ids.dtype == np.int32 and op.inputs[0].dtype in (np.int64, np.uint64):
             operands = [operands[0].astype(np.int64).clip(-1, np.iinfo(np.int32).max)]
-        return op.bind(*operands)[0]
+        return op.bind(*operands)[op.outputs.index(ids)]
     if op is not None and op.name == "select_n" and len(op.inputs) == 3 and rows is not None:
         negative, given, wrapped = op.inputs
         if _is(negative, "lt", given, 0, program) and _is(wrapped, "add", given, rows, program):
@@ -143,14 +128,19 @@ def _is(value: Value, name: str, operand: Value, number: int, program: Program) 
     if op is None or op.name != name:
         return False
     left, right = (_origin(each, program) for each in op.inputs)
-    constant = right.constant
-    is_number = right.is_constant and not isinstance(constant, jax.core.Tracer) and right.ndim == 0
-    return left is _origin(operand, program) and is_number and np.asarray(constant) == number
+    return (
+        left is _origin(operand, program) and right.ndim == 0 and bool(right.known_array == number)
+    )
 
 
 def _origin(value: Value, program: Program) -> Value:
-    while (op := program.producers.get(value)) and op.name in _SAME_ELEMENTS:
+    while (op := program.producers.get(value)) and _moves_ids(op):
         if len(op.inputs) > 1:
             break
         value = op.inputs[0]
     return value
+
+
+def _moves_ids(op: Op) -> bool:
+    """A gather's own indices are ids of another table, so it ends the search."""
+    return preserves_values(op) and op.name not in ("gather", "dynamic_slice")

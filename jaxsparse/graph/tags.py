@@ -10,11 +10,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import source_info_util
 
 from jaxsparse.ir import compat
-from jaxsparse.ir.batch_axes import BatchFirstName, batch_first
-from jaxsparse.ir.garbage import collection_paused
-from jaxsparse.ir.loading import load
+from jaxsparse.ir.batch_first import BatchFirstName, batch_first
+from jaxsparse.ir.load import load
 from jaxsparse.ir.program import Op, Program, Scan
-from jaxsparse.ir.tracing import Skeleton
+from jaxsparse.ir.trace import Skeleton
 
 T = TypeVar("T")
 
@@ -73,7 +72,6 @@ class TagInfo(NamedTuple):
     inside: tuple[str, ...]
 
 
-@collection_paused()
 def list_tags(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[TagInfo]:
     """The tags of `fn(*args, **kwargs)` in execution order, from shapes alone.
 
@@ -100,7 +98,7 @@ def for_tags(fn: Callable[..., Any], skeleton: Skeleton) -> Callable[..., None]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Site:
+class TaggedArray:
     """Where one array is tagged: the operation, and those round it from the outermost in."""
 
     op: Op
@@ -127,10 +125,10 @@ class Tag:
 
     name: str
     skeleton: Skeleton
-    by_position: dict[int, Site]
+    by_position: dict[int, TaggedArray]
 
     @property
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[TaggedArray]:
         return [self.by_position[position] for position in sorted(self.by_position)]
 
     @property
@@ -169,9 +167,9 @@ def spoken(op: Op) -> str:
     return _SPOKEN.get(op.name, op.name)
 
 
-def _sites(program: Program, scopes: tuple[Op, ...]) -> Iterator[Site]:
+def _sites(program: Program, scopes: tuple[Op, ...]) -> Iterator[TaggedArray]:
     for op in program.ops:
         if op.name == "name":
-            yield Site(op, scopes)
+            yield TaggedArray(op, scopes)
         for body in op.bodies:
             yield from _sites(body, (*scopes, op))

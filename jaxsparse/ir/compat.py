@@ -33,12 +33,13 @@ def inner_jaxprs(eqn: core.JaxprEqn) -> list[Any]:
     return found
 
 
-def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are loop constants, and how many are carried."""
-    if "num_consts" in params:  # 0.10
-        return params["num_consts"], params["num_carry"]
-    consts, carry, _ = params["ft_in"].unpack()
-    return len(consts), len(carry)
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are carried, and how many are sliced."""
+    if "num_consts" in eqn.params:  # 0.10
+        carried = eqn.params["num_carry"]
+        return carried, len(eqn.invars) - eqn.params["num_consts"] - carried
+    _, carry, xs = eqn.params["ft_in"].unpack()
+    return len(carry), len(xs)
 
 
 def stacked(aval: Any, length: int) -> Any:
@@ -78,36 +79,9 @@ def source_line(eqn: core.JaxprEqn) -> str:
 
 def trim(eqn: core.JaxprEqn, used: Sequence[bool]) -> core.JaxprEqn:
     """The equation without the inner work, operands and results that `used` does not need."""
-    if eqn.primitive.name == "while" and eqn.primitive not in partial_eval.dce_rules:  # 0.10
-        return _trim_while(eqn, used)
     operands = list(dict.fromkeys(v for v in eqn.invars if isinstance(v, core.Var)))
     results = list(itertools.compress(eqn.outvars, used))
     debug_info = inner_jaxprs(eqn)[0].debug_info.with_unknown_names()
     alone = core.Jaxpr([], operands, results, [eqn], eqn.effects, debug_info)
     trimmed, _ = partial_eval.dce_jaxpr(alone, [True] * len(results))
     return trimmed.eqns[0] if trimmed.eqns else eqn
-
-
-def _trim_while(eqn: core.JaxprEqn, used: Sequence[bool]) -> core.JaxprEqn:
-    if eqn.effects:
-        return eqn
-    cond, body = inner_jaxprs(eqn)
-    num_cond, num_body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-    _, tested = partial_eval.dce_jaxpr(cond.jaxpr, [True])
-    carried = [a or b for a, b in zip(used, tested[num_cond:], strict=True)]
-    while True:
-        new_body, read = partial_eval.dce_jaxpr(body.jaxpr, carried, [False] * num_body + carried)
-        if read[num_body:] == carried:
-            break
-        carried = read[num_body:]
-    new_cond, tested = partial_eval.dce_jaxpr(cond.jaxpr, [True], [False] * num_cond + carried)
-    return eqn.replace(
-        invars=list(itertools.compress(eqn.invars, tested[:num_cond] + read)),
-        outvars=list(itertools.compress(eqn.outvars, carried)),
-        params={
-            "cond_jaxpr": cond.replace(jaxpr=new_cond),
-            "body_jaxpr": body.replace(jaxpr=new_body),
-            "cond_nconsts": sum(tested[:num_cond]),
-            "body_nconsts": sum(read[:num_body]),
-        },
-    )

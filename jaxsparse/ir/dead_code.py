@@ -1,15 +1,11 @@
-"""Dead-code elimination, inside calls and loops too."""
+"""Dead-code elimination, inside calls, loops and branches too."""
 
-import dataclasses
 from collections.abc import Sequence
 from itertools import compress
-from typing import TypeVar
 
 from jaxsparse.ir import compat
-from jaxsparse.ir.loading import reload
-from jaxsparse.ir.program import Call, Op, Program, Scan, Value
-
-C = TypeVar("C", bound=Call)
+from jaxsparse.ir.load import reload
+from jaxsparse.ir.program import Call, Cond, Op, Program, Value
 
 
 def drop_dead_code(program: Program, *, keep_effects: bool = False) -> Program:
@@ -24,79 +20,61 @@ def drop_dead_code(program: Program, *, keep_effects: bool = False) -> Program:
         keep_effects: Whether to keep prints and callbacks whose results nothing needs, with all
             that they read.
     """
-    return _Eliminator(keep_effects).program(program, (True,) * len(program.outputs))
+    return _pruned(program, program.outputs, keep_effects)
 
 
-def used_inputs(program: Program) -> list[bool]:
-    """For each input, whether an operation or an output reads it."""
-    read = {value for op in program.ops for value in op.inputs}.union(program.outputs)
-    return [value in read for value in program.inputs]
+def _pruned(program: Program, outputs: tuple[Value, ...], keep_effects: bool) -> Program:
+    """The program of some outputs; the very same object if nothing is dead."""
+    given, needed = set(program.inputs), set(outputs)
 
-
-class _Eliminator:
-    def __init__(self, keep_effects: bool) -> None:
-        self._keep_effects = keep_effects
-        self._done: dict[tuple[Program, tuple[bool, ...]], Program] = {}
-
-    def program(self, program: Program, used: Sequence[bool]) -> Program:
-        """The program with its used outputs alone; the very same object if nothing is dead."""
-        key = program, tuple(used)
-        if key not in self._done:
-            outputs = tuple(compress(program.outputs, used))
-            ops = self._live_ops(program, outputs)
-            same = ops == program.ops and all(used)
-            self._done[key] = program if same else Program(program.inputs, ops, outputs)
-        return self._done[key]
-
-    def _live_ops(self, program: Program, outputs: Sequence[Value]) -> tuple[Op, ...]:
-        given = set(program.inputs)
-        needed = set(outputs)
-        live = []
-        for op in reversed(program.ops):
-            used = [value in needed and value not in given for value in op.outputs]
-            if any(used) or self._acts(op, needed, given):
-                kept = self._trim(op, used) if op.bodies else op
-                needed.update(kept.inputs)
-                live.append(kept)
-        return tuple(reversed(live))
-
-    def _acts(self, op: Op, needed: set[Value], given: set[Value]) -> bool:
-        """Whether the operation has to run although none of its results is used."""
-        if not compat.has_effects(op.eqn):
-            return False
+    def has_to_run(op: Op) -> bool:
         refs = (value for value in op.inputs if compat.is_ref(value.aval))
-        return self._keep_effects or any(v in needed or v in given or v.is_constant for v in refs)
+        return keep_effects or any(v in needed or v in given or v.is_constant for v in refs)
 
-    def _trim(self, op: Op, used: list[bool]) -> Op:
-        if isinstance(op, Scan):
-            return self._trim_scan(op, used)
-        if isinstance(op, Call) and not op.has_custom_derivative:
-            body = self.program(op.body, used)
-            return _narrow(op, body, used_inputs(body), used)
-        if op.name in ("cond", "while", "shard_map") or not all(used):
-            eqn = compat.trim(op.eqn, used)
-            return op if eqn is op.eqn else reload(op, eqn)
-        return op
+    live = []
+    for op in reversed(program.ops):
+        used = [value in needed and value not in given for value in op.outputs]
+        if any(used) or (compat.has_effects(op.eqn) and has_to_run(op)):
+            live.append(_trimmed(op, used, keep_effects) if op.bodies else op)
+            needed.update(live[-1].inputs)
+    ops = tuple(reversed(live))
+    same = ops == program.ops and outputs == program.outputs
+    return program if same else Program(program.inputs, ops, outputs)
 
-    def _trim_scan(self, op: Scan, used: list[bool]) -> Scan:
+
+def _trimmed(op: Op, used: list[bool], keep_effects: bool) -> Op:
+    if isinstance(op, Call) and not op.has_custom_derivative:
+        return _trimmed_call(op, used, keep_effects)
+    if isinstance(op, Call) and op.traced_as:  # Its derivative rule has all operands and results.
+        return op.edit(bodies=(_pruned(op.bodies[0], op.bodies[0].outputs, keep_effects),))
+    if op.name == "shard_map" or not all(used):
+        eqn = compat.trim(op.eqn, used)
+        return op if eqn is op.eqn else reload(op, eqn)
+    return op
+
+
+def _trimmed_call(op: Call, used: list[bool], keep_effects: bool) -> Call:
+    def prune(body: Program, wanted: Sequence[bool]) -> Program:
+        outputs = tuple(compress(body.outputs, wanted)) if body in op.branches else body.outputs
+        return _pruned(body, outputs, keep_effects)
+
+    carried, ys = op.split_outputs(used)
+    while True:
+        bodies = tuple(prune(body, carried + ys) for body in op.bodies)
+        read = list(map(any, zip(*(body.used_inputs for body in bodies), strict=True)))
+        consts, carry, xs = op.split_inputs(read)
         # A carry that one step reads is an output that the step before has to compute.
-        carried, ys = op.split_outputs(used)
-        while True:
-            body = self.program(op.body, carried + ys)
-            consts, read, xs = op.split_inputs(used_inputs(body))
-            wider = [a or b for a, b in zip(carried, read, strict=True)]
-            if wider == carried:
-                break
-            carried = wider
-        narrow = _narrow(op, body, consts + carried + xs, carried + ys)
-        if narrow is op:
-            return op
-        return dataclasses.replace(narrow, num_consts=sum(consts), num_carry=sum(carried))
-
-
-def _narrow(op: C, body: Program, inputs: list[bool], outputs: list[bool]) -> C:
-    """The call round its pruned body, with only the chosen operands and results."""
-    if body is op.body and all(inputs):
+        wider = [a or b for a, b in zip(carried, carry, strict=True)]
+        if wider == carried:
+            break
+        carried = wider
+    kept = [True, *consts[1:]] if isinstance(op, Cond) else consts + carried + xs
+    if bodies == op.bodies and all(kept):
         return op
-    body = Program(tuple(compress(body.inputs, inputs)), body.ops, body.outputs)
-    return op.edit(body, tuple(compress(op.inputs, inputs)), tuple(compress(op.outputs, outputs)))
+    return op.edit(
+        bodies=tuple(Program(tuple(compress(b.inputs, kept)), b.ops, b.outputs) for b in bodies),
+        inputs=tuple(compress(op.inputs, kept)),
+        outputs=tuple(compress(op.outputs, carried + ys)),
+        num_carry=sum(carried),
+        num_xs=sum(xs),
+    )

@@ -1,91 +1,138 @@
-"""The signature of each JAX primitive. One that is not listed keeps all its axes as they are."""
+"""The table of primitives: what each does with values, axes and positions, and its FLOPs.
+
+Nothing is assumed of a primitive that is not in `PRIMITIVES`, at the end of this file.
+"""
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.core.layout import other_axes
+from jaxsparse.core.layout import Axes, extent, other_axes
 from jaxsparse.ir.program import Op, Value
-from jaxsparse.ir.signatures import (
-    Axes,
+from jaxsparse.ir.signature import (
     Axis,
     Index,
-    Role,
+    IndexKind,
+    Link,
     Signature,
+    Subscripts,
     fixed,
     free,
+    indices_of,
     is_known,
     nested,
     plain,
 )
 
+Kind = Literal["copy", "move", "elementwise", "reduction", "product", "other"]
+"""A copy leaves each entry in its place, and a move cuts, joins, repeats or rearranges them."""
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+SignatureRule = Callable[[Op], Signature | None]
+
+SUMS = frozenset({"add", "add_any", "sub"})
 
 
-_KEEP_ZERO = _names("""
-    abs asin asinh atan atanh cbrt ceil conj convert_element_type copy device_put erf erf_inv expm1
-    floor imag log1p mesh_cast mul name neg optimization_barrier pvary real reduce_precision reshard
-    round sharding_constraint sign sin sinh sqrt square stop_gradient tan tanh
-""")
-_ZERO_IF_ALL = _names("add add_any complex max min sub")
-_OTHER_ELEMENTWISE = _names("""
-    acos acosh and atan2 bessel_i0e bessel_i1e bitcast_convert_type clamp clz cos cosh digamma div
-    eq eq_to erfc exp exp2 fma fmuladd ge gt igamma igammac integer_pow is_finite le le_to lgamma
-    log log2 logistic lt lt_to ne nextafter not one_minus_square or polygamma population_count pow
-    rem rsqrt select_n shift_left shift_right_arithmetic shift_right_logical xor zeta
-""")
+class Primitive(NamedTuple):
+    """One entry of the table.
+
+    Attributes:
+        kind: What it does with the values of its operands.
+        signature: How axes and positions pass through it; None for a form that is not understood.
+        matrix_axes: For a product, an operand's axes by what they do if it is the weight.
+        flops: Two for each multiply-add.
+    """
+
+    kind: Kind
+    signature: SignatureRule
+    matrix_axes: Callable[[Op, int], Axes] | None = None
+    flops: Callable[[Op], int] = lambda op: 0
+
+
+def kind_of(op: Op) -> Kind:
+    """What an operation does with the values of its operands."""
+    return PRIMITIVES.get(op.name, _UNKNOWN).kind
+
+
+def preserves_values(op: Op) -> bool:
+    """Whether it only copies or moves entries. A cast to 16 bits counts, quantising not."""
+    if op.name == "convert_element_type" and op.inputs[0].is_inexact:
+        return (
+            jnp.issubdtype(op.outputs[0].dtype, jnp.floating) and op.outputs[0].dtype.itemsize > 1
+        )
+    if op.name == "reduce_precision":
+        return op.params["mantissa_bits"] >= jnp.finfo(jnp.bfloat16).nmant
+    return kind_of(op) in ("copy", "move")
 
 
 def signature_of(op: Op) -> Signature:
-    """The signature of an operation that holds no other program."""
-    rule = _RULES.get(op.name)
+    """How axes and positions pass through an operation. If that is not known, all are fixed."""
     is_empty = any(size == 0 for value in op.inputs + op.outputs for size in value.shape)
-    return (rule and not is_empty and rule(op)) or unknown(op.inputs, op.outputs)
+    rule = (
+        _UNKNOWN
+        if is_empty and op.name not in ("concatenate", "split")
+        else PRIMITIVES.get(op.name, _UNKNOWN)
+    )
+    return rule.signature(op) or Signature(
+        _all_fixed(op.inputs), _all_fixed(op.outputs), known=False
+    )
 
 
-def unknown(operands: Sequence[Value], results: Sequence[Value]) -> Signature:
-    """The signature that is right for every operation, as it allows nothing."""
-    return Signature(_all_fixed(operands), _all_fixed(results), known=False)
+def matrix_axes(op: Op, operand: int) -> Axes:
+    """The axes of a product's operand, taking it as the weight. Summed ones pair up in order."""
+    rule = PRIMITIVES[op.name].matrix_axes
+    assert rule is not None
+    return rule(op, operand)
 
 
-def _all_fixed(values: Sequence[Value]) -> tuple[Axes, ...]:
+def flops_of(op: Op) -> int:
+    """Two for each multiply-add of a product or a convolution, not counting any bodies."""
+    return PRIMITIVES.get(op.name, _UNKNOWN).flops(op)
+
+
+def _all_fixed(values: Sequence[Value]) -> tuple[Subscripts, ...]:
     return tuple(fixed(value.shape) for value in values)
 
 
-def _sharing(value: Value, axes: Sequence[Axis], but: Collection[int] = ()) -> Axes:
+def _sharing(value: Value, axes: Sequence[Axis], but: Collection[int] = ()) -> Subscripts:
     """`axes` for a value of their rank, but fixed in the places named and where it is broadcast."""
     return tuple(
-        axis if k not in but and axis.indices[0].size == size else plain(size, Role.FIXED)
+        axis if k not in but and axis.indices[0].size == size else plain(size, IndexKind.FIXED)
         for k, (size, axis) in enumerate(zip(value.shape, axes, strict=False))
     )
 
 
-def _replacing(axes: Axes, place: int, axis: Axis) -> Axes:
+def _replacing(axes: Subscripts, place: int, axis: Axis) -> Subscripts:
     return (*axes[:place], axis, *axes[place + 1 :])
 
 
-def _without(axes: Axes, places: Collection[int]) -> Axes:
+def _without(axes: Subscripts, places: Collection[int]) -> Subscripts:
     return tuple(axis for k, axis in enumerate(axes) if k not in places)
 
 
-def _elementwise(op: Op) -> Signature | None:
-    # A barrier may pass several arrays, and a bit cast to another width changes the rank.
-    if len(op.outputs) != 1 or op.outputs[0].ndim != max(value.ndim for value in op.inputs):
-        return None
-    axes = free(op.outputs[0].shape)
-    signature = Signature(tuple(_sharing(value, axes) for value in op.inputs), (axes,))
-    if op.name in _KEEP_ZERO or (op.name == "integer_pow" and op.params["y"] > 0):
-        return dataclasses.replace(signature, zero_if="any")
-    if op.name == "div":
-        return dataclasses.replace(signature, zero_if="any", factors=[0])
-    if op.name == "select_n":
-        return dataclasses.replace(signature, zero_if="all", factors=range(1, len(op.inputs)))
-    return dataclasses.replace(signature, zero_if="all") if op.name in _ZERO_IF_ALL else signature
+def _copy(op: Op) -> Signature:
+    """Each result is the operand in its position. A barrier, for one, passes several."""
+    axes = tuple(free(value.shape) for value in op.inputs)
+    return Signature(axes, axes, "any" if len(axes) == 1 else "holders")
+
+
+def _elementwise(zero_if: Any, factors: slice = slice(None)) -> SignatureRule:
+    def rule(op: Op) -> Signature | None:
+        if op.outputs[0].ndim != max(value.ndim for value in op.inputs):
+            return None  # A bit cast to another width changes the rank.
+        axes = free(op.outputs[0].shape)
+        operands = tuple(_sharing(value, axes) for value in op.inputs)
+        return Signature(operands, (axes,), zero_if, range(len(operands))[factors])
+
+    return rule
+
+
+def _power(op: Op) -> Signature | None:
+    return _elementwise("any" if op.params["y"] > 0 else "never")(op)
 
 
 def _broadcast(op: Op) -> Signature:
@@ -106,16 +153,40 @@ def _transpose(op: Op) -> Signature:
     return Signature((axes,), (tuple(axes[k] for k in op.params["permutation"]),), "any")
 
 
-def _reshape(op: Op) -> Signature | None:
-    if op.params["dimensions"] is not None:
-        return None
-    before, after = _common_factors(op.inputs[0].shape, op.outputs[0].shape)
+def _reshape(op: Op) -> Signature:
+    shape = op.inputs[0].shape
+    order = op.params["dimensions"] or range(len(shape))
+    before, after = _common_factors([shape[k] for k in order], op.outputs[0].shape)
     return Signature(
-        (before,), (after,), "any", resize=lambda size: {"new_sizes": tuple(map(size, after))}
+        (tuple(before[k] for k in np.argsort(order)),),
+        (after,),
+        "any",
+        resize=lambda size: {"new_sizes": tuple(map(size, after))},
+        links=lambda *_: _reshape_links(before, after),
     )
 
 
-def _common_factors(*shapes: Sequence[Any]) -> list[Axes]:
+def _reshape_links(before: Subscripts, after: Subscripts) -> list[Link]:
+    """Links what shares no factor as one run, and axes of length 1 that stay where they are."""
+    source, target = (
+        [i for i in indices_of(axes) if i.kind is IndexKind.FIXED] for axes in (before, after)
+    )
+    run = (tuple(index for index in side if index.size != 1) for side in (source, target))
+    links = [Link(*run, slice(None))]  # type: ignore[call-arg,arg-type]
+    units = collections.defaultdict(list)
+    for side, axes in enumerate((before, after)):
+        stride = 1
+        for index in indices_of(axes):
+            stride *= index.size
+            if index.size == 1:
+                units[stride, side].append((index,))
+    for stride, side in list(units):
+        pairs = zip(units[stride, 0], units[stride, 1], strict=False) if side else ()
+        links += [Link(a, b, slice(None)) for a, b in pairs]
+    return links
+
+
+def _common_factors(*shapes: Sequence[Any]) -> list[Subscripts]:
     """The axes of two shapes in terms of the factors that they share, peeled from either end."""
     left = [collections.deque([k, n] for k, n in enumerate(shape) if n != 1) for shape in shapes]
     slowest, fastest = ([[[] for _ in shape] for shape in shapes] for _ in range(2))  # type: ignore[var-annotated]
@@ -132,7 +203,7 @@ def _common_factors(*shapes: Sequence[Any]) -> list[Axes]:
                     del side[end]
     for side, factors in zip(left, slowest, strict=True):
         for k, size in side:
-            factors[k].append(Index(size, Role.FIXED))
+            factors[k].append(Index(size, IndexKind.FIXED))
     return _fix_symbolic(
         [
             tuple(nested(*slow, *fast[::-1]) for slow, fast in zip(*side, strict=True))
@@ -141,7 +212,7 @@ def _common_factors(*shapes: Sequence[Any]) -> list[Axes]:
     )
 
 
-def _fix_symbolic(arrays: list[Axes]) -> list[Axes]:
+def _fix_symbolic(arrays: list[Subscripts]) -> list[Subscripts]:
     """Fixes whatever is nested with a symbolic size, as its positions cannot be listed."""
     stuck: set[Index] = set()
     axes = [axis for array in arrays for axis in array if not axis.is_plain]
@@ -151,7 +222,7 @@ def _fix_symbolic(arrays: list[Axes]) -> list[Axes]:
                 stuck.update(axis.indices)
     return [
         tuple(
-            plain(axis.length(lambda index: index.size), Role.FIXED)
+            plain(axis.length(lambda index: index.size), IndexKind.FIXED)
             if stuck.intersection(axis.indices)
             else axis
             for axis in array
@@ -174,16 +245,42 @@ def _tile(op: Op) -> Signature:
     return Signature((axes,), (tiled,), "any", resize=resize)
 
 
-def _along(op: Op, places: Collection[int]) -> Signature:
-    """For an operation that works along some axes, and treats the rest as a batch."""
+def _along(op: Op, places: Collection[int], take: Callable = lambda k, operand: None) -> Signature:
+    """For an operation that works along some axes, and treats the rest as a batch.
+
+    `take(axis, operand)` says where along those axes the entries come from, as for a `Link`.
+    """
     axes = free(op.inputs[0].shape)
-    return Signature(
-        tuple(_sharing(value, axes, places) for value in op.inputs),
-        tuple(_sharing(value, axes, places) for value in op.outputs),
+    operands, results = (
+        tuple(_sharing(value, axes, places) for value in side) for side in (op.inputs, op.outputs)
     )
 
+    def links(operand: int, result: int) -> list[Link]:
+        source, target = operands[operand], results[result]
+        return [
+            Link(source[k].indices, target[k].indices, take(k, operand)) for k in places if source
+        ]
 
-def _pieces(whole: Value, parts: Sequence[Value], place: int) -> tuple[Axes, tuple[Axes, ...]]:
+    return Signature(operands, results, links=links)
+
+
+def _reverse(op: Op) -> Signature:
+    signature = _along(op, op.params["dimensions"], lambda *_: slice(None, None, -1))
+    return dataclasses.replace(signature, zero_if="any")
+
+
+def _cumulative(op: Op) -> Signature:
+    return _along(op, [op.params["axis"]], lambda *_: slice(None))
+
+
+def _resampled(old: int, new: int) -> np.ndarray:
+    """After a stride or a window, a position stands for the nearest one in proportion."""
+    return (2 * np.arange(new) + 1) * old // (2 * new)
+
+
+def _joined(
+    whole: Value, parts: Sequence[Value], place: int
+) -> tuple[Subscripts, tuple[Subscripts, ...]]:
     """The axes of a value, and those of the parts that lie end to end in it."""
     axes = free(whole.shape)
     if not is_known(whole.shape[place]):
@@ -196,21 +293,45 @@ def _pieces(whole: Value, parts: Sequence[Value], place: int) -> tuple[Axes, tup
 
 
 def _concatenate(op: Op) -> Signature:
-    whole, parts = _pieces(op.outputs[0], op.inputs, op.params["dimension"])
+    whole, parts = _joined(op.outputs[0], op.inputs, op.params["dimension"])
     return Signature(parts, (whole,), "holders")
 
 
 def _split(op: Op) -> Signature:
     place = op.params["axis"]
-    whole, parts = _pieces(op.inputs[0], op.outputs, place)
+    whole, parts = _joined(op.inputs[0], op.outputs, place)
     return Signature(
         (whole,), parts, "any", resize=lambda size: {"sizes": tuple(size(p[place]) for p in parts)}
     )
 
 
 def _stack(op: Op) -> Signature:
-    axes = _sharing(op.outputs[0], free(op.outputs[0].shape), but=[op.params["axis"]])
-    return Signature((_without(axes, [op.params["axis"]]),) * len(op.inputs), (axes,), "all")
+    place, count = op.params["axis"], len(op.inputs)
+    axes = _sharing(op.outputs[0], free(op.outputs[0].shape), but=[place])
+
+    def links(operand: int, _: int) -> list[Link]:
+        return [Link((), axes[place].indices, np.where(np.arange(count) == operand, 0, -1))]
+
+    return Signature((_without(axes, [place]),) * count, (axes,), "all", links=links)
+
+
+def _unstack(op: Op) -> Signature:
+    place = op.params["axis"]
+    axes = _sharing(op.inputs[0], free(op.inputs[0].shape), but=[place])
+    return Signature(
+        (axes,),
+        (_without(axes, [place]),) * len(op.outputs),
+        "any",
+        links=lambda _, result: [Link(axes[place].indices, (), slice(result, result + 1))],
+    )
+
+
+def _all_gather(op: Op) -> Signature:
+    place = op.params["all_gather_dimension"]
+    if op.params["tiled"]:
+        return _along(op, [place])
+    axes = _sharing(op.outputs[0], free(op.outputs[0].shape), but=[place])
+    return Signature((_without(axes, [place]),), (axes,))
 
 
 def _with_margins(inner: Any, before: Any, after: Any, exact: bool) -> tuple[Axis, Axis]:
@@ -220,7 +341,7 @@ def _with_margins(inner: Any, before: Any, after: Any, exact: bool) -> tuple[Axi
     if exact and is_known(inner, before, after) and min(before, after) >= 0:
         middle = Index(inner)
         return Axis((middle,)), Axis((Index(before), middle, Index(after)), joined=True)
-    return plain(inner, Role.FIXED), plain(inner + before + after, Role.FIXED)
+    return plain(inner, IndexKind.FIXED), plain(inner + before + after, IndexKind.FIXED)
 
 
 def _slice(op: Op) -> Signature:
@@ -236,13 +357,22 @@ def _slice(op: Op) -> Signature:
     def resize(size: Callable) -> dict[str, Any]:
         # Nothing reads the margins, so they are gone by the time that the operand arrives.
         bounds = [
-            (start, limit) if inner.indices[0].role is Role.FIXED else (0, size(inner))
+            (start, limit) if inner.indices[0].kind is IndexKind.FIXED else (0, size(inner))
             for (inner, _), start, limit in zip(pairs, starts, limits, strict=True)
         ]
         return dict(zip(("start_indices", "limit_indices"), zip(*bounds, strict=True), strict=True))
 
     result, operand = (tuple(pair[side] for pair in pairs) for side in (0, 1))
-    return Signature((operand,), (result,), "any", resize=resize)
+    links = _links(operand, result, lambda k: slice(starts[k], limits[k], strides[k]))
+    return Signature((operand,), (result,), "any", resize=resize, links=links)
+
+
+def _links(source: Subscripts, target: Subscripts, take: Callable[[int], Any]) -> Callable:
+    """Links the fixed axes of the first operand to those in the same places of the result."""
+    places = [k for k, axis in enumerate(source) if axis.indices[0].kind is IndexKind.FIXED]
+    return lambda operand, _: [
+        Link(source[k].indices, target[k].indices, take(k)) for k in places if not operand
+    ]
 
 
 def _pad(op: Op) -> Signature:
@@ -262,13 +392,26 @@ def _pad(op: Op) -> Signature:
         )
         return {"padding_config": tuple(widths)}
 
-    return Signature((operand, ()), (result,), "all", resize=resize)
+    def take(k: int) -> np.ndarray:
+        position, gap = np.divmod(
+            np.arange(op.outputs[0].shape[k]) - config[k][0], config[k][2] + 1
+        )
+        return np.where((gap == 0) & (position < op.inputs[0].shape[k]), position, -1)
+
+    links = _links(operand, result, take)
+    return Signature((operand, ()), (result,), "all", resize=resize, links=links)
 
 
 def _dynamic_slice(op: Op) -> Signature:
     # Along an axis that is taken whole, the start is clamped to 0 whatever the length.
-    shapes = zip(op.inputs[0].shape, op.outputs[0].shape, strict=True)
-    signature = _along(op, [k for k, (a, b) in enumerate(shapes) if a != b])
+    whole, part = op.inputs[0].shape, op.outputs[0].shape
+
+    def take(k: int, _: int) -> slice | None:
+        start = op.inputs[1 + k].known_array
+        first = None if start is None else min(max(int(start), 0), whole[k] - part[k])
+        return None if first is None else slice(first, first + part[k])
+
+    signature = _along(op, [k for k, size in enumerate(whole) if size != part[k]], take)
     return dataclasses.replace(
         signature,
         zero_if="any",
@@ -279,20 +422,41 @@ def _dynamic_slice(op: Op) -> Signature:
 
 def _dynamic_update_slice(op: Op) -> Signature:
     shapes = zip(op.inputs[0].shape, op.inputs[1].shape, strict=True)
-    return _along(op, [k for k, (a, b) in enumerate(shapes) if a != b])
+    places = [k for k, (a, b) in enumerate(shapes) if a != b]
+    return _along(op, places, lambda _, operand: None if operand else slice(None))
+
+
+def _scatter(op: Op) -> Signature:
+    """Axes that each update covers whole pass through."""
+    numbers, shape = op.params["dimension_numbers"], op.inputs[0].shape
+    operand, indices, updates = (list(fixed(value.shape)) for value in op.inputs)
+    gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    for k, place in zip(other_axes(len(shape), gone), numbers.update_window_dims, strict=True):
+        if op.inputs[2].shape[place] == shape[k] and k not in numbers.scatter_dims_to_operand_dims:
+            operand[k] = updates[place] = plain(shape[k])
+    return Signature((tuple(operand), tuple(indices), tuple(updates)), (tuple(operand),))
 
 
 def _gather(op: Op) -> Signature:
+    """Axes that are taken whole pass through, as do those of the experts that tokens choose."""
     numbers, sizes = op.params["dimension_numbers"], op.params["slice_sizes"]
     shape = op.inputs[0].shape
+    operand, indices, result = (list(fixed(value.shape)) for value in op.inputs + op.outputs)
+    for k, place in enumerate(other_axes(len(result), numbers.offset_dims)):
+        result[place] = indices[k]
+    for k, own in zip(
+        numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
+    ):
+        operand[k] = indices[own]
     gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    sliced = other_axes(len(shape), gone)
-    operand, result = list(fixed(shape)), list(fixed(op.outputs[0].shape))
-    whole = []
-    for k, place in zip(sliced, numbers.offset_dims, strict=True):
+    whole, windows = [], []
+    for k, place in zip(other_axes(len(shape), gone), numbers.offset_dims, strict=True):
         if sizes[k] == shape[k] and k not in numbers.start_index_map:
             operand[k] = result[place] = plain(shape[k])
             whole.append(k)
+        else:
+            take = slice(None) if sizes[k] == shape[k] else None
+            windows.append(Link(operand[k].indices, result[place].indices, take))
 
     def resize(size: Callable) -> dict[str, Any]:
         new = (size(operand[k]) if k in whole else old for k, old in enumerate(sizes))
@@ -300,24 +464,27 @@ def _gather(op: Op) -> Signature:
 
     fill = op.params["fill_value"]  # For positions out of range; NaN unless it was chosen.
     keeps_zero = fill is None or fill == 0 or fill != fill
-    operands = tuple(operand), fixed(op.inputs[1].shape)
-    return Signature(operands, (tuple(result),), "any" if keeps_zero else "never", [0], resize)
+    return Signature(
+        (tuple(operand), tuple(indices)),
+        (tuple(result),),
+        "any" if keeps_zero else "never",
+        [0],
+        resize,
+        lambda position, _: () if position else windows,
+    )
 
 
-def _dropping(role: Role, param: str, keeps_zero: bool = True) -> Callable[[Op], Signature | None]:
+def _dropping(kind: IndexKind, param: str, keeps_zero: bool = True) -> SignatureRule:
     """The rule for an operation whose results lack the axes that its parameter lists."""
 
     def rule(op: Op) -> Signature | None:
         if len(op.inputs) > 1:
             return None
-        listed = op.params[param]
-        listed = listed if isinstance(listed, tuple | list) else [listed]
         # A collective lists axes of the mesh too, by name.
-        places = [int(axis) for axis in listed if isinstance(axis, int | np.integer)]
+        places = [int(axis) for axis in op.params[param] if isinstance(axis, int | np.integer)]
         shape = op.inputs[0].shape
-        axes = tuple(plain(n, role if k in places else Role.FREE) for k, n in enumerate(shape))
-        results = (_without(axes, places),) * len(op.outputs)
-        return Signature((axes,), results, "any" if keeps_zero else "never")
+        axes = tuple(plain(n, kind if k in places else IndexKind.FREE) for k, n in enumerate(shape))
+        return Signature((axes,), (_without(axes, places),), "any" if keeps_zero else "never")
 
     return rule
 
@@ -325,24 +492,63 @@ def _dropping(role: Role, param: str, keeps_zero: bool = True) -> Callable[[Op],
 def _pool(op: Op) -> Signature:
     names = "window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation"
     settings = list(zip(*(op.params[name] for name in names), strict=True))
-    signature = _along(op, [k for k, s in enumerate(settings) if s != (1, 1, (0, 0), 1, 1)])
+    places = [k for k, setting in enumerate(settings) if setting != (1, 1, (0, 0), 1, 1)]
+    old, new = op.inputs[0].shape, op.outputs[0].shape
+    signature = _along(op, places, lambda k, _: _resampled(old[k], new[k]))
     # A window that holds nothing but padding has a maximum of -inf.
     meets_data = all(is_known(w, *p) and max(p) < w and b == d == 1 for w, _, p, b, d in settings)
     return dataclasses.replace(signature, zero_if="any") if meets_data else signature
 
 
+def _dot_axes(op: Op, operand: int) -> Axes:
+    ragged = op.params.get("ragged_dot_dimension_numbers")
+    summed, batch = ragged.dot_dimension_numbers if ragged else op.params["dimension_numbers"]
+    groups = ragged.rhs_group_dimensions if ragged and operand else ()
+    stack, inputs = (*batch[operand], *groups), tuple(summed[operand])
+    return Axes(stack, (), inputs, other_axes(op.inputs[operand].ndim, stack + inputs))
+
+
 def _dot(op: Op) -> Signature:
-    summed, batch = op.params["dimension_numbers"]
-    lhs, rhs = (list(free(value.shape)) for value in op.inputs)
-    for role, pairs in ((Role.SUMMED, summed), (Role.FREE, batch)):
-        for left, right in zip(*pairs, strict=True):
-            lhs[left] = rhs[right] = plain(op.inputs[0].shape[left], role)
-    result = (
-        *(lhs[k] for k in batch[0]),
-        *_without(tuple(lhs), (*summed[0], *batch[0])),
-        *_without(tuple(rhs), (*summed[1], *batch[1])),
-    )
+    left, right = (_dot_axes(op, operand) for operand in (0, 1))
+    lhs, rhs = (list(free(value.shape)) for value in op.inputs[:2])
+    for a, b in zip(left.inputs, right.inputs, strict=True):
+        lhs[a] = rhs[b] = plain(op.inputs[0].shape[a], IndexKind.SUMMED)
+    for a, b in zip(left.stack, right.stack, strict=False):
+        rhs[b] = lhs[a]
+    result = (*(lhs[k] for k in left.stack + left.outputs), *(rhs[k] for k in right.outputs))
     return Signature((tuple(lhs), tuple(rhs)), (result,), "any")
+
+
+def _ragged_dot(op: Op) -> Signature | None:
+    """Runs of tokens, each multiplied by its own expert. Neither can change places."""
+    numbers, left = op.params["ragged_dot_dimension_numbers"], _dot_axes(op, 0)
+    if numbers.lhs_ragged_dimensions[0] not in left.outputs:  # As in a backward pass.
+        return None
+    signature = _dot(op)
+    (lhs, rhs), (result,) = signature.operands, signature.results
+    placed = (
+        *(lhs[k] for k in left.stack + left.outputs),
+        *(rhs[k] for k in _dot_axes(op, 1).stack),
+    )
+    new = {axis: plain(axis.indices[0].size, IndexKind.FIXED) for axis in placed}
+    lhs, rhs, result = (tuple(new.get(axis, axis) for axis in axes) for axes in (lhs, rhs, result))
+    return Signature((lhs, rhs, fixed(op.inputs[2].shape)), (result,), "any", [0, 1])
+
+
+def _dot_flops(op: Op) -> int:
+    return 2 * math.prod(op.inputs[0].shape) * extent(op.inputs[1].shape, _dot_axes(op, 1).outputs)
+
+
+def _convolution_axes(op: Op, operand: int) -> Axes:
+    outputs, inputs, *window = op.params["dimension_numbers"][operand]
+    return Axes((), tuple(window), (inputs,), (outputs,))
+
+
+def _convolution_flops(op: Op) -> int:
+    """A transposed convolution does not multiply the zeros that it puts between its inputs."""
+    _, window, inputs, _ = _convolution_axes(op, 1)
+    products = math.prod(op.outputs[0].shape) * extent(op.inputs[1].shape, window + inputs)
+    return 2 * products // math.prod(op.params["lhs_dilation"])
 
 
 def _convolution(op: Op) -> Signature | None:
@@ -351,50 +557,81 @@ def _convolution(op: Op) -> Signature | None:
     if op.params["batch_group_count"] != 1 or not is_known(groups, *kernel):
         return None
     group = [Index(groups)] if groups > 1 else []
-    read, written = Index(kernel[rhs_spec[1]], Role.SUMMED), Index(kernel[rhs_spec[0]] // groups)
+    read, written = (
+        Index(kernel[rhs_spec[1]], IndexKind.SUMMED),
+        Index(kernel[rhs_spec[0]] // groups),
+    )
     lhs, rhs, result = (list(fixed(value.shape)) for value in op.inputs + op.outputs)
     lhs[lhs_spec[0]] = result[out_spec[0]] = plain(op.inputs[0].shape[lhs_spec[0]])
     lhs[lhs_spec[1]], rhs[rhs_spec[1]] = nested(*group, read), nested(read)
     rhs[rhs_spec[0]] = result[out_spec[1]] = nested(*group, written)
+
+    def links(operand: int, _: int) -> list[Link]:
+        spatial = [] if operand else zip(lhs_spec[2:], out_spec[2:], strict=True)
+        old, new = op.inputs[0].shape, op.outputs[0].shape
+        return [
+            Link(lhs[a].indices, result[b].indices, _resampled(old[a], new[b])) for a, b in spatial
+        ]
+
     return Signature(
         (tuple(lhs), tuple(rhs)),
         (tuple(result),),
         "any",
         resize=lambda size: {"feature_group_count": size(group[0]) if group else 1},
+        links=links,
     )
 
 
-_RULES: dict[str, Callable[[Op], Signature | None]] = {
-    **dict.fromkeys(_KEEP_ZERO | _ZERO_IF_ALL | _OTHER_ELEMENTWISE, _elementwise),
-    **dict.fromkeys(
-        _names("cumlogsumexp cummax cummin cumprod cumsum"),
-        lambda op: _along(op, [op.params["axis"]]),
+_UNKNOWN = Primitive("other", lambda op: None)
+
+_TABLE = {
+    """convert_element_type copy device_put layout_constraint mesh_cast name optimization_barrier
+    pbroadcast pvary reduce_precision reshard sharding_constraint stop_gradient xla_metadata_value
+    """: Primitive("copy", _copy),
+    "all_gather": Primitive("move", _all_gather),
+    "broadcast_in_dim": Primitive("move", _broadcast),
+    "concatenate": Primitive("move", _concatenate),
+    "dynamic_slice": Primitive("move", _dynamic_slice),
+    "gather": Primitive("move", _gather),
+    "pad": Primitive("move", _pad),
+    "reshape": Primitive("move", _reshape),
+    "rev": Primitive("move", _reverse),
+    "slice": Primitive("move", _slice),
+    "split": Primitive("move", _split),
+    "squeeze": Primitive("move", _dropping(IndexKind.FIXED, "dimensions")),
+    "stack": Primitive("move", _stack),
+    "tile": Primitive("move", _tile),
+    "transpose": Primitive("move", _transpose),
+    "unstack": Primitive("move", _unstack),
+    """abs asin asinh atan atanh cbrt ceil conj erf erf_inv expm1 floor imag log1p mul neg real
+    round sign sin sinh sqrt square tan tanh""": Primitive("elementwise", _elementwise("any")),
+    "add add_any complex max min sub": Primitive("elementwise", _elementwise("all")),
+    "div": Primitive("elementwise", _elementwise("any", slice(1))),
+    "select_n": Primitive("elementwise", _elementwise("all", slice(1, None))),
+    "integer_pow": Primitive("elementwise", _power),
+    """acos acosh and atan2 bessel_i0e bessel_i1e bitcast_convert_type clamp clz cos cosh digamma eq
+    eq_to erfc exp exp2 fma fmuladd ge gt igamma igammac is_finite le le_to lgamma log log2 logistic
+    lt lt_to ne nextafter not one_minus_square or polygamma population_count pow rem rsqrt
+    shift_left shift_right_arithmetic shift_right_logical xor zeta
+    """: Primitive("elementwise", _elementwise("never")),
+    "psum psum_invariant reduce_sum": Primitive("reduction", _dropping(IndexKind.SUMMED, "axes")),
+    "pmax pmin reduce_and reduce_max reduce_min reduce_or reduce_prod": Primitive(
+        "reduction", _dropping(IndexKind.POOLED, "axes")
     ),
-    **dict.fromkeys(_names("reduce_window_max reduce_window_min reduce_window_sum"), _pool),
-    **dict.fromkeys(
-        _names("reduce_and reduce_max reduce_min reduce_or reduce_prod"),
-        _dropping(Role.POOLED, "axes"),
+    "argmax argmin": Primitive("reduction", _dropping(IndexKind.FIXED, "axes", keeps_zero=False)),
+    "conv_general_dilated": Primitive(
+        "product", _convolution, _convolution_axes, _convolution_flops
     ),
-    **dict.fromkeys(_names("argmax argmin"), _dropping(Role.FIXED, "axes", keeps_zero=False)),
-    **dict.fromkeys(_names("pmax pmin"), _dropping(Role.POOLED, "axes")),
-    **dict.fromkeys(_names("psum psum_invariant reduce_sum"), _dropping(Role.SUMMED, "axes")),
-    "broadcast_in_dim": _broadcast,
-    "concatenate": _concatenate,
-    "conv_general_dilated": _convolution,
-    "dot_general": _dot,
-    "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _dynamic_update_slice,
-    "gather": _gather,
-    "iota": _iota,
-    "pad": _pad,
-    "reshape": _reshape,
-    "rev": lambda op: dataclasses.replace(_along(op, op.params["dimensions"]), zero_if="any"),
-    "slice": _slice,
-    "sort": lambda op: _along(op, [op.params["dimension"]]),
-    "split": _split,
-    "squeeze": _dropping(Role.FIXED, "dimensions"),
-    "stack": _stack,
-    "tile": _tile,
-    "transpose": _transpose,
-    "unstack": _dropping(Role.FIXED, "axis"),
+    "dot_general": Primitive("product", _dot, _dot_axes, _dot_flops),
+    "ragged_dot_general": Primitive("product", _ragged_dot, _dot_axes, _dot_flops),
+    "cumlogsumexp cummax cummin cumprod cumsum": Primitive("other", _cumulative),
+    "dynamic_update_slice": Primitive("other", _dynamic_update_slice),
+    "iota": Primitive("other", _iota),
+    "reduce_window_max reduce_window_min reduce_window_sum": Primitive("other", _pool),
+    "scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub": Primitive(
+        "other", _scatter
+    ),
+    "sort": Primitive("other", lambda op: _along(op, [op.params["dimension"]])),
 }
+
+PRIMITIVES = {name: entry for names, entry in _TABLE.items() for name in names.split()}

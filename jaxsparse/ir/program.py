@@ -2,21 +2,24 @@
 
 It is a jaxpr made easy to work on. Every operand is a hashable `Value`, literals and closed-over
 arrays included. Loops and calls hold their bodies as programs, and look alike on every version
-of JAX. Nothing is ever mutated, so programs may share operations and bodies.
+of JAX. Nothing is ever mutated, so an edited program shares what it leaves alone.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from jaxsparse.ir import compat
-from jaxsparse.ir.batch_axes import BatchFirstName, batch_first
+from jaxsparse.ir.batch_first import BatchFirstName, batch_first
 
 T = TypeVar("T")
 FlatFunction = Callable[..., Sequence[Any]]
@@ -48,11 +51,19 @@ class Value:
 
     @property
     def is_inexact(self) -> bool:
-        return self.dtype is not None and jax.dtypes.issubdtype(self.dtype, jax.numpy.inexact)
+        return self.dtype is not None and jax.dtypes.issubdtype(self.dtype, jnp.inexact)
 
     @property
     def is_constant(self) -> bool:
         return self.constant is not None
+
+    @property
+    def known_array(self) -> np.ndarray | None:
+        """The numbers that it holds, if they are known before the program runs."""
+        is_opaque = isinstance(self.constant, jax.core.Tracer | jax.Ref)
+        if not self.is_constant or is_opaque or not isinstance(self.dtype, np.dtype):
+            return None
+        return np.asarray(self.constant)
 
     def __repr__(self) -> str:
         return self.aval.str_short()
@@ -89,90 +100,112 @@ class Op:
         # Inside a jitted function of JAX's own, such as `jnp.take`, only the call has such a line.
         return next(filter(None, map(compat.source_line, (self.eqn, *self.callers))), "")
 
+    @property
+    def name_stack(self) -> str:
+        """The names of the layers and transformations round it."""
+        return str(self.eqn.source_info.name_stack)
+
+    @functools.cached_property
+    def place(self) -> str:
+        """Where the user can find it: the primitive, the layer's name if any, and the line."""
+        layer = f" in {self.name_stack}" if self.name_stack else ""
+        return f"{self.name}{layer} at {self.source.rpartition(os.sep)[2]}"
+
     def bind(self, *values: Any, **changes: Any) -> list[Any]:
         """Applies it to arrays or tracers; keywords replace parameters of the primitive."""
         if isinstance(self.params.get("name"), BatchFirstName):
             values = (batch_first(*values),)
         return compat.bind(self.eqn, values, changes)
 
-    def operands(self, index: int = 0) -> tuple[Value, ...] | None:
-        """What the inputs of `bodies[index]` stand for, or None if the primitive is unknown."""
-        if self.name == "cond":
-            return self.inputs[1:]
-        if self.name == "while":
-            tested, read = self.params["cond_nconsts"], self.params["body_nconsts"]
-            cond = self.inputs[:tested] + self.inputs[tested + read :]
-            return self.inputs[tested:] if index else cond
-        return self.inputs if isinstance(self, Call) or self.name == "shard_map" else None
+    def replaced(self, function: FlatFunction, inputs: Sequence[Value] | None = None) -> Function:
+        """An operation that computes the same values as `function(*inputs)`."""
+        inputs = self.inputs if inputs is None else tuple(inputs)
+        return Function(
+            "function", inputs, self.outputs, self.eqn, (), function, callers=self.callers
+        )
 
     def __repr__(self) -> str:
         return f"{list(self.outputs)} = {self.name}{list(self.inputs)}"
 
 
 @dataclasses.dataclass(eq=False, repr=False)
+class Function(Op):
+    """Python code in the place of an operation. Its operands and results may be any objects."""
+
+    function: FlatFunction = list
+
+    def bind(self, *values: Any, **changes: Any) -> list[Any]:
+        with compat.replaying(self.eqn):
+            return list(self.function(*values, **changes))
+
+
+@dataclasses.dataclass(eq=False, repr=False)
 class Call(Op):
-    """A `jit`, `remat`, `custom_jvp` or `custom_vjp`: its body has its inputs and outputs.
+    """A `jit`, `remat`, `custom_jvp` or `custom_vjp`, and the base of all control flow.
+
+    Each maps `(*consts, *carry, *xs)` to `(*carry, *ys)`, and every body has an input for every
+    operand. Only loops have a carry, and only a scan has xs.
 
     Attributes:
-        traced_as: Once the body is edited, the call as it was traced.
+        traced_as: Once it is edited, the call as it was traced.
     """
 
+    num_carry: int = 0
+    num_xs: int = 0
     traced_as: Call | None = None
 
     @property
-    def body(self) -> Program:
-        return self.bodies[0]
+    def branches(self) -> tuple[Program, ...]:
+        """The bodies whose outputs are its results."""
+        return self.bodies
 
     @property
     def has_custom_derivative(self) -> bool:
         return self.name in compat.CUSTOM_CALLS
 
+    def split_inputs(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """Anything that runs parallel to the inputs, as `consts, carry, xs`."""
+        last = len(items) - self.num_xs
+        first = last - self.num_carry
+        return list(items[:first]), list(items[first:last]), list(items[last:])
+
+    def split_outputs(self, items: Sequence[T]) -> tuple[list[T], list[T]]:
+        """Anything that runs parallel to the outputs, as `carry, ys`."""
+        return list(items[: self.num_carry]), list(items[self.num_carry :])
+
+    def edit(self, **fields: Any) -> Self:
+        """The same kind of call with other `bodies`, and `inputs` and `outputs` to match."""
+        return dataclasses.replace(self, traced_as=self.traced_as or self, **fields)
+
     def bind(self, *values: Any, **changes: Any) -> list[Any]:
         if self.traced_as is None:
             return super().bind(*values, **changes)
-        if changes:
-            raise TypeError(f"An edited {self.name} has no parameters to change; use `around`.")
         with compat.replaying(self.eqn), self.eqn.ctx.manager:
-            return list(self._edited(*values))
+            return list(self._edited(*values, **changes))
 
-    def edit(self, body: Program, inputs: Sequence[Value], outputs: Sequence[Value]) -> Self:
-        """The same kind of call with another body, and the operands and results to match."""
-        return dataclasses.replace(
-            self,
-            inputs=tuple(inputs),
-            outputs=tuple(outputs),
-            bodies=(body,),
-            traced_as=self.traced_as or self,
-        )
+    @functools.cached_property
+    def _edited(self) -> FlatFunction:
+        # Under `jit`, repeated eager calls do not trace and compile the bodies again.
+        return jax.jit(self.around(*(body.run for body in self.bodies)), inline=True)
 
-    def around(self, body: FlatFunction) -> FlatFunction:
-        """This call as a function, with `body(*arrays) -> list` in the place of its own body."""
+    def around(self, *bodies: FlatFunction) -> FlatFunction:
+        """This call as a function, with a `body(*arrays) -> list` for each of its own bodies."""
+        (body,) = bodies
         if self.has_custom_derivative:
-            raise ValueError(
-                f"The {self.name} at {self.source} cannot take another body: its derivative rule "
-                "was written for this one. Bind it whole, or run its body without the rule."
-            )
+            return self._around_custom(body)
         if self.name == "remat2":
             return self._around_remat(body)
         if self.name == "jit":
             return jax.jit(lambda *values: tuple(body(*values)), **self._shardings())
         return body
 
-    @functools.cached_property
-    def _edited(self) -> FlatFunction:
-        # Under `jit`, repeated eager calls do not trace and compile the body again.
-        return jax.jit(self.around(self.body.run), inline=True)
-
-    def _per_value(self, param: str, side: str) -> tuple[Any, ...]:
-        """A parameter with an entry for each traced input or output, for those there are now."""
-        traced = getattr(self.traced_as or self, side)
-        entries = dict(zip(traced, self.params[param], strict=True))
-        return tuple(entries.get(value) for value in getattr(self, side))
-
     def _shardings(self) -> dict[str, Any]:
         options = {}
         for param, side in (("in_shardings", "inputs"), ("out_shardings", "outputs")):
-            entries = self._per_value(param, side)
+            traced = getattr(self.traced_as or self, side)
+            entries = map(
+                dict(zip(traced, self.params[param], strict=True)).get, getattr(self, side)
+            )
             given = tuple(s if isinstance(s, jax.sharding.Sharding) else None for s in entries)
             if any(s is not None for s in given):
                 options[param] = given
@@ -189,13 +222,67 @@ class Call(Op):
             return lambda *values: remat(*jax.lax.optimization_barrier(values))
         return remat
 
+    def _around_custom(self, body: FlatFunction) -> FlatFunction:
+        """The derivative stays the user's rule, on the operands that it was written for."""
+        varied = slice(self.params.get("num_consts", 0), len(self.eqn.invars))
 
-@dataclasses.dataclass(eq=False, repr=False)
+        def original(primals: Sequence[Any]) -> FlatFunction:
+            return lambda *values: compat.bind(self.eqn, (*primals[: varied.start], *values), {})
+
+        def backward(primals: Sequence[Any], cotangents: list[Any]) -> tuple[Any, ...]:
+            grads = [None] * len(primals)
+            grads[varied] = jax.vjp(original(primals), *primals[varied])[1](cotangents)
+            return tuple(grads)
+
+        if self.name == "custom_jvp_call":
+            with_jvp = jax.custom_jvp(lambda *values: body(*values))
+            with_jvp.defjvp(lambda p, t: jax.jvp(original(p), p[varied], t[varied]))
+            return with_jvp
+        with_vjp = jax.custom_vjp(lambda *values: body(*values))
+        with_vjp.defvjp(lambda *primals: (with_vjp(*primals), primals), backward)
+        return with_vjp
+
+
+class Cond(Call):
+    """A `cond` or a `switch`. Its first operand chooses the body."""
+
+    def around(self, *bodies: FlatFunction) -> FlatFunction:
+        platforms = self.params.get("branches_platforms")
+        if platforms is None:
+            return lambda *values: jax.lax.switch(values[0], bodies, *values)
+        pairs = zip(platforms, bodies, strict=True)
+        by_platform = {name: body for names, body in pairs for name in names or ["default"]}
+        return functools.partial(jax.lax.platform_dependent, **by_platform)
+
+
+class While(Call):
+    """A `while_loop`. Its bodies are the test and the step."""
+
+    @property
+    def branches(self) -> tuple[Program, ...]:
+        return self.bodies[1:]
+
+    def around(self, *bodies: FlatFunction) -> FlatFunction:
+        test, step = bodies
+        ndim = self.bodies[0].outputs[0].ndim  # Under `vmap`, each example has its own test.
+
+        def loop(*values: Any) -> list[Any]:
+            consts, init, _ = self.split_inputs(values)
+
+            def advance(carry: list[Any]) -> list[Any]:
+                new = list(step(*consts, *carry))
+                if not ndim:
+                    return new
+                (going,) = test(*consts, *carry)
+                return jax.tree.map(lambda a, b: jnp.where(going.T, a.T, b.T).T, new, carry)
+
+            return jax.lax.while_loop(lambda c: jnp.any(test(*consts, *c)[0]), advance, init)
+
+        return loop
+
+
 class Scan(Call):
-    """A `scan`: `(*consts, *carry, *xs) -> (*carry, *ys)`, its body seeing one slice of `xs`."""
-
-    num_consts: int = 0
-    num_carry: int = 0
+    """A `scan`. Its body sees one slice of each of the xs."""
 
     @property
     def length(self) -> int:
@@ -205,17 +292,8 @@ class Scan(Call):
     def reverse(self) -> bool:
         return self.params["reverse"]
 
-    def split_inputs(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
-        """Anything that runs parallel to the inputs, as `consts, carry, xs`."""
-        first, last = self.num_consts, self.num_consts + self.num_carry
-        return list(items[:first]), list(items[first:last]), list(items[last:])
-
-    def split_outputs(self, items: Sequence[T]) -> tuple[list[T], list[T]]:
-        """Anything that runs parallel to the outputs, as `carry, ys`."""
-        return list(items[: self.num_carry]), list(items[self.num_carry :])
-
-    def around(self, body: FlatFunction) -> FlatFunction:
-        """This loop as a function, with `body(*consts, *carry, *x) -> [*carry, *y]` inside."""
+    def around(self, *bodies: FlatFunction) -> FlatFunction:
+        (body,) = bodies
 
         def loop(*values: Any) -> list[Any]:
             consts, init, xs = self.split_inputs(values)
@@ -236,7 +314,7 @@ class Scan(Call):
 class Program:
     """Operations in execution order, between inputs and outputs.
 
-    Any values can be the inputs and the outputs, so a stretch of a longer program is
+    Any values can be the inputs and the outputs, so a segment of a longer program is
     `Program(inputs, program.ops[start:stop], outputs)`.
     """
 
@@ -267,13 +345,14 @@ class Program:
         return {value: op for op in self.ops for value in op.outputs}
 
     @functools.cached_property
-    def consumers(self) -> dict[Value, list[Op]]:
-        """The operations that read each value, in order; unread values are absent."""
-        readers: dict[Value, list[Op]] = {}
-        for op in self.ops:
-            for value in dict.fromkeys(op.inputs):
-                readers.setdefault(value, []).append(op)
-        return readers
+    def values_read(self) -> dict[Value, None]:
+        """What its operations read and what it returns, as an ordered set."""
+        return dict.fromkeys([*(value for op in self.ops for value in op.inputs), *self.outputs])
+
+    @property
+    def used_inputs(self) -> list[bool]:
+        """For each input, whether an operation or an output reads it."""
+        return [value in self.values_read for value in self.inputs]
 
     @functools.cached_property
     def _finished(self) -> list[list[Value]]:

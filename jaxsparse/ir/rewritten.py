@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsparse.core.paths import PyTree, flatten, nearest
-from jaxsparse.ir.tracing import Skeleton, is_array
-from jaxsparse.ir.updates import with_updates
+from jaxsparse.core.nnx_state import Updated, with_updates
+from jaxsparse.core.paths import PyTree, flatten, flatten_with_paths, nearest
+from jaxsparse.ir.program import Value
+from jaxsparse.ir.trace import Skeleton, Traced, is_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,3 +78,38 @@ class Rewritten(abc.ABC):
                 raise ValueError(f"{path!r} has shape {given}, not {shape}. {remedy}")
         for path in weights.keys() - self._shapes.keys():
             raise ValueError(f"The params have a leaf {path!r} that is not expected. {remedy}")
+
+
+def count_results(traced: Traced) -> int:
+    """How many outputs of a function traced `with_updates` are what it returns. They come first."""
+    return sum(isinstance(leaf, Value) for leaf in jax.tree.leaves(_outcome(traced).result))
+
+
+def new_versions(traced: Traced, *, returned: bool = False) -> dict[int, str]:
+    """The outputs that replace a leaf, by position, with the leaf's path.
+
+    Args:
+        traced: A function traced `with_updates`.
+        returned: Whether results count too, if they have a leaf's shape and end in its path.
+    """
+    outcome = _outcome(traced)
+    results, updates = _outputs(outcome.result), _outputs(outcome.params)
+    versions = {}
+    for position, (name, output) in enumerate(results + updates):
+        paths = [
+            path
+            for path, value in traced.params.items()
+            if f"/{name}".endswith(f"/{path}") and value.shape == output.shape
+        ]
+        if paths and (returned or position >= len(results)):
+            versions[position] = max(paths, key=len)
+    return versions
+
+
+def _outcome(traced: Traced) -> Updated:
+    return traced.result.fill(traced.program.outputs)
+
+
+def _outputs(tree: PyTree) -> list[tuple[str, Value]]:
+    names, leaves, _ = flatten_with_paths(tree)
+    return [pair for pair in zip(names, leaves, strict=True) if isinstance(pair[1], Value)]

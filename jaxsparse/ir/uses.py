@@ -1,100 +1,36 @@
-"""Following each parameter through a program to the products that use it."""
+"""Following each parameter through a program, to the products and lookups that use it."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from jaxsparse.ir import axes, products
-from jaxsparse.ir.program import Call, Op, Program, Scan, Value
-from jaxsparse.ir.tracing import Traced
+import numpy as np
 
-# These turn a parameter into a statistic or a condition, as weight decay and weight norm do.
-_SUMMARIES = frozenset(
-    {"argmax", "argmin", "eq", "ge", "gt", "is_finite", "le", "lt", "ne"}
-    | {"reduce_max", "reduce_min", "reduce_prod", "reduce_sum"}
+from jaxsparse.core.layout import Axes
+from jaxsparse.ir.dataflow import Dataflow, Step
+from jaxsparse.ir.positions import (
+    Factor,
+    Origin,
+    blend,
+    keeps_positions,
+    labels_of,
+    move_origin,
+    own_origin,
+    source_axes,
 )
+from jaxsparse.ir.primitives import SUMS, matrix_axes
+from jaxsparse.ir.program import Op, Value
+from jaxsparse.ir.signature import is_known
+from jaxsparse.ir.trace import Traced
 
-
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Trail:
-    """A parameter on its way through a program, still entry for entry.
-
-    Attributes:
-        ended: A stop that it has passed, and that would be misread if a product came next:
-            `w[:, order]` looks like a lookup, and `w + noise` like an offset.
-    """
-
-    path: str
-    origin: axes.Origin
-    op: Op | None = None
-    before: Trail | None = None
-    ended: Stop | None = None
-
-    def through(self, op: Op, origin: axes.Origin) -> Trail:
-        return Trail(self.path, origin, op, self, self.ended)
-
-    def steps(self) -> tuple[Op, ...]:
-        ops = []
-        trail: Trail | None = self
-        while trail is not None and trail.op is not None:
-            ops.append(trail.op)
-            trail = trail.before
-        return tuple(reversed(ops))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Use:
-    """A parameter as the matrix of one product or convolution.
-
-    Attributes:
-        op: The `dot_general`, `conv_general_dilated` or `ragged_dot_general`.
-        operand: Which of its inputs the parameter became, 0 or 1.
-        scopes: The loops and calls round `op`, outermost first.
-        trail: How the parameter got here.
-        roles: The parameter's own axes as stack, window, inputs and outputs; None if a reshape
-            split one of them between two roles.
-        meets_data: Whether the other operand depends on the function's arguments.
-        rivals: Paths of the parameters that the other operand is a matrix of.
-    """
-
-    op: Op
-    operand: int
-    scopes: tuple[Op, ...]
-    trail: Trail
-    roles: products.Roles | None
-    meets_data: bool
-    rivals: tuple[str, ...]
-
-    @property
-    def path(self) -> str:
-        return self.trail.path
-
-    @property
-    def weight(self) -> Value:
-        """The operand that the parameter became."""
-        return self.op.inputs[self.operand]
-
-    @property
-    def activation(self) -> Value:
-        """The other operand: the layer's input."""
-        return self.op.inputs[1 - self.operand]
-
-    @property
-    def steps(self) -> tuple[Op, ...]:
-        """The operations from the leaf to the operand. A scan is one where it slices the leaf."""
-        return self.trail.steps()
-
-    @property
-    def axes(self) -> tuple[tuple[int, ...], ...]:
-        """For each axis of the operand, the parameter's axes that it is made of, slowest first."""
-        return tuple(map(axes.source_axes, self.trail.origin))
+_JOINS = ("concatenate", "stack")
 
 
 class Stop(NamedTuple):
-    """A place where a parameter's trail ends other than as a matrix.
+    """A place where a parameter is used other than as a matrix.
 
     Attributes:
         kind: `"lookup"`: rows are gathered from it. `"offset"`: it is added to activations, or
@@ -107,6 +43,94 @@ class Stop(NamedTuple):
     op: Op
 
 
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Lineage:
+    """How a value comes from a parameter, still entry for entry.
+
+    Attributes:
+        step: The step that computes the value; None for the parameter itself.
+        parents: The lineage of each operand of that step that has one, by position.
+        stop: One that it has passed, and that would be misread if a product came next:
+            `w[:, order]` looks like a lookup, and `w + noise` like an offset.
+    """
+
+    path: str
+    value: Value
+    origin: Origin
+    step: Step | None = None
+    parents: Mapping[int, Lineage] = dataclasses.field(default_factory=dict)
+    stop: Stop | None = None
+
+    def history(self) -> list[Lineage]:
+        """This one and all before it in execution order, starting with the parameter's own."""
+        found, unvisited = {self}, [self]
+        while unvisited:
+            fresh = set(unvisited.pop().parents.values()) - found
+            found |= fresh
+            unvisited += fresh
+        return sorted(found, key=lambda each: each.step.number if each.step else -1)
+
+    def steps(self) -> list[Step]:
+        """The steps from the parameter to the value."""
+        return list(dict.fromkeys(each.step for each in self.history() if each.step))
+
+    def labels_from(self, known: Mapping[Lineage, np.ndarray]) -> np.ndarray | None:
+        """The value's labels, given those of its parents. None if they cannot be followed."""
+        assert self.step is not None
+        operands = {position: known[parent] for position, parent in self.parents.items()}
+        return labels_of(self.step, operands, self.step.results.index(self.value))
+
+    def labels(self, own: np.ndarray) -> np.ndarray | None:
+        """Where labels on the parameter end up, with a leading axis for each scan entered."""
+        first, *later = self.history()
+        known = {first: own}
+        for lineage in later:
+            if (labels := lineage.labels_from(known)) is None:
+                return None
+            known[lineage] = labels
+        return known[self]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Use:
+    """A parameter as the matrix of one product or convolution.
+
+    Attributes:
+        step: The product.
+        operand: Which of its operands the parameter became, 0 or 1.
+        lineage: How the parameter got here.
+        axes: The parameter's own axes as stack, window, inputs and outputs; None if a reshape
+            split one of them between two roles.
+        meets_data: Whether the other operand is an activation.
+        meets_weight: Whether the other operand is a parameter's matrix too.
+    """
+
+    step: Step
+    operand: int
+    lineage: Lineage
+    axes: Axes | None
+    meets_data: bool
+    meets_weight: bool
+
+    @property
+    def path(self) -> str:
+        return self.lineage.path
+
+    @property
+    def op(self) -> Op:
+        return self.step.op
+
+    @property
+    def weight(self) -> Value:
+        """The operand that the parameter became."""
+        return self.op.inputs[self.operand]
+
+    @property
+    def activation(self) -> Value:
+        """The other operand: the layer's input."""
+        return self.op.inputs[1 - self.operand]
+
+
 @dataclasses.dataclass(frozen=True)
 class Usage:
     """All that a program does with one parameter, in execution order."""
@@ -115,184 +139,236 @@ class Usage:
     stops: list[Stop] = dataclasses.field(default_factory=list)
 
 
-def follow_parameters(traced: Traced) -> dict[str, Usage]:
-    """The usage of every floating parameter of two or more axes, by path, in one pass."""
-    followed = {
-        path: value for path, value in traced.params.items() if value.ndim >= 2 and value.is_inexact
-    }
-    states = dict.fromkeys(traced.args, _DATA)
-    for path, value in followed.items():
-        states[value] = _State(False, (Trail(path, axes.start(value.shape)),))
-    follower = _Follower({path: value.shape for path, value in followed.items()})
-    follower.program(traced.program, [states.get(v, _FIXED) for v in traced.program.inputs], ())
-    return follower.usages
+class ParameterUses:
+    """What a program does with its floating parameters, found in one pass.
 
+    Args:
+        traced: The model.
+        flow: Its steps, if they are at hand.
+        min_ndim: The least rank of the parameters to follow.
 
-class _State(NamedTuple):
-    """Whether a value depends on the function's arguments, and the parameters that it is."""
+    Attributes:
+        params: The parameters that are followed.
+        data: The activations: values that depend on the arguments or on a loop's state.
+        usages: The usage of each parameter, by path.
+        lineages: For each value that is made of parameters' entries, how.
+    """
 
-    is_data: bool
-    trails: tuple[Trail, ...] = ()
+    def __init__(self, traced: Traced, flow: Dataflow | None = None, min_ndim: int = 2) -> None:
+        self.flow = flow or Dataflow(traced.program)
+        self.data = self.flow.activations(traced.args)
+        self.params = {
+            p: v for p, v in traced.params.items() if v.ndim >= min_ndim and v.is_inexact
+        }
+        self.usages = {path: Usage() for path in self.params}
+        own = {v: [Lineage(path, v, own_origin(v.shape))] for path, v in self.params.items()}
+        self.lineages = self.flow.forward(own, self._rule)
 
+    def filling_step(self, use: Use) -> Step | None:
+        """The step, if any, at which the parameter's own zeros become something else.
 
-_DATA, _FIXED = _State(True), _State(False)
+        That is a function such as `exp`, or adding a statistic of the parameter, as standardising
+        does. A sum with anything else, such as a low-rank update, leaves it a term of its own.
+        """
+        for lineage in use.lineage.history():
+            if (step := lineage.step) is None or step.kind != "elementwise":
+                continue
+            if len(step.operands) == 1 and step.signature.zero_if == "never":
+                return step
+            terms = [v for k, v in enumerate(step.operands) if k not in lineage.parents]
+            if step.op.name in SUMS and self.params[use.path] in self.flow.ancestors(terms):
+                return step
+        return None
 
+    def _rule(self, step: Step, operands: list[list[Lineage] | None]) -> list[list[Lineage] | None]:
+        lineages = [each or [] for each in operands]
+        if step.kind == "product":
+            self._product(step, lineages)
+            return []
+        return [self._result(step, lineages, result) or None for result in range(len(step.results))]
 
-def _merge(is_data: bool, trails: Iterable[Trail]) -> _State:
-    # Without this, `w * f(w)` would double the trails each time.
-    distinct: dict[tuple[str, axes.Origin, Stop | None], Trail] = {}
-    for trail in trails:
-        distinct.setdefault((trail.path, trail.origin, trail.ended), trail)
-    return _State(is_data, tuple(distinct.values()))
-
-
-def _long_axes(origin: axes.Origin) -> int:
-    return len(axes.source_axes([f for factors in origin for f in factors if f.size > 1]))
-
-
-class _Follower:
-    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        self._shapes = shapes
-        self.usages = {path: Usage() for path in shapes}
-
-    def program(
-        self, program: Program, inputs: Sequence[_State], scopes: tuple[Op, ...]
-    ) -> list[_State]:
-        states = dict(zip(program.inputs, inputs, strict=True))
-        for op in program.ops:
-            operands = [states.get(value, _FIXED) for value in op.inputs]
-            states.update(zip(op.outputs, self._op(op, operands, scopes), strict=True))
-        return [states.get(value, _FIXED) for value in program.outputs]
-
-    def _op(self, op: Op, operands: list[_State], scopes: tuple[Op, ...]) -> list[_State]:
-        if op.name in axes.PAIRWISE:
-            return [
-                _State(state.is_data, tuple(t.through(op, t.origin) for t in state.trails))
-                for state in operands
-            ]
-        if op.bodies and op.operands() is not None:
-            return self._nested(op, operands, (*scopes, op))
-        is_data = any(state.is_data for state in operands)
-        if any(state.trails for state in operands):
-            if op.name not in products.PRODUCTS:
-                return [self._result(op, operands, v, is_data) for v in op.outputs]
-            self._product(op, operands, scopes)
-        return [_DATA if is_data else _FIXED] * len(op.outputs)
-
-    def _result(self, op: Op, operands: list[_State], result: Value, is_data: bool) -> _State:
-        trails = []
-        for index, state in enumerate(operands):
-            for trail in state.trails:
-                origin = axes.move(op, index, trail.origin, result.shape)
-                stop = _stop(op, index, operands, trail, origin)
-                if stop is None and origin is not None:
-                    trails.append(trail.through(op, origin))
-                elif stop is not None and trail.ended is None:
-                    self.usages[trail.path].stops.append(stop)
-                    if origin is not None and _may_be_a_matrix(stop, operands, origin):
-                        trails.append(Trail(trail.path, origin, ended=stop))
-        return _merge(is_data, trails)
-
-    def _product(self, op: Op, operands: list[_State], scopes: tuple[Op, ...]) -> None:
-        matrices: tuple[list[Trail], list[Trail]] = [], []
-        for side in (0, 1):
-            for trail in operands[side].trails:
-                stops = self.usages[trail.path].stops
-                if trail.ended is not None:
-                    if operands[1 - side].is_data and trail.ended in stops:
-                        stops[stops.index(trail.ended)] = Stop("lost", trail.ended.op)
-                elif products.is_matrix(op, side, trail.origin):
-                    matrices[side].append(trail)
-                else:
-                    stops.append(Stop(_elementwise_kind(op, trail), op))
-        for side in (0, 1):
-            meets_data = operands[1 - side].is_data
-            rivals = tuple(trail.path for trail in matrices[1 - side])
-            for trail in matrices[side]:
-                roles = products.parameter_roles(op, side, trail.origin, self._shapes[trail.path])
-                use = Use(op, side, scopes, trail, roles, meets_data, rivals)
-                self.usages[trail.path].uses.append(use)
-
-    def _nested(self, op: Op, operands: list[_State], scopes: tuple[Op, ...]) -> list[_State]:
-        if isinstance(op, Scan):
-            consts, carry, xs = op.split_inputs(operands)
-            slices = [
-                _State(x.is_data, tuple(t.through(op, t.origin[1:]) for t in x.trails)) for x in xs
-            ]
-            results = self.program(op.body, [*consts, *self._carried(op, carry), *slices], scopes)
-            return self._carried(op, results)
-        if op.name == "while":
-            tested, read = op.params["cond_nconsts"], op.params["body_nconsts"]
-            carry = self._carried(op, operands[tested + read :])
-            self.program(op.bodies[0], [*operands[:tested], *carry], scopes)
-            results = self.program(op.bodies[1], [*operands[tested:][:read], *carry], scopes)
-            return self._carried(op, results)
-        if isinstance(op, Call) or op.name == "shard_map":
-            inputs = [
-                _resized(state, value)
-                for state, value in zip(operands, op.bodies[0].inputs, strict=True)
-            ]
-            results = self.program(op.bodies[0], inputs, scopes)
-            return [_resized(state, v) for state, v in zip(results, op.outputs, strict=True)]
-        branches = [self.program(body, operands[1:], scopes) for body in op.bodies]
+    def _result(self, step: Step, operands: list[list[Lineage]], result: int) -> list[Lineage]:
+        value = step.results[result]
+        parts: dict[tuple[str, Stop | None], dict[int, tuple[Lineage, Origin]]] = {}
+        for position in () if 0 in value.shape else step.sources(result):
+            for lineage in operands[position]:
+                origin = None
+                if _passes_entries(step, position, result):
+                    origin = move_origin(step, position, lineage.origin, result)
+                stop = _stop(step, position, result, lineage, origin, self.data)
+                if stop is not None and lineage.stop is None:
+                    self.usages[lineage.path].stops.append(stop)
+                goes_on = stop is None or (
+                    lineage.stop is None and self._may_be_a_matrix(stop, origin)
+                )
+                if origin is not None and goes_on:
+                    key = lineage.path, stop or lineage.stop
+                    parts.setdefault(key, {})[position] = lineage, origin
         return [
-            _merge(any(s.is_data for s in states), (t for s in states for t in s.trails))
-            for states in zip(*branches, strict=True)
+            Lineage(
+                path,
+                value,
+                _united([origin for _, origin in own.values()], step, self.params[path].shape),
+                step,
+                {position: parent for position, (parent, _) in own.items()},
+                stop,
+            )
+            for (path, stop), own in parts.items()
         ]
 
-    def _carried(self, op: Op, states: Sequence[_State]) -> list[_State]:
-        """What a loop carries or emits changes from step to step, so it is a parameter no more."""
-        for trail in (trail for state in states for trail in state.trails):
-            if trail.ended is None:
-                self.usages[trail.path].stops.append(Stop("lost", op))
-        return [_DATA] * len(states)
+    def _may_be_a_matrix(self, stop: Stop, origin: Origin | None) -> bool:
+        """Whether what comes out of the stop could still serve as a layer's weight."""
+        if stop.kind == "offset" and origin is not None:
+            return _long_axes(origin) >= 2 and not any(f.repeats for axis in origin for f in axis)
+        return stop.kind == "lookup" and _selects(stop.op, self.data)
+
+    def _product(self, step: Step, operands: list[list[Lineage]]) -> None:
+        op = step.op
+        matrices: tuple[list[Lineage], list[Lineage]] = [], []
+        for side in (0, 1):
+            for lineage in operands[side]:
+                stops = self.usages[lineage.path].stops
+                if lineage.stop is not None:
+                    if op.inputs[1 - side] in self.data and lineage.stop in stops:
+                        stops[stops.index(lineage.stop)] = Stop("lost", lineage.stop.op)
+                elif stop := _other_than_matrix(op, side, lineage):
+                    stops.append(stop)
+                else:
+                    matrices[side].append(lineage)
+        for side in (0, 1):
+            meets = op.inputs[1 - side] in self.data, bool(matrices[1 - side])
+            for lineage in matrices[side]:
+                axes = _parameter_axes(op, side, lineage.origin, self.params[lineage.path].shape)
+                self.usages[lineage.path].uses.append(Use(step, side, lineage, axes, *meets))
 
 
-def _resized(state: _State, value: Value) -> _State:
-    """The state of the same array under another shape: inside `shard_map` it is one shard."""
-    trails = (
-        dataclasses.replace(trail, origin=axes.resize(trail.origin, value.shape))
-        for trail in state.trails
-    )
-    return _State(state.is_data, tuple(trails))
+def _passes_entries(step: Step, position: int, result: int) -> bool:
+    """Whether each entry of a result comes from one entry of this operand."""
+    if step.is_loop_state or step.results[result].dtype == bool:
+        return False
+    if step.kind == "elementwise":
+        return step.operands[position].ndim in (0, step.results[result].ndim)
+    if keeps_positions(step, position, result):
+        return True
+    factors = step.signature.factors  # The other operands are indices.
+    is_listable = step.signature.known and is_known(*step.results[result].shape)
+    return step.kind == "move" and is_listable and (factors is None or position in factors)
+
+
+def _united(origins: Sequence[Origin], step: Step, shape: Sequence[int]) -> Origin:
+    """The origin of a value that several parts of one parameter go into."""
+    if len(origins) == 1:
+        return origins[0]
+    united = []
+    for size, *each in zip(step.results[0].shape, *origins, strict=True):
+        longest = max(each, key=lambda factors: len(source_axes(factors)))
+        agree = all(factors == longest for factors in each)
+        united.append(longest if agree else (blend(sum(each, longest), size),))
+    if step.op.name in _JOINS:  # Slices that were indexed one by one get their axis back.
+        present = source_axes(sum(united, ()))
+        place = step.op.params.get("dimension", step.op.params.get("axis"))
+        size = step.results[0].shape[place]
+        missing = [k for k, length in enumerate(shape) if k not in present and length == size]
+        if missing and not source_axes(united[place]):
+            united[place] = (Factor((missing[-1],), size),)
+    return tuple(united)
+
+
+def _long_axes(origin: Origin) -> int:
+    return len(source_axes(f for factors in origin for f in factors if f.size != 1))
 
 
 def _stop(
-    op: Op, index: int, operands: list[_State], trail: Trail, origin: axes.Origin | None
+    step: Step,
+    position: int,
+    result: int,
+    lineage: Lineage,
+    origin: Origin | None,
+    data: Collection[Value],
 ) -> Stop | None:
-    """Why the trail ends at this operation, if it does."""
-    if op.name in _SUMMARIES:
+    """Why the parameter is followed no further than this step, if it is not."""
+    op = step.op
+    if step.crossing:
+        return None if origin is not None else Stop("lost", op)
+    if step.kind == "reduction" or (step.kind != "other" and step.results[result].dtype == bool):
         return Stop("summary", op)
     # Indices and conditions choose among a parameter's entries without mixing anything in.
     chooses = op.name in ("gather", "dynamic_slice")
-    mixed = (s for i, s in enumerate(operands) if i != index and (op.name, i) != ("select_n", 0))
-    meets_data = not chooses and any(state.is_data for state in mixed)
+    others = [k for k in step.sources(result) if k != position and (op.name, k) != ("select_n", 0)]
+    meets_data = any(step.operands[k] in data for k in others)
     if origin is None:
-        return Stop("lost" if meets_data else "changed", op)
-    indexed = op.name == "gather" or (chooses and any(s.is_data for s in operands[1:]))
-    if indexed and _long_axes(origin) < 2:
+        return Stop("lost" if meets_data and not chooses else "changed", op)
+    if (op.name == "gather" or (chooses and meets_data)) and _long_axes(origin) < 2:
         return Stop("lookup", op)
-    if _selects(op, operands):  # Unlike experts that the data chooses, the axis may be any.
+    if _selects(op, data):  # Unlike experts that the data chooses, the axis may be any.
         return Stop("changed", op)
-    return Stop(_elementwise_kind(op, trail), op) if meets_data else None
+    return _entrywise_stop(op, lineage) if meets_data and not chooses else None
 
 
-def _selects(op: Op, operands: list[_State]) -> bool:
+def _selects(op: Op, data: Collection[Value]) -> bool:
     """Whether it takes several fixed positions along an axis, as `w[:, order]` does."""
-    if op.name != "gather" or operands[1].is_data:
+    if op.name != "gather" or op.inputs[1] in data:
         return False
-    several = math.prod(op.inputs[1].shape[:-1]) > 1
+    several = math.prod(op.inputs[1].shape[:-1]) != 1
     return several and bool(op.params["dimension_numbers"].collapsed_slice_dims)
 
 
-def _may_be_a_matrix(stop: Stop, operands: list[_State], origin: axes.Origin) -> bool:
-    """Whether what comes out of the stop could still serve as a layer's weight."""
-    if stop.kind == "offset":
-        return _long_axes(origin) >= 2 and not any(f.repeats for axis in origin for f in axis)
-    return stop.kind == "lookup" and _selects(stop.op, operands)
-
-
-def _elementwise_kind(op: Op, trail: Trail) -> Literal["offset", "lost"]:
+def _entrywise_stop(op: Op, lineage: Lineage) -> Stop:
     # A matrix that multiplies activations entry by entry may be a product written out by hand.
-    added = op.name in axes.ADDITIVE or op.name in axes.JOINING
-    return "offset" if added or _long_axes(trail.origin) < 2 else "lost"
+    is_offset = op.name in SUMS or op.name in _JOINS or _long_axes(lineage.origin) < 2
+    return Stop("offset" if is_offset else "lost", op)
+
+
+def _other_than_matrix(op: Op, operand: int, lineage: Lineage) -> Stop | None:
+    """Why a product's operand is not the parameter's own matrix, but a scale of it, say."""
+    stack, _, inputs, _ = matrix_axes(op, operand)
+    own = (factors for axis, factors in enumerate(lineage.origin) if axis not in stack)
+    summed = [factor for axis in inputs for factor in lineage.origin[axis]]
+    if any(factors and all(factor.repeats for factor in factors) for factors in own):
+        return _entrywise_stop(op, lineage)
+    if source_axes(summed):
+        return None
+    return Stop("lost", op) if any(f.size != 1 for f in summed) else _entrywise_stop(op, lineage)
+
+
+def _parameter_axes(op: Op, operand: int, origin: Origin, shape: Sequence[int]) -> Axes | None:
+    """The roles of the parameter's own axes, or None if one axis is split between two roles."""
+    groups = matrix_axes(op, operand)._asdict()
+    role_of = {axis: role for role, axes in groups.items() for axis in axes}
+    found: dict[int, set[str]] = {}
+    for place, factors in enumerate(origin):
+        for axis in source_axes(factors):
+            found.setdefault(axis, set()).add(role_of[place])
+    for axis in _ensemble_axes(op, operand, origin):
+        found[axis] = {"stack"}
+    for roles in found.values():
+        if roles == {"stack", "outputs"}:  # Groups of outputs, as in a grouped convolution.
+            roles.remove("stack")
+    if any(len(roles) > 1 for roles in found.values()):
+        return None
+
+    # An axis that never arrives was indexed or scanned over, or had length 1 and was squeezed.
+    missing = [axis for axis in range(len(shape)) if axis not in found]
+    squeezed = [axis for axis in missing if shape[axis] == 1]
+    if squeezed and {"outputs"} not in found.values():
+        found[squeezed[-1]] = {"outputs"}
+    for axis in missing:
+        found.setdefault(axis, {"stack"})
+    stack, window, inputs, outputs = (
+        tuple(axis for axis, roles in found.items() if role in roles) for role in Axes._fields
+    )
+    return Axes(tuple(sorted(stack)), tuple(sorted(window)), inputs, outputs)
+
+
+def _ensemble_axes(op: Op, operand: int, origin: Origin) -> tuple[int, ...]:
+    """`vmap` makes several convolutions into one, merging the mapped axis into its groups."""
+    if op.name != "conv_general_dilated" or operand != 1:
+        return ()
+    groups = op.params["feature_group_count"]
+    factors = origin[op.params["dimension_numbers"].rhs_spec[0]]
+    for count, factor in enumerate(factors):
+        if groups % factor.size or count == len(factors) - 1:
+            others = source_axes(factors[count:])
+            return tuple(axis for axis in source_axes(factors[:count]) if axis not in others)
+        groups //= factor.size
+    return ()

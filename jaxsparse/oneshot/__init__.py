@@ -1,6 +1,6 @@
 """Pruning a trained model from calibration data, without retraining."""
 
-from jaxsparse.oneshot.driver import one_shot
+from jaxsparse.oneshot.one_shot import one_shot
 from jaxsparse.oneshot.report import LayerReport, OneShotResult
 from jaxsparse.oneshot.solvers.admm import ADMM
 from jaxsparse.oneshot.solvers.base import Solver

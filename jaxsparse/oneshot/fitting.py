@@ -7,16 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.oneshot import drift
-from jaxsparse.oneshot.calibration import Parts, Statistics
-from jaxsparse.oneshot.solvers.base import Solver, all_finite, checked_mask, choose, working_dtype
+from jaxsparse.oneshot.calibration.collect import Parts, Statistics
+from jaxsparse.oneshot.solvers.base import (
+    Solver,
+    all_finite,
+    checked_mask,
+    cholesky,
+    choose,
+    ridge,
+    working_dtype,
+)
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.ranked import Unstructured
 
 _ONLY_ZEROS = "pruned by magnitude: calibration gave {} no input but zeros"
 
 
-class Damage(NamedTuple):
+class ReconstructionError(NamedTuple):
     """What pruning did to a layer's outputs, on its calibration inputs X.
 
     Attributes:
@@ -30,7 +37,7 @@ class Damage(NamedTuple):
     tokens: int = 0
 
     @classmethod
-    def summed(cls, parts: Iterable["Damage"]) -> "Damage":
+    def summed(cls, parts: Iterable["ReconstructionError"]) -> "ReconstructionError":
         return cls(*map(sum, zip(*parts, strict=True)))
 
     @property
@@ -45,7 +52,7 @@ class Fit(NamedTuple):
 
     weight: jax.Array
     mask: jax.Array
-    damage: Damage
+    reconstruction: ReconstructionError
     fallback: str | None = None
 
 
@@ -62,7 +69,9 @@ def fit(
     parts = {columns: each for columns, each in parts.items() if energies[columns].any()}
     if not parts:
         mask = choose(pattern, jnp.abs(weight), prior)
-        return Fit(jnp.where(mask, weight, 0), mask, Damage(), _ONLY_ZEROS.format("it"))
+        return Fit(
+            jnp.where(mask, weight, 0), mask, ReconstructionError(), _ONLY_ZEROS.format("it")
+        )
     if whole := parts.get(tuple(range(weight.shape[1]))):
         return _fit_part(path, weight, whole, pattern, prior, solver)
     return _fit_groups(path, np.asarray(weight), parts, pattern, prior, solver)
@@ -74,7 +83,7 @@ def _fit_part(
     tokens, gram, cross, residual = statistics
     target, mean_gram = _prepared(weight, gram, tokens)
     if cross is not None:
-        target = drift.retarget(target, gram, cross, residual, getattr(solver, "damping", None))
+        target = _retarget(target, gram, cross, residual, getattr(solver, "damping", None))
         if not all_finite(target):
             raise ValueError(
                 f"The dense model gives {path!r} inputs that hold NaN or infinity, so its drift "
@@ -96,7 +105,7 @@ def _fit_part(
             f"{solver} gave {path!r} weights that are not finite as {weight.dtype}. "
             "Give the solver more damping, or more batches."
         )
-    return Fit(new, mask, Damage(float(lost), float(total), int(tokens)))
+    return Fit(new, mask, ReconstructionError(float(lost), float(total), int(tokens)))
 
 
 def _fit_groups(
@@ -113,17 +122,19 @@ def _fit_groups(
         scale[:, columns] = norm[:, None]
     scores = jnp.asarray(np.abs(weight).astype(scale.dtype) * scale)
     mask = np.asarray(choose(pattern, scores, prior))
-    new, damages = np.where(mask, weight, np.zeros((), weight.dtype)), []
+    new, reconstructions = np.where(mask, weight, np.zeros((), weight.dtype)), []
     for columns, each in parts.items():
         if each.residual is not None:
             each = each._replace(residual=np.asarray(each.residual)[:, columns])
         part = _fit_part(path, weight[:, columns], each, Unstructured(0), mask[:, columns], solver)
         new[:, columns] = part.weight
-        damages.append(part.damage)
-    damage = Damage.summed(damages)._replace(tokens=max(each.tokens for each in damages))
+        reconstructions.append(part.reconstruction)
+    reconstruction = ReconstructionError.summed(reconstructions)._replace(
+        tokens=max(each.tokens for each in reconstructions)
+    )
     idle = weight.shape[1] - sum(map(len, parts))
     fallback = "partly " + _ONLY_ZEROS.format(f"{idle} of its outputs") if idle else None
-    return Fit(jnp.asarray(new), jnp.asarray(mask), damage, fallback)
+    return Fit(jnp.asarray(new), jnp.asarray(mask), reconstruction, fallback)
 
 
 _diagonal = jax.jit(jnp.diagonal)
@@ -146,3 +157,18 @@ def _finished(
     # Without the barrier, the GPU compiler drops the cast down and up again.
     new = jax.lax.optimization_barrier(jnp.where(mask, new, 0).astype(old.dtype))
     return new, energy(new.astype(target.dtype) - target), energy(target)
+
+
+@jax.jit(static_argnums=4)
+def _retarget(
+    weight: jax.Array,
+    gram: jax.Array,
+    cross: jax.Array,
+    residual: jax.Array | None,
+    damping: float | None,
+) -> jax.Array:
+    """The weight that comes closest to the dense model's results, from the pruned one's inputs."""
+    with jax.default_matmul_precision("highest"):
+        pull = cross @ weight if residual is None else cross @ weight + residual
+        factor = cholesky(gram + jnp.diag(ridge(gram, damping)))
+        return weight + jax.scipy.linalg.cho_solve((factor, True), pull)

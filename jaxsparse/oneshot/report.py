@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxsparse.masks.apply import Masks
+from jaxsparse.masks.registry import Registry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +36,13 @@ class OneShotResult:
         params: The pruned params, with the container, the dtypes and the shardings of the old.
         masks: Their masks.
         layers: A report for each pruned weight, by path, in the order of pruning.
+        registry: The layouts that were traced, for `check`, `summary` and the like.
     """
 
     params: Any
     masks: Masks
     layers: dict[str, LayerReport]
+    registry: Registry | None = None
 
     def __repr__(self) -> str:
         width = max(map(len, ["path", *self.layers]))

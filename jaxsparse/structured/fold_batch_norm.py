@@ -1,22 +1,22 @@
 """Folding inference batch norm into the kernel before it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.layout import other_axes
+from jaxsparse.core.nnx_state import with_updates
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, replace_leaves
 from jaxsparse.core.sharding import place_like, with_shape
-from jaxsparse.ir.dead_code import drop_dead_code
-from jaxsparse.ir.program import Program
+from jaxsparse.ir.positions import numbering, source_axes
 from jaxsparse.ir.rewritten import Rewritten
-from jaxsparse.ir.tracing import Skeleton, trace
-from jaxsparse.ir.updates import with_updates
-from jaxsparse.structured.folds import Fold, Folds
-from jaxsparse.structured.leaves import require_concrete
-from jaxsparse.structured.obstacles import Obstacle, warn
+from jaxsparse.ir.trace import Skeleton, trace
+from jaxsparse.structured.fold_finder import Fold, FoldFinder
+from jaxsparse.structured.obstacles import Obstacle, require_concrete, warn
 
 
 def fold_batch_norm(fn: Callable[..., Any], params: PyTree, *args: Any) -> tuple["Folded", PyTree]:
@@ -25,7 +25,8 @@ def fold_batch_norm(fn: Callable[..., Any], params: PyTree, *args: Any) -> tuple
         kernel' = kernel · g,   bias' = (bias − mean) · g + offset,   g = scale / √(var + epsilon)
 
     It is recognised in the program, as a run of sums and products with one number for each channel,
-    so any library's batch norm will do. Zeros stay +0.0 and paths stay as they are, so masks and
+    so any library's batch norm will do, in a loop or a branch too.
+    Zeros stay +0.0 and paths stay as they are, so masks and
     patterns still hold.
 
     Args:
@@ -51,18 +52,13 @@ def fold_batch_norm(fn: Callable[..., Any], params: PyTree, *args: Any) -> tuple
     traced = trace(with_updates(fn), params, *args, keep_effects=True)
     leaves = {path: leaf for path, leaf in flatten(params).items() if path in traced.params}
     require_concrete(leaves, "params", "fold_batch_norm")
-    folds = Folds(traced)
-    new: dict[str, Any] = dict.fromkeys(folds.freed)
-    baked = {}
-    for fold, scale, shift in _affine_maps(folds, list(leaves.values())):
-        new[fold.kernel] = place_like(
-            _scaled(fold, leaves[fold.kernel], scale), leaves[fold.kernel]
-        )
-        if fold.home is not None:
-            home = leaves[fold.home]
-            new[fold.home] = place_like(shift.reshape(home.shape).astype(home.dtype), home)
-        elif fold.shifts:
-            baked[fold.kernel] = shift.astype(fold.terms[-1].vector.dtype)
+    skipped: dict[str, str] = {}
+    while True:
+        folds = FoldFinder(traced, skipped)
+        new, baked, unfit = _folded_leaves(folds, leaves)
+        if not unfit:
+            break
+        skipped |= unfit
 
     if obstacles := folds.obstacles():
         warn("fold_batch_norm left some normalisations as they are.", obstacles)
@@ -89,15 +85,15 @@ class Folded(Rewritten):
         fn: Callable[..., Any],
         original: PyTree,
         shapes: Mapping[str, jax.ShapeDtypeStruct],
-        folds: Folds,
+        folds: FoldFinder,
         baked: Mapping[str, np.ndarray],
         obstacles: tuple[Obstacle, ...],
     ) -> None:
         super().__init__(fn, {p: leaf.shape for p, leaf in shapes.items() if p not in folds.freed})
         self._template, self._baked, self._outline = original, baked, folds.outline()
         self._freed = {path: shapes[path] for path in folds.freed}
-        self.biases = {kernel: fold.home for kernel, fold in folds.found.items()}
-        self.obstacles = obstacles
+        self.biases = {kernel: fold.bias for kernel, fold in folds.found.items()}
+        self.obstacles, self._skipped = obstacles, folds.skipped
 
     def _original(self, params: PyTree, weights: Mapping[str, Any]) -> PyTree:
         shapes = self._freed | {path: with_shape(w, np.shape(w)) for path, w in weights.items()}
@@ -109,7 +105,7 @@ class Folded(Rewritten):
         self, fn: Callable[..., Any], original: PyTree, weights: Mapping[str, Any], call: Any
     ) -> tuple[list[Any], Skeleton]:
         traced = trace(fn, original, call, keep_effects=True)
-        folds = Folds(traced)
+        folds = FoldFinder(traced, self._skipped)
         program = folds.folded(self._baked)
         if folds.outline() != self._outline or not weights.keys() >= set(traced.read_by(program)):
             raise ValueError(
@@ -125,17 +121,46 @@ def _is_none(node: Any) -> bool:
     return node is None
 
 
-def _affine_maps(folds: Folds, leaves: list[Any]) -> Iterator[tuple[Fold, np.ndarray, np.ndarray]]:
+def _folded_leaves(
+    folds: FoldFinder, leaves: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, np.ndarray], dict[str, str]]:
+    """The new leaves, the shifts that have no leaf, and why some kernels cannot be folded."""
+    new: dict[str, Any] = dict.fromkeys(folds.freed)
+    baked, unfit = {}, {}
+    for fold, scale, shift in _affine_maps(folds, list(leaves.values())):
+        kernel = leaves[fold.kernel]
+        scaled = _scaled(fold, np.asarray(kernel), scale)
+        bias_dtype = (fold.terms[-1].vector if fold.bias is None else leaves[fold.bias]).dtype
+        dtypes = dict.fromkeys(lineage.value.dtype for lineage in fold.use.lineage.history())
+        lossy = [
+            dtype
+            for dtype in dtypes
+            if _overflows(scaled, dtype) or _underflows(scaled, kernel, dtype)
+        ]
+        if lossy := lossy or [bias_dtype] * _overflows(shift, bias_dtype):
+            unfit[fold.kernel] = (
+                f"has a kernel or a bias that folding would take out of the range of {lossy[0]}"
+            )
+            continue
+        new[fold.kernel] = place_like(scaled.astype(kernel.dtype), kernel)
+        if fold.bias is not None:
+            bias = leaves[fold.bias]
+            shift = np.moveaxis(shift, -1, 0) if fold.has_channels_first(bias.shape) else shift
+            new[fold.bias] = place_like(shift.reshape(bias.shape).astype(bias.dtype), bias)
+        elif fold.shifts:
+            baked[fold.kernel] = shift.astype(bias_dtype)
+    return new, baked, unfit
+
+
+def _affine_maps(
+    folds: FoldFinder, leaves: list[Any]
+) -> Iterator[tuple[Fold, np.ndarray, np.ndarray]]:
     """Each fold, with the one scale and the one shift for each channel that its terms come to."""
-    terms = [term for fold in folds.found.values() for term in fold.terms]
-    inputs = folds.program.inputs[: len(leaves)]
-    program = drop_dead_code(Program(inputs, folds.program.ops, tuple(t.vector for t in terms)))
-    vectors = iter(jax.device_get(jax.jit(program.run)(*leaves)))
+    vectors = iter(jax.device_get(jax.jit(folds.vectors)(*leaves)))
     for fold in folds.found.values():
-        scale, shift = np.ones(fold.channels), np.zeros(fold.channels)
+        scale, shift = np.ones(fold.shape), np.zeros(fold.shape)
         for term in fold.terms:
-            array = np.asarray(next(vectors), np.float64)
-            vector = array[tuple(slice(None) if k == term.axis else 0 for k in range(array.ndim))]
+            vector = np.asarray(next(vectors), np.float64)
             if term.op.name == "sub" and term.position == 1:
                 scale, shift = -scale, vector - shift
             elif term.op.name in ("add", "sub"):
@@ -147,23 +172,44 @@ def _affine_maps(folds: Folds, leaves: list[Any]) -> Iterator[tuple[Fold, np.nda
         yield fold, scale, shift
 
 
-def _scaled(fold: Fold, kernel: Any, scale: np.ndarray) -> np.ndarray:
-    """The kernel with each output channel scaled, and its zeros still +0.0."""
-    others = other_axes(fold.operand.ndim, [fold.axis])
-    factors = np.broadcast_to(np.expand_dims(scale, others), fold.operand.shape)
-    for op in reversed(fold.moves):
-        if op.name == "transpose":
-            factors = factors.transpose(np.argsort(op.params["permutation"]))
-        elif op.name == "rev":
-            factors = np.flip(factors, op.params["dimensions"])
-        else:
-            factors = factors.reshape(op.inputs[0].shape)
-    kernel = np.asarray(kernel)
+def _scaled(fold: Fold, kernel: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """The kernel in float64 with each output channel scaled, and its zeros still +0.0."""
+    lineage = fold.use.lineage
+    others = (*lineage.origin[: fold.axis], *lineage.origin[fold.axis + 1 :])
+    unrelated = set(source_axes(sum(others, ()))) - set(source_axes(lineage.origin[fold.axis]))
+    stacked = {
+        k
+        for each in lineage.history()
+        if each.step and each.step.crossing == "slice"
+        for k in source_axes(each.parents[0].origin[0])
+    }
+    own = numbering(kernel.shape, other_axes(kernel.ndim, [*unrelated - stacked]))
+    places = lineage.labels(own)
+    assert places is not None
+    loops = [scan.length if scan in fold.loops else 1 for scan in fold.scans]
+    sizes = [fold.shape[-1] if k == fold.axis else 1 for k in range(lineage.value.ndim)]
+    places, scale = np.broadcast_arrays(places, scale.reshape(*loops, *sizes))
+    factors = np.zeros(own.size)
+    factors[places] = scale
     with np.errstate(all="ignore"):
-        scaled = (kernel.astype(np.float64) * factors + 0.0).astype(kernel.dtype)
+        scaled = kernel.astype(np.float64) * factors[own] + 0.0
     if not np.isfinite(scaled).all():
         raise ValueError(
-            f"Folding gives {fold.kernel!r} entries that are not finite in {kernel.dtype}. Look "
-            "for NaN or a negative variance in the statistics, or cast the params to float32."
+            f"Folding gives {fold.kernel!r} entries that are not finite. Look for NaN or a "
+            "negative variance in the statistics."
         )
     return scaled
+
+
+def _overflows(array: np.ndarray, dtype: Any) -> bool:
+    return bool(np.abs(array).max(initial=0) > float(jnp.finfo(dtype).max))
+
+
+def _underflows(scaled: np.ndarray, kernel: Any, dtype: Any) -> bool:
+    """Whether weights of a usual size would keep less than half of their precision."""
+    limits, sizes = jnp.finfo(dtype), np.abs(scaled)
+    coarse = (sizes > 0) & (sizes < float(limits.smallest_normal) * math.sqrt(limits.eps))
+    if not coarse.any():
+        return False
+    before = np.abs(np.asarray(kernel, np.float64))
+    return bool((before[coarse] > before[before > 0].mean()).any())

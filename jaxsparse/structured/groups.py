@@ -15,17 +15,23 @@ from jaxsparse.core.messages import listing
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.core.selectors import Selector, selected_paths
 from jaxsparse.core.sharding import place_like
-from jaxsparse.ir.dataflow import INLINED, Flow
-from jaxsparse.ir.tracing import trace
+from jaxsparse.ir.load import ALL_BUT_REMAT
+from jaxsparse.ir.trace import trace
+from jaxsparse.ir.uses import ParameterUses
 from jaxsparse.masks.apply import Masks, require_fit, require_flat
 from jaxsparse.masks.conventions import can_be_pruned
 from jaxsparse.masks.registry import Registry, registry_or_default
-from jaxsparse.structured.coupling import NOT_CHOSEN, Family, find_families
-from jaxsparse.structured.leaves import require_concrete, require_some_used
-from jaxsparse.structured.obstacles import Obstacle, warn
-from jaxsparse.structured.pins import CLOSED_OVER, removal_pins
-from jaxsparse.structured.stacks import Stacks, along
-from jaxsparse.structured.weights import LeafAxis, Meeting, meetings
+from jaxsparse.structured.coupling import (
+    CLOSED_OVER,
+    NOT_CHOSEN,
+    CoupledChannels,
+    find_couplings,
+    removal_constraints,
+)
+from jaxsparse.structured.obstacles import Obstacle, require_concrete, require_some_used, warn
+from jaxsparse.structured.scanned_layers import ScannedLayers, along
+from jaxsparse.structured.slices import channel_flow
+from jaxsparse.structured.weight_axes import LeafAxis, WeightAxis, weight_axes
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -159,22 +165,25 @@ def channel_groups(
         ),
         embeddings={path for path, info in infos.items() if info.role == "embedding"},
     )
-    traced = trace(fn, params, *args, inline=INLINED, keep_effects=True)
-    flow = Flow(traced.program)
-    fixed = flow.independent_of(traced.args)
+    traced = trace(fn, params, *args, inline=ALL_BUT_REMAT, keep_effects=True)
+    flow = channel_flow(traced.program)
+    uses = ParameterUses(traced, flow)
     weights = {path: value for path, value in traced.params.items() if can_be_pruned(leaves[path])}
-    met = list(meetings(flow, weights, fixed))
-    families = find_families(
+    weight_uses = weight_axes(uses, weights)
+    couplings = find_couplings(
         flow,
         traced.params,
-        removal_pins(traced, flow, fixed, {m.index for m in met if m.side == "reads"}),
-        indices=[m.index for m in sorted(met, key=lambda m: m.side == "reads")],
-        rivals=[m.rivals for m in met if len(m.rivals) > 1],
+        removal_constraints(
+            traced, flow, uses.data, {m.index for m in weight_uses if m.side == "reads"}
+        ),
+        indices=[m.index for m in sorted(weight_uses, key=lambda m: m.side == "reads")],
+        sibling_indices=[m.sibling_indices for m in weight_uses if len(m.sibling_indices) > 1],
         prefer_slowest=True,
     )
-    stacks = Stacks(traced, flow, {})
+    stacks = ScannedLayers(traced, flow, {})
     groups = (
-        _group(f, [m for m in met if m.index in f.widths], selection, stacks) for f in families
+        _group(f, [m for m in weight_uses if m.index in f.widths], selection, stacks)
+        for f in couplings
     )
     return [group for group in groups if group.producers and NOT_CHOSEN not in group.obstacles]
 
@@ -185,9 +194,11 @@ class _Selection:
     excluded: set[str]
     embeddings: set[str]
 
-    def obstacles(self, family: Family, producers: list[str], masked: list[str]) -> list[Obstacle]:
+    def obstacles(
+        self, coupled: CoupledChannels, producers: list[str], masked: list[str]
+    ) -> list[Obstacle]:
         asked = self.requested or set()
-        touched = dict.fromkeys(path for path, _ in family.leaves)
+        touched = dict.fromkeys(path for path, _ in coupled.leaves)
         unasked = [] if self.requested is None else [p for p in producers if p not in asked]
         tables = [p for p in producers + masked if p in self.embeddings and p not in asked]
         return [
@@ -198,27 +209,30 @@ class _Selection:
 
 
 def _group(
-    family: Family, met: list[Meeting], selection: _Selection, stacks: Stacks
+    coupled: CoupledChannels,
+    weight_uses: list[WeightAxis],
+    selection: _Selection,
+    stacks: ScannedLayers,
 ) -> ChannelGroup:
     def axes(*sides: str) -> list[LeafAxis]:
-        found = (axis for m in met if m.side in sides for axis in sorted(m.sources))
-        return [axis for axis in dict.fromkeys(found) if axis in family.leaves]
+        found = (axis for m in weight_uses if m.side in sides for axis in sorted(m.sources))
+        return [axis for axis in dict.fromkeys(found) if axis in coupled.leaves]
 
     # A table needs no mask where a layer writes the same channels: `shrink` cuts it anyway.
     creating = axes("writes") or axes("looks up")
     producers = list(dict.fromkeys(path for path, _ in creating))
-    weights = {axis: family.leaves[axis] for axis in creating + axes("reads", "passes")}
-    refusals = selection.obstacles(family, producers, [path for path, _ in weights])
+    weights = {axis: coupled.leaves[axis] for axis in creating + axes("reads", "passes")}
+    refusals = selection.obstacles(coupled, producers, [path for path, _ in weights])
     width = math.gcd(
         *(
-            family.widths[m.index] * math.prod(i.size for i in m.rivals) // m.index.size
-            for m in met
+            coupled.widths[m.index] * math.prod(i.size for i in m.sibling_indices) // m.index.size
+            for m in weight_uses
             if m.side != "passes"
         )
     )
-    scanned = {p: stacks.axes[p] for p, _ in weights} if stacks.is_private(family.leaves) else {}
-    obstacles = (*family.obstacles, *refusals)
-    return ChannelGroup(family.size, width, tuple(producers), weights, obstacles, scanned)
+    scanned = {p: stacks.axes[p] for p, _ in weights} if stacks.is_private(coupled.leaves) else {}
+    obstacles = (*coupled.obstacles, *refusals)
+    return ChannelGroup(coupled.size, width, tuple(producers), weights, obstacles, scanned)
 
 
 def _count_kept(group: ChannelGroup, sparsity: float, multiple_of: int) -> int:

@@ -1,16 +1,80 @@
-"""Dead-code elimination by channel: which positions of each value the outputs depend on."""
+"""Dead-code elimination by channel: which slices are zero, and which the outputs depend on."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxsparse.core.layout import other_axes
 from jaxsparse.ir import compat
-from jaxsparse.ir.dataflow import Flow, Step
+from jaxsparse.ir.dataflow import Dataflow, Step
 from jaxsparse.ir.program import Value
-from jaxsparse.ir.signatures import Axes, Axis, Flags, Index, Role, is_known
-from jaxsparse.structured.zeros import Slices, Zeros
+from jaxsparse.ir.signature import Axis, Flags, Index, IndexKind, Signature, Subscripts, is_known
+
+Slices = tuple[Flags, ...]
+"""Flags for each axis of a value."""
+
+
+def masked_slices(mask: np.ndarray) -> Slices:
+    """For each axis of a mask, the positions whose whole slice is pruned, or None for none."""
+    empty = (np.asarray(~mask.any(other_axes(mask.ndim, [axis]))) for axis in range(mask.ndim))
+    return tuple(flags if flags.any() else None for flags in empty)
+
+
+class Zeros:
+    """Follows zero slices forwards through a program.
+
+    Attributes:
+        slices: For the values that have any, the positions along each axis whose slice is zero.
+        positions: For each step, the positions along its indices at which it computes only zeros.
+    """
+
+    def __init__(self, flow: Dataflow, given: Mapping[Value, Slices]) -> None:
+        self.positions: dict[Step, dict[Index, np.ndarray]] = {}
+        # Literal zeros, as in `max(x, 0)`. They let zeros through, but only masks start any.
+        literals = {value: True for value in flow.readers if _is_literal_zero(value)}
+        self._blank = flow.forward(literals, _stays_blank)
+        self.slices = flow.forward(given, self._rule, lambda first, _: first)
+
+    def _rule(self, step: Step, operands: list[Slices | None]) -> list[Slices | None]:
+        factors = [k for k in step.signature.zero_factors if step.operands[k] not in self._blank]
+        each = {k: _by_index(step.signature.operands[k], operands[k] or ()) for k in factors}
+        zero = self.positions[step] = _combined(step.signature, each)
+        found = (
+            tuple(a.join(zero, default=False) for a in axes) for axes in step.signature.results
+        )
+        return [None if is_whole(slices) else slices for slices in found]
+
+
+def _stays_blank(step: Step, blank: list[bool | None]) -> list[bool]:
+    factors = step.signature.zero_factors
+    return [True] * len(step.results) if factors and all(blank[k] for k in factors) else []
+
+
+def _by_index(axes: Subscripts, slices: Slices) -> dict[Index, np.ndarray]:
+    pairs = ((axis, flags) for axis, flags in zip(axes, slices, strict=False) if flags is not None)
+    return dict(part for axis, flags in pairs for part in axis.split(flags, np.all))
+
+
+def _combined(
+    signature: Signature, factors: Mapping[int, Mapping[Index, np.ndarray]]
+) -> dict[Index, np.ndarray]:
+    """Where a step computes only zeros, given where each of its factors is zero."""
+    vote = np.logical_or if signature.zero_if == "any" else np.logical_and
+    zero = {}
+    for index in {index: None for found in factors.values() for index in found}:
+        votes = (factors[k].get(index, np.False_) for k in signature.voters(index, factors))
+        if (flags := np.asarray(functools.reduce(vote, votes))).any():
+            zero[index] = flags
+    return zero
+
+
+def _is_literal_zero(value: Value) -> bool:
+    number = value.known_array if value.ndim == 0 else None
+    return number is not None and bool(number == 0)
+
 
 Part = tuple[Flags, ...]
 """A part of a value: the positions that it has along each axis, None standing for all of them."""
@@ -42,7 +106,7 @@ def count_missing(wanted: Flags, held: Flags) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
+class LiveStep:
     """What remains of a step.
 
     Attributes:
@@ -72,57 +136,31 @@ class Liveness:
         zeros: Its zero slices.
         wanted: The part of each output to compute. Any further outputs are not computed.
         needed: The part of each value that something reads. Dead values are absent.
-        cuts: What remains of each step. Dead steps are absent.
+        live_steps: What remains of each step. Dead steps are absent.
     """
 
-    def __init__(self, flow: Flow, zeros: Mapping[Value, Slices], wanted: Sequence[Part]) -> None:
+    def __init__(
+        self, flow: Dataflow, zeros: Mapping[Value, Slices], wanted: Sequence[Part]
+    ) -> None:
         self.flow, self.zeros = flow, Zeros(flow, zeros)
         self.wanted = wanted
+        self.live_steps: dict[Step, LiveStep] = {}
         self.needed: dict[Value, Part] = {}
-        self.cuts: dict[Step, Cut] = {}
-        for value, part in zip(flow.program.outputs, self.wanted, strict=False):
-            self._require(value, part)
-        # What one turn of a loop reads, the turn before has to compute.
-        while self._sweep() and flow.has_loops:
-            pass
+        roots = [step for step in flow.steps if compat.has_effects(step.op.eqn)]
+        more = list(zip(flow.program.outputs, wanted, strict=False))
+        while more or roots:
+            for value, part in more:
+                self.needed[value] = united(self.needed.get(value, part), part)
+            self.needed = flow.backward(self.needed, self._rule, united, roots)
+            more, roots = [(value, whole(value)) for value in self._read_by_derivatives()], []
 
-    def _sweep(self) -> bool:
-        grew = False
-        for step in reversed(self.flow.steps):
-            if self._feeds_only_a_derivative(step):
-                self._require(step.results[0], whole(step.results[0]))
-            if self._any_needed(step.results) or compat.has_effects(step.op.eqn):
-                cut = self.cuts[step] = self._cut(step)
-                for value, part in zip(step.operands, cut.operands, strict=True):
-                    grew |= part is not None and self._require(value, part)
-        return grew
-
-    def _any_needed(self, values: Sequence[Value]) -> bool:
-        return any(value in self.needed for value in values)
-
-    def _feeds_only_a_derivative(self, step: Step) -> bool:
+    def _read_by_derivatives(self) -> list[Value]:
         """A custom derivative may read an operand that the function itself ignores."""
-        return (
-            step.is_crossing
-            and step.op.name in compat.CUSTOM_CALLS
-            and step.results[0] in step.op.bodies[0].inputs
-            and step.results[0] not in self.needed
-            and self._any_needed(step.op.outputs)
-        )
+        calls = {s.op for s in self.live_steps if s.crossing and s.op.name in compat.CUSTOM_CALLS}
+        return [value for op in calls for value in op.bodies[0].inputs if value not in self.needed]
 
-    def _require(self, value: Value, part: Part) -> bool:
-        """Adds to what is needed of a value, and says whether that was anything new."""
-        known = self.needed.get(value)
-        if known is None:
-            self.needed[value] = part
-            return True
-        if not any(map(count_missing, part, known)):
-            return False
-        self.needed[value] = tuple(map(_union, part, known))
-        return True
-
-    def _cut(self, step: Step) -> Cut:
-        live = self._live(step)
+    def _rule(self, step: Step, needed: list[Part | None]) -> Sequence[Part | None]:
+        live = self._live(step, needed)
         if step.op.name != "concatenate":  # Nothing else can do without an operand.
             for axes in step.signature.operands:
                 _keep_some(axes, live)
@@ -130,21 +168,22 @@ class Liveness:
             tuple(_part(axes, live) for axes in side)
             for side in (step.signature.operands, step.signature.results)
         )
-        return Cut(live, operands, results)
+        self.live_steps[step] = LiveStep(live, operands, results)
+        return operands
 
-    def _live(self, step: Step) -> dict[Index, Flags]:
+    def _live(self, step: Step, needed: list[Part | None]) -> dict[Index, Flags]:
         read: dict[Index, Flags] = {}
-        for value, axes in step.writes():
-            for axis, flags in zip(axes, self.needed.get(value, ()), strict=False):
+        for axes, wanted in zip(step.signature.results, needed, strict=True):
+            for axis, flags in zip(axes, wanted or (), strict=False):
                 parts = dict.fromkeys(axis.indices) if flags is None else axis.split(flags, np.any)
                 for index, part in dict(parts).items():
                     read[index] = _union(read[index], part) if index in read else part
         zero = self.zeros.positions.get(step, {})
         live: dict[Index, Flags] = dict.fromkeys(step.signature.indices)
         for index in live:
-            if index.role is Role.SUMMED and index in zero:
+            if index.kind is IndexKind.SUMMED and index in zero:
                 live[index] = ~zero[index]
-            elif index.role is Role.FREE and is_known(index.size):
+            elif index.kind is IndexKind.FREE and is_known(index.size):
                 live[index] = (
                     simplified(read[index]) if index in read else np.zeros(index.size, bool)
                 )
@@ -154,11 +193,16 @@ class Liveness:
         return live
 
 
+def united(known: Part, more: Part) -> Part:
+    """Both parts of a value; `known` itself if it lacks nothing."""
+    return tuple(map(_union, known, more)) if any(map(count_missing, more, known)) else known
+
+
 def _union(a: Flags, b: Flags) -> Flags:
     return None if a is None or b is None else simplified(a | b)
 
 
-def _keep_some(axes: Axes, live: dict[Index, Flags]) -> None:
+def _keep_some(axes: Subscripts, live: dict[Index, Flags]) -> None:
     """Leaves one position where none would be left, as few operations take an empty array."""
     for axis in axes:
         for index in () if axis.joined else axis.indices:
@@ -167,6 +211,6 @@ def _keep_some(axes: Axes, live: dict[Index, Flags]) -> None:
                 live[index] = simplified(np.arange(index.size) == 0)
 
 
-def _part(axes: Axes, live: Mapping[Index, Flags]) -> Part | None:
+def _part(axes: Subscripts, live: Mapping[Index, Flags]) -> Part | None:
     part = tuple(simplified(axis.join(live, default=True)) for axis in axes)
     return part if all(flags is None or flags.any() for flags in part) else None

@@ -9,20 +9,24 @@ import numpy as np
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
 from jaxsparse.core.selectors import Selector
 from jaxsparse.core.sharding import place_like
-from jaxsparse.graph.layouts import trace_registry
-from jaxsparse.ir.dataflow import Flow
-from jaxsparse.ir.tracing import Traced, trace
+from jaxsparse.graph.trace_registry import read_layouts
+from jaxsparse.ir.trace import Traced, trace
+from jaxsparse.ir.uses import ParameterUses
 from jaxsparse.masks.apply import require_fit, require_flat
 from jaxsparse.masks.plan import make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Rule
 from jaxsparse.patterns import NM, Layout, Unstructured
 from jaxsparse.patterns.permutation import find_permutation, validate_search
-from jaxsparse.structured.coupling import Family, find_families
-from jaxsparse.structured.leaves import require_concrete, require_some_used
-from jaxsparse.structured.obstacles import Obstacle, warn
-from jaxsparse.structured.pins import CLOSED_OVER, reordering_pins
-from jaxsparse.structured.weights import LeafAxis, meetings
+from jaxsparse.structured.coupling import (
+    CLOSED_OVER,
+    CoupledChannels,
+    find_couplings,
+    reordering_constraints,
+)
+from jaxsparse.structured.obstacles import Obstacle, require_concrete, require_some_used, warn
+from jaxsparse.structured.slices import channel_flow
+from jaxsparse.structured.weight_axes import LeafAxis, weight_axes
 
 Orders = dict[LeafAxis, np.ndarray]
 """For axes of parameters, the old position of what comes to stand at each position."""
@@ -77,18 +81,21 @@ def permute_channels(
     leaves = flatten(params)
     require_flat(scores or {}, what="score")
     require_fit(scores or {}, leaves, what="score")
-    registry = trace_registry(fn, params, *args) if registry is None else registry
+    traced = trace(fn, params, *args)
+    uses = ParameterUses(traced, channel_flow(traced.program))
+    registry = read_layouts(ParameterUses(traced), params) if registry is None else registry
     layouts, doubts = _layouts(params, pattern, where, exclude, registry)
     require_some_used(scores, layouts, "will be pruned")
-    traced = trace(fn, params, *args)
     require_concrete({path: leaves[path] for path in traced.params}, "params", "permute_channels")
     search = _Search(pattern, layouts, leaves, scores or {})
 
-    families = [family for family in _families(traced, layouts) if search.readers(family)]
-    for family in families:
-        if not family.obstacles:
-            search.improve(family, effort, key)
-    if left := _left_alone(traced, families, bool(search.orders)) + doubts:
+    couplings = [
+        coupled for coupled in _couplings(traced, uses, layouts) if search.readers(coupled)
+    ]
+    for coupled in couplings:
+        if not coupled.obstacles:
+            search.improve(coupled, effort, key)
+    if left := _left_alone(traced, couplings, bool(search.orders)) + doubts:
         warn("permute_channels left some things in their order.", left)
     moved = dict.fromkeys(path for path, _ in search.orders)
     new = {
@@ -113,28 +120,31 @@ def _layouts(
     return layouts, [Obstacle(path, f"has no known inputs: {why}") for path, why in doubts.items()]
 
 
-def _families(traced: Traced, targets: Iterable[str]) -> list[Family]:
-    flow = Flow(traced.program)
+def _couplings(
+    traced: Traced, uses: ParameterUses, targets: Iterable[str]
+) -> list[CoupledChannels]:
     weights = {path: traced.params[path] for path in targets}
-    met = meetings(flow, weights, flow.independent_of(traced.args))
-    read = [meeting.index for meeting in met if meeting.side == "reads"]
-    pins = reordering_pins(traced, flow)
-    return find_families(flow, traced.params, pins, indices=read, prefer_slowest=False)
+    weight_uses = weight_axes(uses, weights)
+    read = [axis.index for axis in weight_uses if axis.side == "reads"]
+    constraints = reordering_constraints(traced, uses.flow)
+    return find_couplings(uses.flow, traced.params, constraints, indices=read, prefer_slowest=False)
 
 
-def _left_alone(traced: Traced, families: list[Family], any_moved: bool) -> list[Obstacle]:
+def _left_alone(
+    traced: Traced, couplings: list[CoupledChannels], any_moved: bool
+) -> list[Obstacle]:
     """What the user would be surprised not to hear of."""
-    if all(family.obstacles for family in families):
+    if all(coupled.obstacles for coupled in couplings):
         nothing = Obstacle("fn", "has no channels that are both free to move and read by a weight")
-        return [nothing, *(family.obstacles[0] for family in families)]
-    held = [f for f in families if {o.reason for o in f.obstacles} == {CLOSED_OVER}]
+        return [nothing, *(coupled.obstacles[0] for coupled in couplings)]
+    held = [f for f in couplings if {o.reason for o in f.obstacles} == {CLOSED_OVER}]
     used = set(traced.read_by(traced.program))
     unused = [
         Obstacle(path, "is not used by fn, so it may no longer line up with the other leaves")
         for path, value in traced.params.items()
         if any_moved and path not in used and value.ndim
     ]
-    return [family.obstacles[0] for family in held] + unused
+    return [coupled.obstacles[0] for coupled in held] + unused
 
 
 def _reordered(path: str, array: np.ndarray, orders: Orders) -> np.ndarray:
@@ -145,7 +155,7 @@ def _reordered(path: str, array: np.ndarray, orders: Orders) -> np.ndarray:
 
 
 class _Search:
-    """Finds an order for one family after another, and keeps those that help."""
+    """Finds an order for one coupled after another, and keeps those that help."""
 
     def __init__(
         self,
@@ -157,42 +167,46 @@ class _Search:
         self._pattern, self._layouts, self._leaves, self._given = pattern, layouts, leaves, scores
         self.orders: Orders = {}
 
-    def readers(self, family: Family) -> dict[LeafAxis, np.ndarray]:
-        """The input axes along which the family's channels are neighbours in N:M groups."""
+    def readers(self, coupled: CoupledChannels) -> dict[LeafAxis, np.ndarray]:
+        """The input axes along which the coupled's channels are neighbours in N:M groups."""
         return {
             (path, axis): places
-            for (path, axis), places in family.leaves.items()
+            for (path, axis), places in coupled.leaves.items()
             if self._inputs(path)[-1:] == (axis,) and (np.diff(places, axis=0) == 1).all()
         }
 
-    def improve(self, family: Family, effort: float, key: jax.Array | None) -> None:
-        movable, matrix = self._problem(family)
-        order = np.arange(family.size)
+    def improve(self, coupled: CoupledChannels, effort: float, key: jax.Array | None) -> None:
+        movable, matrix = self._problem(coupled)
+        order = np.arange(coupled.size)
         order[movable] = order[movable][
             find_permutation(matrix, self._pattern, effort=effort, key=key)
         ]
         candidate = dict(self.orders)
-        for (path, axis), places in family.leaves.items():
+        for (path, axis), places in coupled.leaves.items():
             positions = np.array(candidate.get((path, axis), range(self._leaves[path].shape[axis])))
             positions[places] = places[order]
             candidate[path, axis] = positions
         # Some weights may group the channels otherwise than the search assumed.
-        affected = dict.fromkeys(path for path, axis in family.leaves if axis in self._inputs(path))
+        affected = dict.fromkeys(
+            path for path, axis in coupled.leaves if axis in self._inputs(path)
+        )
         if sum(self._kept(p, candidate) - self._kept(p, self.orders) for p in affected) > 0:
             self.orders = candidate
 
-    def _problem(self, family: Family) -> tuple[slice, np.ndarray]:
+    def _problem(self, coupled: CoupledChannels) -> tuple[slice, np.ndarray]:
         """The channels that fill groups of their own, and a row of scores for each."""
-        m, readers = self._pattern.m, self.readers(family)
+        m, readers = self._pattern.m, self.readers(coupled)
         offset = int(next(iter(readers.values()))[0, 0]) % m
         aligned = {leaf: places[:, places[0] % m == offset] for leaf, places in readers.items()}
         ends_axis = all(
             (places[-1] == self._leaves[path].shape[axis] - 1).all()
             for (path, axis), places in aligned.items()
         )
-        movable = slice(-offset % m, family.size - (0 if ends_axis else (offset + family.size) % m))
+        movable = slice(
+            -offset % m, coupled.size - (0 if ends_axis else (offset + coupled.size) % m)
+        )
         rows = [
-            np.moveaxis(self._scores(path), axis, 0)[places].reshape(family.size, -1)
+            np.moveaxis(self._scores(path), axis, 0)[places].reshape(coupled.size, -1)
             for (path, axis), places in aligned.items()
         ]
         movable = movable if movable.start <= movable.stop else slice(0, 0)

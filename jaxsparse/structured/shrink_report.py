@@ -8,8 +8,8 @@ from jaxsparse.core.layout import Shape
 from jaxsparse.core.messages import listing
 from jaxsparse.ir.dataflow import Step
 from jaxsparse.ir.program import Value
-from jaxsparse.ir.signatures import Axis, Role
-from jaxsparse.ir.tracing import Traced
+from jaxsparse.ir.signature import Axis, IndexKind
+from jaxsparse.ir.trace import Traced
 from jaxsparse.structured.liveness import Liveness, Part, count_missing, is_whole, shape_of
 from jaxsparse.structured.obstacles import Obstacle, what_it_does
 
@@ -36,7 +36,7 @@ class ShrinkReport:
 
     def __repr__(self) -> str:
         cut = (f"{path}: {a} -> {b}" for path, (a, b) in self.shapes.items() if a != b)
-        text = f"{self.size_after:,} of {self.size_before:,} numbers remain.{listing(cut, None)}"
+        text = f"{self.size_after:,} of {self.size_before:,} parameters remain.{listing(cut, None)}"
         return f"{text}\nIn the way:{listing(self.obstacles, None)}" if self.obstacles else text
 
 
@@ -45,8 +45,8 @@ def find_obstacles(
 ) -> tuple[Obstacle, ...]:
     """The places where the masked program computes or stores channels that it might have lost."""
     found = [*_masked_but_stored(traced, live, kept)]
-    for step in live.cuts:
-        if step in dense.cuts:
+    for step in sorted(live.live_steps, key=lambda step: -step.number):
+        if step in dense.live_steps:
             found += [*_computed_in_vain(step, dense, live), *_read_by_others(step, dense, live)]
     return tuple(dict.fromkeys(found))
 
@@ -72,19 +72,19 @@ def _computed_in_vain(step: Step, dense: Liveness, live: Liveness) -> Iterator[O
             continue
         for axis, computed, needed, before in zip(
             axes,
-            live.cuts[step].results[k] or (),
+            live.live_steps[step].results[k] or (),
             live.needed[value],
             dense.needed[value],
             strict=False,
         ):
             if count_missing(computed, needed) and count_missing(before, needed):
-                yield Obstacle(step.place, f"{_why(step, axis)}, so it computes unread ones")
+                yield Obstacle(step.op.place, f"{_why(step, axis)}, so it computes unread ones")
 
 
 def _read_by_others(step: Step, dense: Liveness, live: Liveness) -> Iterator[Obstacle]:
     """The masks let the step do without channels of an operand, but they are computed anyway."""
     for value, now, before in zip(
-        step.operands, live.cuts[step].operands, dense.cuts[step].operands, strict=True
+        step.operands, live.live_steps[step].operands, dense.live_steps[step].operands, strict=True
     ):
         if now is None or before is None or value.is_constant:
             continue
@@ -105,7 +105,8 @@ def last_reader(live: Liveness, value: Value, place: int) -> Obstacle:
         readers = [
             (shape_of(part, value.shape)[place], -order, step, position)
             for order, (step, position) in enumerate(live.flow.readers.get(value, ()))
-            if step in live.cuts and (part := live.cuts[step].operands[position]) is not None
+            if step in live.live_steps
+            and (part := live.live_steps[step].operands[position]) is not None
         ]
         if not readers:
             if value in live.flow.program.outputs:
@@ -121,20 +122,20 @@ def last_reader(live: Liveness, value: Value, place: int) -> Obstacle:
         )
         following = next(onward, None)
         if following is None:
-            return Obstacle(step.place, f"{_why(step, axis)}, so its input keeps them all")
+            return Obstacle(step.op.place, f"{_why(step, axis)}, so its input keeps them all")
         value, place = following
     return Obstacle("fn", "returns the channels, so they are all computed")
 
 
 def _continues(axis: Axis, other: Axis) -> bool:
-    ends = any(index.role is not Role.FREE and index.size != 1 for index in axis.indices)
+    ends = any(index.kind is not IndexKind.FREE and index.size != 1 for index in axis.indices)
     return not ends and not set(axis.indices).isdisjoint(other.indices)
 
 
 def _why(step: Step, axis: Axis) -> str:
-    index = next((index for index in axis.indices if index.role is not Role.FREE), None)
+    index = next((index for index in axis.indices if index.kind is not IndexKind.FREE), None)
     if index is None:
         return "can lose only whole groups of channels, or the same ones in every group"
-    if index.role is Role.SUMMED and len(step.operands) > 1:
+    if index.kind is IndexKind.SUMMED and len(step.operands) > 1:
         return "has unmasked weights for channels that are masked elsewhere"
     return what_it_does(step, index)

@@ -1,3 +1,4 @@
+import functools
 import gc
 import sys
 import weakref
@@ -6,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from jaxsparse import trace_registry
-from jaxsparse.graph import subgraph, subgraphs, tag, used_paths
+from jaxsparse.graph import subgraph, tag, used_paths
 from tests.graph.helper import assert_close, normal
 
 X = normal(3)
+subgraphs = sys.modules[subgraph.__module__]
 
 
 @pytest.fixture
@@ -96,12 +99,29 @@ def test_depth_meets_no_recursion_limit():
     assert_close(subgraph(deep, "y")(params, X)["y"], X @ params["w"])
 
 
-@pytest.mark.parametrize("enabled", [True, False])
-def test_the_garbage_collector_is_left_as_it_was_found(enabled):
-    (gc.enable if enabled else gc.disable)()
-    try:
-        with pytest.raises(ZeroDivisionError):
-            used_paths(lambda params: 1 / 0, X)
-        assert gc.isenabled() == enabled
-    finally:
-        gc.enable()
+class Tagged(nnx.Module):
+    def __init__(self):
+        self.weight = nnx.Param(jnp.ones(3))
+
+    def __call__(self, x):
+        return tag(x * self.weight[...], "y")
+
+
+@pytest.mark.parametrize(
+    "refer",
+    [
+        lambda model: model,
+        lambda model: model.__call__,
+        lambda model: functools.partial(Tagged.__call__, model),
+        lambda model: lambda x: model(x),
+    ],
+    ids=["module", "method", "partial", "closure"],
+)
+def test_weights_that_change_in_place_are_seen(refer):
+    model = Tagged()
+    fn = refer(model)
+    old = subgraph(fn, "y")
+    assert_close(old(X)["y"], X)
+    model.weight[...] = jnp.full(3, 2.0)
+    assert_close(subgraph(fn, "y")(X)["y"], 2 * X)
+    assert_close(old(X)["y"], 2 * X)

@@ -228,3 +228,13 @@ def test_fixed_indices_along_the_inputs_make_no_stack_of_them():
 
     (info,) = describe(fn, shapes(kernel=(2, 4, 3)), X).values()
     assert "followed through the gather" in info.doubt
+
+
+@pytest.mark.parametrize(
+    "change", [lambda w: (w - w.mean(0)) / w.std(0), jnp.exp], ids=["standardised", "exp"]
+)
+def test_zeros_that_do_not_reach_the_product_are_reported(change):
+    params = {"kernel": normal(4, 4)}
+    with pytest.warns(js.PruningWarning, match="(?s)no product sparse.*kernel: the (sub|exp) at"):
+        (info,) = describe(lambda p, x: x @ change(p["kernel"]), params, X).values()
+    assert info.layout == js.Layout(0, 1)

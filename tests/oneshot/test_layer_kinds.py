@@ -56,6 +56,11 @@ KINDS = {
     "used twice": ((8, 8), lambda w, x: (x @ w, jnp.tanh(x[0]) @ w)),
     "split by outputs": ((8, 8), lambda w, x: (x @ w[:, :4], jnp.tanh(x) @ w[:, 4:])),
     "split by inputs": ((8, 8), lambda w, x: (x[..., :3] @ w[:3], x[..., 3:] @ w[3:])),
+    "cut and joined": ((8, 8), lambda w, x: x @ jnp.concatenate(jnp.split(w, [1]))),
+    "columns swapped": ((8, 8), lambda w, x: x @ jnp.concatenate([w[:, 5:], w[:, :5]], 1)),
+    "rows rolled": ((8, 8), lambda w, x: x @ jnp.roll(w, 3, 0)),
+    "rows stacked again": ((8, 8), lambda w, x: x @ jnp.stack(list(w))),
+    "columns stacked again": ((8, 8), lambda w, x: x @ jnp.stack(jnp.unstack(w, axis=1), 1)),
     "joined to another": ((8, 8), lambda w, x: x @ jnp.concatenate([jnp.zeros((8, 2)), w], 1)),
     "experts by batch axis": ((4, 8, 8), lambda w, x: jnp.einsum("eti,eio->eto", x, w)),
     "experts by index": ((3, 8, 8), chosen),
@@ -177,26 +182,35 @@ def test_an_equinox_layer_has_its_groups_along_its_inputs():
             "inside the while",
         ),
         (lambda w, x: x @ jnp.where(np.tri(8, dtype=bool), w, 0), "select_n at .* entry by entry"),
+        (lambda w, x: x @ (w - w.mean(0)), "sub at .* fills in its zeros"),
+        (
+            lambda w, x: x @ w.astype("int8").astype("f"),
+            "convert_element_type at .* entry by entry",
+        ),
+        (lambda w, x: x @ lax.cond(x.sum() > 0, lambda: w, lambda: jnp.eye(8)), "chooses between"),
+        (lambda w, x: x @ jnp.block([[w[:4]], [w[4:, :4], jnp.eye(4)]]), "no rectangle"),
         (lambda w, x: 0 * x @ w, "no input but zeros"),
     ],
 )
-def test_what_cannot_be_calibrated_is_pruned_by_magnitude_and_reported(layer, reason, caplog):
+def test_what_cannot_be_calibrated_is_pruned_by_magnitude_and_reported(layer, reason):
     w = normal(8, 8)
     rule = js.Rule(js.Unstructured(0.5), where="kernel")
-    result, spy = spied(lambda p, x: layer(p["kernel"], x), {"kernel": w}, [X], rule)
+    with pytest.warns(js.PruningWarning) as caught:
+        result, spy = spied(lambda p, x: layer(p["kernel"], x), {"kernel": w}, [X], rule)
     np.testing.assert_array_equal(
         result.params["kernel"], np.where(abs(w) > np.median(abs(w)), w, 0)
     )
     report = result.layers["kernel"]
     assert (report.error, spy.grams) == (None, [])
-    assert report.fallback in caplog.text
+    assert report.fallback in str(caught[0].message)
     assert report.fallback in repr(result)
     assert re.search(f"by magnitude: .*{reason}", report.fallback)
 
 
 def test_a_group_without_input_is_reported():
     x, w = IMAGES * np.array([1, 1, 0, 0], "f"), normal(2, 2, 2, 8)
-    result, _ = spied(lambda p, x: conv(p["w"], x, feature_group_count=2), {"w": w}, [x])
+    with pytest.warns(js.PruningWarning, match="no input but zeros"):
+        result, _ = spied(lambda p, x: conv(p["w"], x, feature_group_count=2), {"w": w}, [x])
     assert result.layers["w"].fallback.endswith("4 of its outputs no input but zeros")
     idle, kept = abs(w[..., 4:]), np.asarray(result.masks["w"])[..., 4:]
     assert idle[kept].min() > idle[~kept].max()
@@ -208,9 +222,30 @@ def test_an_expert_that_no_token_reaches_is_pruned_by_magnitude():
     def fn(p, x):
         return lax.ragged_dot(x.reshape(-1, 8), p["kernel"], jnp.array([20, 0, 4]))
 
-    result, spy = spied(fn, {"kernel": w}, [X])
+    with pytest.warns(js.PruningWarning, match="no input but zeros"):
+        result, spy = spied(fn, {"kernel": w}, [X])
     report = result.layers["kernel"]
     assert report.fallback.endswith("no input but zeros (slices [1])")
     assert [error is None for error in report.slice_errors] == [False, True, False]
     np.testing.assert_array_equal(result.masks["kernel"][1], abs(w[1]) > np.median(abs(w[1])))
     assert_close(spy.grams[1], gram_of(X.reshape(-1, 8)[20:]))
+
+
+def test_rows_that_are_multiplied_apart_and_then_summed_are_reported():
+    def fn(p, x):
+        return x[..., :3] @ p["kernel"][:3] + x[..., 3:] @ p["kernel"][3:]
+
+    with pytest.warns(js.PruningWarning, match="calibrated in parts: .*test_layer_kinds.py"):
+        spied(fn, {"kernel": normal(8, 8)}, [X])
+
+
+def test_a_weight_that_fn_never_uses_has_the_layout_of_its_name():
+    params = {name: {"kernel": normal(8, 8)} for name in ("body", "pooler")}
+    with pytest.warns(js.PruningWarning, match="pooler/kernel: pruned by magnitude"):
+        result = js.one_shot(
+            lambda p, x: x @ p["body"]["kernel"], params, [X], js.NM(2, 4), solver=js.Wanda()
+        )
+    sizes = abs(normal(8, 8)).reshape(2, 4, 8)
+    expected = sizes > np.median(sizes, 1, keepdims=True)
+    np.testing.assert_array_equal(result.masks["pooler/kernel"], expected.reshape(8, 8))
+    assert js.check(result.params, js.NM(2, 4), registry=result.registry)

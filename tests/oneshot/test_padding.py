@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jaxsparse as js
 from tests.oneshot.helper import assert_close, correlated, gram_of, normal, spied
 
 # As many examples as tokens, so that shapes cannot tell the two axes apart.
@@ -82,7 +83,8 @@ def test_tokens_that_are_sorted_as_the_model_runs_are_reported():
         flat = x.reshape(16, 8)
         return flat[jnp.argsort(flat[:, 0])] @ w
 
-    result, _ = calibrate(layer)
+    with pytest.warns(js.PruningWarning, match="padding may be counted"):
+        result, _ = calibrate(layer)
     assert result.layers["kernel"].fallback.startswith("padding may be counted")
 
 
@@ -92,9 +94,43 @@ def test_tokens_that_are_sorted_as_the_model_runs_are_reported():
         (REAL, "must be a function"),
         (lambda x: REAL[:, :3], r"shape \(4, 3\), but no array of the batch starts with"),
         (lambda x: REAL.sum(1), "not all 0 or 1"),
+        (lambda x: {"ids": REAL}, r"masks for \['ids'\], but the batch has no keys"),
         (lambda x: REAL & False, "marks no token"),
     ],
 )
 def test_a_bad_valid_is_refused(valid, message):
     with pytest.raises((TypeError, ValueError), match=message):
         spied(lambda p, x: x @ p["kernel"], PARAMS, [X], valid=valid)
+
+
+def translate(p, batch):
+    memory = batch["source"] @ p["encoder"]
+    scores = batch["target"] @ p["query"] @ memory.swapaxes(1, 2)
+    return jax.nn.softmax(scores, where=batch["source_mask"][:, None]) @ memory @ p["out"]
+
+
+SOURCE, TARGET = np.arange(4) < np.array([[4], [1], [2], [3]]), REAL
+PAIRS = {"source": X, "source_mask": SOURCE, "target": correlated(4, 4, 8, seed=1)}
+TRANSLATOR = {name: normal(8, 8) for name in ("encoder", "query", "out")}
+
+
+@pytest.mark.parametrize("masks", [{"source": SOURCE, "target": TARGET}, {"source": SOURCE}])
+def test_each_input_has_its_own_padding(masks):
+    result, spy = spied(translate, TRANSLATOR, [PAIRS], valid=lambda _: masks)
+    target = masks.get("target", np.ones((4, 4), bool))
+    assert_close(spy.grams[0], gram_of(X[SOURCE]))
+    assert_close(spy.grams[1], gram_of(PAIRS["target"][target]))
+    assert result.layers["out"].tokens == target.sum()
+
+
+def test_one_mask_for_two_sequences_is_reported():
+    with pytest.warns(js.PruningWarning, match=r"source_mask'\]; batch\['target'\]"):
+        spied(translate, TRANSLATOR, [PAIRS], valid=lambda batch: batch["source_mask"])
+
+
+def test_one_mask_for_inputs_that_line_up_is_not():
+    def fn(p, batch):
+        return (batch["source"] @ p["encoder"] + batch["target"] @ p["query"]) @ p["out"]
+
+    result, _ = spied(fn, TRANSLATOR, [PAIRS], valid=lambda batch: batch["source_mask"])
+    assert [layer.tokens for layer in result.layers.values()] == [10] * 3

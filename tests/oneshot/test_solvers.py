@@ -112,7 +112,9 @@ def test_a_pattern_in_numpy_gives_what_its_twin_in_jax_does():
             return np.asarray(scores) > np.median(scores)
 
     solver = js.ADMM(steps=3, refit_steps=0)
-    assert_close(solver.solve(W, GRAM, LargerHalf())[0], solver.solve(W, GRAM, HALF)[0])
+    with pytest.warns(js.PruningWarning, match="cannot trace .*LargerHalf.* runs uncompiled"):
+        weight, _ = solver.solve(W, GRAM, LargerHalf())
+    assert_close(weight, solver.solve(W, GRAM, HALF)[0])
 
 
 def test_admm_ends_at_the_least_squares_weights_of_its_mask():

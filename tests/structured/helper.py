@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxsparse as js
 from jaxsparse.core.paths import flatten, map_leaves
-from jaxsparse.ir.tracing import trace
+from jaxsparse.ir.trace import trace
 
 
 def normal(*shape, seed=0):

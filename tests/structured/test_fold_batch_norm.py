@@ -72,6 +72,12 @@ LAYOUTS = {
     ),
     "mapped": lambda p, x: jax.vmap(lambda row: norm(p, p["kernel"] @ row))(x),
     "remat": lambda p, x: jax.checkpoint(norm)(p, x @ p["kernel"]),
+    "stopped gradient": lambda p, x: norm(p, x @ lax.stop_gradient(p["kernel"])),
+    "in a loop": lambda p, x: lax.map(lambda row: norm(p, row @ p["kernel"]), x),
+    "in a branch": lambda p, x: lax.cond(x[0, 0] < 9, lambda: norm(p, x @ p["kernel"]), lambda: x),
+    "in a while": lambda p, x: lax.while_loop(
+        lambda c: c[0], lambda c: (False, norm(p, c[1] @ p["kernel"])), (True, x)
+    )[1],
     "other arithmetic": lambda p, x: (p["mean"] - x @ p["kernel"] * 2) / jnp.sqrt(p["var"]),
     "closed-over statistics": lambda p, x: norm({**LAYER, "bias": p["bias"]}, x @ p["kernel"]),
     "closed-over norm": lambda p, x: norm(LAYER, x @ p["kernel"]),
@@ -137,6 +143,13 @@ def shared_result(p, x):
     return norm(p, h) + h
 
 
+@jax.custom_jvp
+def with_a_rule(p, x):
+    return norm(p, x @ p["kernel"])
+
+
+with_a_rule.defjvp(lambda primals, tangents: (with_a_rule(*primals), tangents[1]))
+
 LEFT = {
     "after an activation": (lambda p, x: norm(p, jnp.tanh(x @ p["kernel"])), "does not follow"),
     "result read twice": (shared_result, "nothing else reads"),
@@ -146,7 +159,11 @@ LEFT = {
         lambda p, x: norm(p, jnp.tanh(norm(p, x @ p["kernel"]))),
         "all used elsewhere",
     ),
-    "in a loop": (lambda p, x: lax.map(lambda r: norm(p, r @ p["kernel"]), x), "inside a loop"),
+    "in a custom derivative": (with_a_rule, "inside a custom derivative"),
+    "a norm for each step": (
+        lambda p, x: lax.map(lambda g: (x @ p["kernel"]) * g, jnp.outer(p["var"], p["scale"])),
+        "one kernel for all steps",
+    ),
     "training mode": (lambda p, x: jax.nn.standardize(x @ p["kernel"], 0), "inference mode"),
 }
 
@@ -201,3 +218,36 @@ def test_bad_input_is_refused():
         folded_fn(variables, IMAGES)
     with pytest.raises(ValueError, match="negative variance"):
         js.fold_batch_norm(LAYOUTS["remat"], {**LAYER, "var": -LAYER["var"]}, X)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_each_layer_of_a_scan_gets_its_own_norm(axis):
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return x + nn.relu(nn.BatchNorm(True)(nn.Conv(4, (3, 3))(x))), None
+
+    axes = {"params": axis, "batch_stats": axis}
+    model = nn.scan(nn.remat(Layer), variable_axes=axes, split_rngs={"params": True}, length=3)()
+    variables = randomized(jax.eval_shape(model.init, jax.random.key(0), IMAGES, None))
+    folded_fn, new = folded(model.apply, variables, IMAGES, None, tolerance=1e-4)
+    assert arithmetic(folded_fn, new, IMAGES, None) == ["add"] * 2
+    old = {path.split("/", 1)[1]: leaf for path, leaf in flatten(variables).items()}
+    gain = old["BatchNorm_0/scale"] / np.sqrt(old["BatchNorm_0/var"] + 1e-5)
+    bias = (old["Conv_0/bias"] - old["BatchNorm_0/mean"]) * gain + old["BatchNorm_0/bias"]
+    assert list(shapes(new)) == ["params/BatchNorm_0/bias", "params/Conv_0/kernel"]
+    assert_close(new["params"]["BatchNorm_0"]["bias"], bias)
+    grads = jax.eval_shape(jax.grad(lambda p: folded_fn(p, IMAGES, None)[0].sum()), new)
+    assert shapes(grads) == shapes(new)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+@pytest.mark.parametrize("stored", ["float16", "float32"])
+def test_a_kernel_that_would_leave_the_range_of_float16_is_left_alone(scale, stored):
+    params = LAYER | {
+        "kernel": LAYER["kernel"].astype(stored),
+        "scale": np.float32([1, 1, 1, scale]),
+    }
+    with pytest.warns(js.RewriteWarning, match="out of the range of float16"):
+        _, new = folded(lambda p, x: norm(p, x @ p["kernel"].astype("float16")), params, X)
+    assert new["kernel"] is params["kernel"]

@@ -43,7 +43,7 @@ def test_it_keeps_exactly_the_live_slices():
     np.testing.assert_array_equal(small["down"], MLP["down"][live])
     assert small_fn.cut({"bias": np.arange(8)})["bias"].tolist() == live
     assert (small_fn.masks, small_fn.report.obstacles) == ({}, ())
-    assert "35 of 56 numbers remain" in str(small_fn.report)
+    assert "35 of 56 parameters remain" in str(small_fn.report)
     assert "up: (4, 8) -> (4, 5)" in str(small_fn.report)
     ops = operations(small_fn, small, X)
     assert not [op for op in ops if op.name == "gather" or 8 in op.outputs[0].shape]

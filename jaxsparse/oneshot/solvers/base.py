@@ -1,7 +1,9 @@
 """What a solver is, and the parts that the built-in ones share."""
 
 import abc
+import contextlib
 import functools
+import warnings
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.layout import Layout
+from jaxsparse.core.messages import PruningWarning
 from jaxsparse.core.sharding import freely_sharded, is_traced, place_like
 from jaxsparse.patterns.base import Pattern, as_array
 
@@ -40,7 +43,7 @@ class MatrixSolver(abc.ABC):
             weight: An `(in, out)` matrix.
             gram: XᵀX / tokens, for the layer's inputs X of shape `(tokens, in)`. If it is all
                 zeros, the weights are pruned by magnitude.
-            pattern: What to prune it to. One that JAX cannot trace works too, but slowly.
+            pattern: What to prune it to. One that JAX cannot trace runs slowly, with a warning.
             prior: An earlier mask. What it prunes stays pruned, and counts toward the sparsity.
 
         Returns:
@@ -49,13 +52,16 @@ class MatrixSolver(abc.ABC):
         weight, gram = as_array(weight), as_array(gram)
         prior = None if prior is None else as_array(prior)
         _check_problem(weight, gram, pattern, prior)
-        solve = functools.partial(_solve, self, Static(pattern), weight, gram, prior)
-        try:
-            new, mask = solve()
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-            # A pattern that needs values, as one in NumPy does, gets the same steps uncompiled.
-            with jax.disable_jit():
-                new, mask = solve()
+        is_traceable = _can_be_traced(Static(pattern), weight.shape, prior is not None)
+        if not is_traceable:
+            warnings.warn(
+                f"JAX cannot trace the mask method of {pattern!r}, so {type(self).__name__} runs "
+                "uncompiled, which is far slower. Write the pattern with jax.numpy.",
+                PruningWarning,
+                stacklevel=2,
+            )
+        with contextlib.nullcontext() if is_traceable else jax.disable_jit():
+            new, mask = _solve(self, Static(pattern), weight, gram, prior)
         return place_like(new, weight), place_like(mask, weight)
 
     @abc.abstractmethod
@@ -86,6 +92,21 @@ def _key(value: Any) -> object:
     except TypeError:
         return id(value)
     return type(value), value  # Named tuples of two classes may be equal.
+
+
+def _can_be_traced(pattern: Static, shape: tuple[int, ...], has_prior: bool) -> bool:
+    """False for a pattern that needs values, as one in NumPy does."""
+    inner = getattr(pattern.value, "inner", pattern)  # That of a `MatrixPattern`.
+    if type(getattr(inner, "value", None)).__module__.startswith("jaxsparse."):
+        return True
+    prior = jax.ShapeDtypeStruct(shape, bool) if has_prior else None
+    try:
+        jax.eval_shape(
+            functools.partial(choose, pattern.value), jax.ShapeDtypeStruct(shape, "f"), prior
+        )
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return False
+    return True
 
 
 @jax.jit(static_argnums=0)

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxsparse.core.layout import Axes, Layout, Shape, extent, other_axes
 from jaxsparse.oneshot.solvers.base import Static
@@ -63,12 +62,6 @@ class MatrixView:
     def unfold(self, matrix: jax.Array) -> jax.Array:
         """Undoes `fold`."""
         return self.axes.from_matrices(matrix, self.shape)
-
-    def numbering(self, axes: tuple[int, ...]) -> np.ndarray:
-        """Each entry's flat index over some axes. It has length 1 along the others."""
-        numbers = np.arange(extent(self.shape, axes)).reshape([self.shape[axis] for axis in axes])
-        in_order = numbers.transpose(np.argsort(axes).tolist())
-        return np.expand_dims(in_order, other_axes(len(self.shape), axes))
 
     def _corner(self, index: Any) -> list[Any]:
         corner = [0 * index] * len(self.shape)

@@ -1,0 +1,1 @@
+"""Calibration: the statistics of each layer's inputs, from a few passes over the batches."""

@@ -1,0 +1,68 @@
+"""The model while it is being pruned: matrices go out of its weights, and come back sparse."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsparse.core.sharding import freely_sharded, place_like
+from jaxsparse.masks.apply import Masks, zero_pruned
+from jaxsparse.oneshot.calibration.layer_inputs import Layer
+from jaxsparse.oneshot.solvers.matrix_view import MatrixView
+
+
+class PruningState:
+    """The weights and the masks so far. The caller's arrays are never written to.
+
+    Attributes:
+        weights: Every leaf of the params, by path.
+        masks: The prior's masks, and those of the weights that pruning has reached.
+    """
+
+    def __init__(
+        self, dense: Mapping[str, Any], prior: Masks, views: Mapping[str, MatrixView]
+    ) -> None:
+        self._dense, self._prior, self._views = dense, prior, views
+        self._owned: set[str] = set()
+        self.weights = {p: zero_pruned(w, prior[p]) if p in prior else w for p, w in dense.items()}
+        self.masks = dict(prior)
+
+    def set(self, path: str, weight: jax.Array, mask: jax.Array) -> None:
+        """Replaces a whole weight."""
+        self.weights[path], self.masks[path] = zero_pruned(weight, mask), mask
+
+    def take(self, layer: Layer) -> tuple[jax.Array, jax.Array | None]:
+        """A layer's matrix as it was given, and its prior."""
+        path, index = layer
+        return take((self._dense[path], self._prior.get(path)), index, self._views[path])
+
+    def put(self, layer: Layer, weight: jax.Array, mask: jax.Array) -> None:
+        """Stores a layer. A stack is copied for its first, and then changed in place."""
+        path, index = layer
+        view, dense = self._views[path], self._dense[path]
+        if path in self._owned:
+            new = _put_in_place(self.weights[path], self.masks[path], index, weight, mask, view)
+        else:
+            new = _put_in_copy(self.weights[path], None, index, weight, mask, view)
+        self.weights[path], self.masks[path] = (place_like(array, dense) for array in new)
+        self._owned.add(path)
+
+
+@jax.jit(static_argnums=2)
+def take(arrays: Any, index: int, view: MatrixView) -> Any:
+    """The matrix of one slice of each array, whole on every device."""
+    return freely_sharded(lambda tree: jax.tree.map(lambda x: view.take(x, index), tree), arrays)
+
+
+def _put(
+    weights: jax.Array, masks: Any, index: int, weight: jax.Array, mask: jax.Array, view: MatrixView
+) -> tuple[jax.Array, jax.Array]:
+    masks = place_like(jnp.ones(view.shape, bool), weights) if masks is None else masks
+    put = functools.partial(freely_sharded, view.put, like=weights)
+    return put(weights, index, weight), put(masks, index, mask)
+
+
+_put_in_copy = jax.jit(_put, static_argnums=5)
+_put_in_place = jax.jit(_put, static_argnums=5, donate_argnums=(0, 1))
