@@ -75,10 +75,7 @@ def _redistribute(keeps: list[Count], live: list[Count], rates: tuple[float, ...
     """Caps each count at its live units, and raises the others in proportion to their rates."""
     shapes = [each.wrapped.shape for each in live]
     sizes = [math.prod(shape) for shape in shapes]
-    keep, cap = (
-        jax.tree.map(lambda *parts: jnp.concatenate([part.ravel() for part in parts]), *counts)
-        for counts in (keeps, live)
-    )
+    keep, cap = Count.concatenate(keeps), Count.concatenate(live)
     spare = cap.minus(keep)
     room = jnp.where(spare.rough < 2.0**30, spare.wrapped, 2**30)
     capped = spare.approximate() < 0

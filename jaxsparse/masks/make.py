@@ -36,7 +36,6 @@ from jaxsparse.masks.summary import emptied_layers
 from jaxsparse.patterns.n_m import NM, highest_in_groups, highest_in_groups_on_host
 from jaxsparse.patterns.ranked import RankedPattern
 from jaxsparse.patterns.topk import host
-from jaxsparse.patterns.topk.batched import keep_highest_batch
 from jaxsparse.patterns.topk.counts import Count, count_true
 from jaxsparse.patterns.topk.selection import Ranking, global_counts, keep_highest_each
 
@@ -319,12 +318,10 @@ def _ranked_masks(
     for batch in [list(range(len(targets)))] if traced else device_batches(weights, max_size):
         rankings = [(whole[i] if whole else ranking(targets[i])).keeping(keeps[i]) for i in batch]
         results: list[Any]
-        if is_traced(rankings):
-            results = keep_highest_each(rankings, fast_compile=fast_compile)
-        elif host.serves(rankings):
+        if not is_traced(rankings) and host.serves(rankings):
             results = [host.keep_highest(each) for each in rankings]
         else:
-            results = keep_highest_batch(rankings)
+            results = keep_highest_each(rankings, fast_compile=fast_compile)
         masks |= {targets[i].path: expand(i, kept) for i, kept in zip(batch, results, strict=True)}
     return masks
 

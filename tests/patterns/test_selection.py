@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from jaxsparse.patterns.topk import host
-from jaxsparse.patterns.topk.batched import keep_highest_batch
 from jaxsparse.patterns.topk.counts import Count
 from jaxsparse.patterns.topk.selection import (
     Ranking,
@@ -80,7 +79,7 @@ def test_one_search_ranks_arrays_of_any_shapes_and_dtypes(data, sparsity):
         size = values.size // math.prod(shape[axis] for axis in stack)
         rankings.append(Ranking(values, size - round(sparsity * size), stack, prior))
         expected.append(oracles.unstructured(values, layout, sparsity, False, prior))
-    for mask, wanted in zip(keep_highest_batch(rankings), expected, strict=True):
+    for mask, wanted in zip(keep_highest_each(rankings), expected, strict=True):
         assert_array_equal(mask, wanted)
 
 
@@ -95,6 +94,15 @@ def test_arrays_of_one_shape_share_one_search_under_jit():
     assert loops(12) == loops(2)
     for keep, mask in enumerate(jax.jit(masks)(arrays)):
         assert_array_equal(mask, oracles.top(arrays[keep], keep))
+
+
+def test_arrays_of_rare_shapes_share_one_search_under_jit():
+    def loops(count):
+        masks = jax.jit(lambda arrays: keep_highest_each([Ranking(each, 2) for each in arrays]))
+        arrays = [jax.ShapeDtypeStruct((3, 1 + index), jnp.float32) for index in range(count)]
+        return masks.lower(arrays).as_text().count("stablehlo.while")
+
+    assert loops(12) == loops(2)
 
 
 def test_empty_arrays():

@@ -1,7 +1,7 @@
 """Counts of entries: quick, and exact beyond the range of int32."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +35,16 @@ class Count(NamedTuple):
             return value
         value = value if isinstance(value, jax.Array) else np.asarray(value, np.int64)
         return cls(value.astype(np.int32), value.astype(np.float32))
+
+    @classmethod
+    def concatenate(cls, counts: Iterable["Count"]) -> "Count":
+        """The entries of several counts, in one flat one."""
+        return jax.tree.map(
+            lambda *parts: jnp.concatenate([part.ravel() for part in parts]), *counts
+        )
+
+    def broadcast_to(self, shape: Sequence[int]) -> "Count":
+        return Count(*(jnp.broadcast_to(part, shape) for part in self))
 
     def plus(self, other: "Count") -> "Count":
         return Count(self.wrapped + other.wrapped, self.rough + other.rough)

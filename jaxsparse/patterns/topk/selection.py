@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,8 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxsparse.core.sharding import freely_sharded, is_traced, sharding_is_hidden
-from jaxsparse.patterns.topk.counts import Count
+from jaxsparse.core.layout import extent, other_axes
+from jaxsparse.core.sharding import (
+    freely_sharded,
+    is_traced,
+    sharding_is_hidden,
+    sharding_of,
+    varying_like,
+)
+from jaxsparse.patterns.topk.counts import Count, column_axes, count_by_slice, midpoint
 from jaxsparse.patterns.topk.keys import common_dtype, key_space, order_keys
 from jaxsparse.patterns.topk.threshold import (
     Bound,
@@ -29,6 +37,7 @@ from jaxsparse.patterns.topk.threshold import (
 
 _SMALL = 2**16
 _MEDIUM = 2**20 - 1  # Bisection stores its keys, which beyond this costs more than compiling does.
+_LARGE = 2**22
 _FEW = 8
 
 
@@ -78,18 +87,28 @@ def keep_highest(
 def keep_highest_each(
     rankings: Sequence[Ranking], *, fast_compile: bool = False
 ) -> list[jax.Array]:
-    """`keep_highest` for many arrays. Those of one shape share the compiled search.
+    """`keep_highest` for many arrays on the same devices, with few compiled searches.
 
-    `fast_compile` is for a search that seldom runs: the same masks, from more passes that are much
-    quicker to compile.
+    Arrays of one type take turns in one search. Those of rare types share a bisection, which takes
+    up to ten times the passes, but to which an array adds only a count. Under jit that is for small
+    arrays, unless `fast_compile` says that the search seldom runs.
     """
     rankings = [each.keeping(each.keep) for each in rankings]
+    groups = _group_by_type(rankings)
+    if is_traced(rankings):
+        limit = _LARGE if fast_compile else _SMALL
+        rare = [g for g in groups if len(g) <= _FEW and _size(rankings[g[0]]) <= limit]
+    else:  # Eager calls of one type share through jit's cache instead.
+        rare, groups = groups, [[index] for index in range(len(rankings))]
+    together = sorted(itertools.chain(*rare)) if len(rare) > 1 else []
     masks: dict[int, jax.Array] = {}
-    # Eager calls share through jit's cache instead.
-    alone = [[index] for index in range(len(rankings))]
-    for indices in _group_by_type(rankings) if is_traced(rankings) else alone:
-        kept = _keep_highest_group([rankings[i] for i in indices], fast_compile)
-        masks.update(zip(indices, kept, strict=True))
+    if together:
+        kept = _keep_highest_together([rankings[index] for index in together])
+        masks.update(zip(together, kept, strict=True))
+    for group in groups:
+        if group[0] not in masks:
+            kept = _keep_highest_group([rankings[index] for index in group], fast_compile)
+            masks.update(zip(group, kept, strict=True))
     return [masks[index] for index in range(len(rankings))]
 
 
@@ -113,13 +132,18 @@ def unstack_via_scan(stacked: jax.Array) -> list[jax.Array]:
     return lax.scan(lambda rows, row: ([*rows[1:], row], None), rows, stacked)[0]
 
 
+def _size(ranking: Ranking) -> int:
+    return np.size(jax.tree.leaves(ranking.scores)[0])
+
+
 def _group_by_type(rankings: Sequence[Ranking]) -> list[list[int]]:
     """The indices of the rankings, in groups that can take turns in one loop."""
-    groups = collections.defaultdict(list)
+    groups, in_jit = collections.defaultdict(list), is_traced(rankings)
     for index, ranking in enumerate(rankings):
         # A loop forces one sharding on its arrays, so it is for those whose shardings can be seen.
         leaves, structure = jax.tree.flatten(ranking)
-        kind = index if sharding_is_hidden(ranking) else (structure, *map(jax.typeof, leaves))
+        hidden = in_jit and sharding_is_hidden(ranking)
+        kind = index if hidden else (structure, *((jax.typeof(x), sharding_of(x)) for x in leaves))
         groups[kind].append(index)
     return list(groups.values())
 
@@ -137,7 +161,7 @@ def _keep_highest_group(rankings: list[Ranking], fast_compile: bool) -> list[jax
     find = functools.partial(_find_cutoffs, fast_compile=fast_compile)
     cutoffs = freely_sharded(functools.partial(_map_sequentially, find), rankings)
     rows = unstack_via_scan(jnp.stack(cutoffs, axis=1))
-    return [apply_cutoffs(each, Cutoff(*row)) for each, row in zip(rankings, rows, strict=True)]
+    return list(map(_apply_cutoffs, rankings, rows))
 
 
 def _find_cutoffs(ranking: Ranking, fast_compile: bool) -> Cutoff:
@@ -159,28 +183,31 @@ def _find_cutoffs(ranking: Ranking, fast_compile: bool) -> Cutoff:
         lambda array: jnp.moveaxis(array, ranking.stack, range(len(slices))),
         dataclasses.replace(ranking, keep=None),
     )
-    keep = Count(*(jnp.broadcast_to(part, slices) for part in ranking.keep))
     find: Callable[[Ranking], Cutoff] = of_slice
     for _ in slices:
         find = jax.vmap(find)
-    return find(dataclasses.replace(in_front, keep=keep))
+    return find(in_front.keeping(ranking.keep.broadcast_to(slices)))
 
 
-def at_or_above(ranking: Ranking, cutoffs: Cutoff) -> jax.Array:
-    """True for the entries that the cutoff of their slice keeps, even if the prior does not."""
+def _at_or_above(ranking: Ranking, cutoffs: jax.Array) -> jax.Array:
+    """True for the entries that the cutoff of their slice keeps, even if the prior does not.
+
+    `cutoffs` has the fields of a `Cutoff` along its first axis, and then the slices.
+    """
     ranking, cutoffs = barrier(ranking, cutoffs)
-    apply = apply_cutoff
+    keys, apply = ranking.order_keys(), apply_cutoff
     for depth, axis in reversed(list(enumerate(ranking.stack))):
         apply = jax.vmap(apply, (axis - depth, 0), axis - depth)
-    return apply(ranking.order_keys(), cutoffs)
+    fields = cutoffs.reshape(4, *(keys.shape[axis] for axis in ranking.stack))
+    return apply(keys, Cutoff(*fields.astype(keys.dtype)))
 
 
 @jax.jit
-def apply_cutoffs(ranking: Ranking, cutoffs: Cutoff) -> jax.Array:
+def _apply_cutoffs(ranking: Ranking, cutoffs: jax.Array) -> jax.Array:
     """The mask of a ranking, with the sharding of its scores."""
 
-    def kept(ranking: Ranking, cutoffs: Cutoff) -> jax.Array:
-        mask = at_or_above(ranking, cutoffs)
+    def kept(ranking: Ranking, cutoffs: jax.Array) -> jax.Array:
+        mask = _at_or_above(ranking, cutoffs)
         return mask if ranking.prior is None else mask & ranking.prior
 
     return freely_sharded(kept, ranking, cutoffs, like=jax.tree.leaves(ranking.scores)[0])
@@ -224,3 +251,66 @@ def _search_counts(groups: list[list[int]], rankings: list[Ranking], keep: Count
 
     _, ties = lax.scan(take, keep.minus(high.parts.sum()), low.parts.minus(high.parts))
     return [Count(*each) for each in zip(*map(jnp.unstack, high.parts.plus(ties)), strict=True)]
+
+
+@jax.jit
+def _keep_highest_together(rankings: list[Ranking]) -> list[jax.Array]:
+    return list(map(_apply_cutoffs, rankings, freely_sharded(_bisect_together, rankings)))
+
+
+def _bisect_together(rankings: list[Ranking]) -> list[jax.Array]:
+    """Bisects the key, then the row, then the column, in arrays with a column for each slice."""
+    scores = [jax.eval_shape(Ranking.values, each) for each in rankings]
+    stacks = [[s.shape[axis] for axis in r.stack] for s, r in zip(scores, rankings, strict=True)]
+    sizes = [math.prod(stack) for stack in stacks]
+    ranges = np.repeat(list(map(_ranges, scores, rankings)), sizes, axis=0).T
+    dtype = np.result_type(*(key_space(each.dtype).dtype for each in scores))
+    lows, highs = jnp.asarray(ranges.astype(dtype))
+
+    keep = Count.concatenate(
+        each.keep.broadcast_to(s) for each, s in zip(rankings, stacks, strict=True)
+    )
+
+    def cutoffs(fields: jax.Array) -> list[jax.Array]:
+        key, row, column = fields
+        return jnp.split(jnp.stack([key, key + 1, row, column]), np.cumsum(sizes)[:-1], axis=1)
+
+    def surplus(fields: jax.Array) -> jax.Array:
+        """How many more entries each slice's cutoff keeps than it should."""
+        return (
+            Count.concatenate(map(_count_kept, rankings, cutoffs(fields))).minus(keep).approximate()
+        )
+
+    def bisect(field: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        fields, found = state
+
+        def halve(bounds: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            low, high, found = bounds
+            middle = midpoint(low, high)
+            extra = surplus(fields.at[field].set(middle))
+            # A higher key keeps fewer entries, and a later row or column keeps more.
+            rise, exact = jnp.where(field == 0, extra >= 0, extra <= 0), extra == 0
+            high = jnp.where(exact, middle, jnp.where(rise, high, jnp.maximum(middle - 1, low)))
+            return jnp.where(rise, middle, low), high, found | exact
+
+        low, high = (jnp.where(found, fields[field], ends[field]) for ends in (lows, highs))
+        low, _, found = lax.while_loop(lambda b: (b[0] < b[1]).any(), halve, (low, high, found))
+        return fields.at[field].set(low), found
+
+    # While the key is sought, the place lies after the last row, so that every tie is kept.
+    start = lows.at[1].set(highs[1]), jnp.zeros(sum(sizes), bool)
+    return cutoffs(lax.fori_loop(0, 3, bisect, varying_like(start, rankings))[0])
+
+
+def _ranges(scores: jax.ShapeDtypeStruct, ranking: Ranking) -> list[list[int]]:
+    """The lowest and the highest key, row and column of a cutoff."""
+    space = key_space(scores.dtype)
+    shape = [scores.shape[axis] for axis in other_axes(scores.ndim, ranking.stack)]
+    columns = column_axes(shape)
+    height = extent(shape, other_axes(len(shape), columns))
+    return [[int(space.pruned), space.limit], [0, height], [0, extent(shape, columns)]]
+
+
+@jax.jit
+def _count_kept(ranking: Ranking, cutoffs: jax.Array) -> Count:
+    return count_by_slice(_at_or_above(ranking, cutoffs), ranking.stack)
