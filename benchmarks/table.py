@@ -9,6 +9,7 @@ from benchmarks import harness
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
 SPEED = (
+    "first_call",
     "masks",
     "torch_pruning",
     "scaling",

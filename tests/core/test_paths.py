@@ -58,7 +58,7 @@ def test_a_node_without_keys_is_numbered():
 def test_shared_variables_have_one_path_and_stay_shared(prefix):
     model = Tied()
     tree = {"model": model} if prefix else model
-    assert js.paths(tree) == [prefix + path for path in js.paths(nnx.state(model))]
+    assert js.paths(tree) == [f"{prefix}first/kernel"]
     pruned, masks = js.prune(tree, js.Unstructured(0.5))
     pruned = pruned["model"] if prefix else pruned
     assert list(masks) == [f"{prefix}first/kernel"]
@@ -71,7 +71,8 @@ def test_a_shared_variable_has_the_path_that_nnx_gives_it_in_any_container():
     model = nnx.Module()
     shared = nnx.Param(ONE)
     model.tables = nnx.data(collections.OrderedDict(z=shared, a=shared))
-    (path,) = js.paths(nnx.state(model))
+    ((keys, _),) = nnx.to_flat_state(nnx.state(model))
+    path = "/".join(keys)
     assert js.paths(model) == [path]
     assert replace_leaves(model, {path: 2 * ONE}).tables["z"][0, 0] == 2
 

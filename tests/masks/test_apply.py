@@ -35,7 +35,7 @@ def test_masks_from_zeros_passes_over_dense_and_all_zero_leaves():
     params["mixer/a"] *= 0
     assert list(js.masks_from_zeros(params)) == ["Dense_0/kernel"]
     found = js.masks_from_zeros(params, where="**")
-    assert kept(found) == kept(masks)
+    assert kept(found) == {"Dense_0/kernel": 16, "Embed_0/embedding": 16}
     assert_array_equal(found["Embed_0/embedding"], masks["Embed_0/embedding"])
     with pytest.warns(js.PruningWarning, match="no masks"):
         assert js.masks_from_zeros(model()) == {}

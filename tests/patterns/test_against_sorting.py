@@ -112,9 +112,9 @@ def test_best_transposable_improves_on_greedy_in_large_tiles(n, m):
 @given(data=st.data())
 def test_best_transposable_obeys_a_prior_on_any_scores(n, m, data):
     values, prior = data.draw(scores((7, 9))), data.draw(priors((7, 9)))
-    pattern = js.TransposableNM(n, m)
-    mask = np.asarray(pattern.mask(values, prior=prior))
-    assert pattern.check(mask)
+    mask = np.asarray(js.TransposableNM(n, m).mask(values, prior=prior))
+    for tile in [(m, 1), (1, m)]:
+        assert np.bincount(oracles.tiles((7, 9), js.Layout(), tile)[0][mask]).max(initial=0) <= n
     assert not (mask & ~prior).any()
 
 

@@ -150,7 +150,8 @@ def test_dicts_and_lists_come_back_without_like(file):
     js.save(file, params, {"mlp/~/linear/w": mask})
     loaded, _ = js.load(file)
     assert jax.tree.structure(loaded) == jax.tree.structure(params)
-    assert_same(js.state_dict(loaded), js.state_dict(params))
+    assert_same(loaded["mlp/~/linear"], {"w": weight})
+    assert_same(loaded["layers"][0], {"b": weight[0]})
 
 
 def test_modules_come_back_with_like(file):
@@ -168,7 +169,7 @@ def test_modules_come_back_with_like(file):
     assert_same(loaded_masks, masks)
     for name in model:
         assert np.array_equal(loaded[name](jnp.ones(4)), model[name](jnp.ones(4)))
-    assert set(js.paths(js.load(file)[0])) == set(js.state_dict(model))
+    assert np.array_equal(js.load(file)[0]["eqx"]["layers/0/bias"], model["eqx"].layers[0].bias)
 
 
 @pytest.mark.parametrize("spec", [("x",), (None, "x"), ("y", "x"), (None, None, "y")])

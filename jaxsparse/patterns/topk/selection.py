@@ -37,7 +37,7 @@ from jaxsparse.patterns.topk.threshold import (
 
 _SMALL = 2**16
 _MEDIUM = 2**20 - 1  # Bisection stores its keys, which beyond this costs more than compiling does.
-_LARGE = 2**22
+_LARGE = 2**22  # Beyond this, a shared bisection's passes cost more than compiling a search.
 _FEW = 8
 
 
@@ -266,10 +266,7 @@ def _bisect_together(rankings: list[Ranking]) -> list[jax.Array]:
     ranges = np.repeat(list(map(_ranges, scores, rankings)), sizes, axis=0).T
     dtype = np.result_type(*(key_space(each.dtype).dtype for each in scores))
     lows, highs = jnp.asarray(ranges.astype(dtype))
-
-    keep = Count.concatenate(
-        each.keep.broadcast_to(s) for each, s in zip(rankings, stacks, strict=True)
-    )
+    keep = Count.concatenate(r.keep.broadcast_to(s) for r, s in zip(rankings, stacks, strict=True))
 
     def cutoffs(fields: jax.Array) -> list[jax.Array]:
         key, row, column = fields
@@ -277,9 +274,8 @@ def _bisect_together(rankings: list[Ranking]) -> list[jax.Array]:
 
     def surplus(fields: jax.Array) -> jax.Array:
         """How many more entries each slice's cutoff keeps than it should."""
-        return (
-            Count.concatenate(map(_count_kept, rankings, cutoffs(fields))).minus(keep).approximate()
-        )
+        kept = Count.concatenate(map(_count_kept, rankings, cutoffs(fields)))
+        return kept.minus(keep).approximate()
 
     def bisect(field: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         fields, found = state
