@@ -9,17 +9,15 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxsparse.core.messages import PruningWarning, listing
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
 from jaxsparse.core.progress import progress as progress_bar
-from jaxsparse.core.sharding import is_traced, place_like
+from jaxsparse.core.sharding import is_traced
 from jaxsparse.graph.trace_registry import read_layouts
 from jaxsparse.ir.program import Program
-from jaxsparse.ir.trace import is_array
 from jaxsparse.masks import scores
 from jaxsparse.masks.apply import Masks, require_values, validate_masks
 from jaxsparse.masks.make import Scorer, execute
@@ -35,7 +33,7 @@ from jaxsparse.oneshot.report import LayerReport, OneShotResult
 from jaxsparse.oneshot.solvers.admm import ADMM
 from jaxsparse.oneshot.solvers.base import Solver, all_finite
 from jaxsparse.oneshot.solvers.matrix_view import MatrixView, for_matrix
-from jaxsparse.oneshot.state import PruningState, take
+from jaxsparse.oneshot.state import PruningState, beside, take
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.ranked import RankedPattern
 
@@ -53,6 +51,7 @@ def one_shot(
     prior: Mapping[str, Any] | None = None,
     registry: Registry | None = None,
     offload: bool = False,
+    donate: bool = False,
     progress: bool = True,
 ) -> OneShotResult:
     """Prunes a trained model so that its layers' outputs on some data change as little as they can.
@@ -64,7 +63,8 @@ def one_shot(
 
     Args:
         fn: `fn(params, batch)` runs the model, for inference. It may return anything.
-        params: Any tree of arrays. It is left as it is.
+        params: Any tree of arrays. It is left as it is. NumPy arrays and memory maps stay on the
+            host, with their masks, and visit the device only while they are needed.
         batches: Calibration data, as any iterable. It is read once. Batches may differ in shape,
             but each shape is compiled anew.
         spec: A pattern, a `Rule`, or a list of rules.
@@ -75,6 +75,7 @@ def one_shot(
         prior: Earlier masks. What they prune stays pruned, and counts toward the sparsity.
         registry: Exclusions, pruning functions and layouts. Other layouts are read from `fn`.
         offload: Whether activations wait in host memory, with one batch at a time on the device.
+        donate: Whether NumPy weights may be overwritten, so that no second copy of them is held.
         progress: Whether to show a progress bar, in a terminal or a notebook.
 
     Returns:
@@ -100,8 +101,7 @@ def one_shot(
     leaves = flatten(params)
     _check_targets(plan, leaves)
 
-    dense = {path: jnp.asarray(leaf) if is_array(leaf) else leaf for path, leaf in leaves.items()}
-    prior = {p: place_like(jnp.asarray(unpack(m)), dense[p]) for p, m in (prior or {}).items()}
+    prior = {path: beside(unpack(mask), leaves[path]) for path, mask in (prior or {}).items()}
     views = {
         path: MatrixView(target.shape, target.layout.resolve(len(target.shape)))
         for path, target in plan.targets.items()
@@ -126,14 +126,22 @@ def one_shot(
             PruningWarning,
             stacklevel=2,
         )
-    pruner = _Pruner(plan, dense, prior, views, calibration, solver)
+    pruner = _Pruner(plan, leaves, prior, views, calibration, solver, donate)
     reports = pruner.run(progress)
     if fallbacks := [f"{p}: {reports[p].fallback}" for p in views if reports[p].fallback]:
         message = f"one_shot could not calibrate some weights in full.{listing(fallbacks)}"
         warnings.warn(message, PruningWarning, stacklevel=2)
+    if pruner.starved:
+        warnings.warn(
+            "Some layers saw fewer tokens than they have inputs. They can fit those tokens however "
+            "they do on others, so their reported errors mean little. Give more batches."
+            + listing(pruner.starved.values(), limit=3),
+            PruningWarning,
+            stacklevel=2,
+        )
 
     masks = {path: pruner.model.masks[path] for path in leaves if path in pruner.model.masks}
-    new = {path: _like(pruner.model.weights[path], leaves[path]) for path in masks}
+    new = {path: pruner.model.weights[path] for path in masks}
     return OneShotResult(replace_leaves(params, new), masks, reports, registry)
 
 
@@ -150,10 +158,6 @@ def _check_targets(plan: Plan, leaves: Mapping[str, Any]) -> None:
                 f"{path!r} holds NaN or infinity, so it cannot be pruned. Training may have "
                 "diverged: go back to an earlier checkpoint."
             )
-
-
-def _like(array: jax.Array, leaf: Any) -> Any:
-    return np.array(array, leaf.dtype) if isinstance(leaf, np.ndarray) else array
 
 
 class _SliceReport(NamedTuple):
@@ -173,7 +177,10 @@ class _Pruner:
         views: Mapping[str, MatrixView],
         calibration: Calibration,
         solver: Solver,
+        donate: bool,
     ) -> None:
+        self.starved: dict[str, str] = {}
+        self._donate = donate
         self.model = PruningState(dense, prior, views)
         self._plan, self._dense, self._prior, self._views = plan, dense, prior, views
         self._calibration, self._solver = calibration, solver
@@ -190,6 +197,8 @@ class _Pruner:
             for stage in filter(None, stages):
                 advance(0, note=stage[0].path)
                 self._prune_stage(stage)
+                if self._donate:
+                    self.model.overwrite_dense(but=self._calibration.dense_paths_needed())
                 advance(len(stage))
         return {path: _report(outcomes) for path, outcomes in self._reports.items()}
 
@@ -222,6 +231,9 @@ class _Pruner:
             result = fit(layer.path, weight, statistics.pop(layer), pattern, prior, self._solver)
             self.model.put(layer, result.weight, result.mask)
             fallback = result.fallback or self._calibration.caveat(layer)
+            tokens, inputs = result.reconstruction.tokens, weight.shape[0]
+            if 0 < tokens < inputs:
+                self.starved[layer.path] = f"{layer.path}: {tokens:,} for {inputs:,} inputs"
             seconds = shared + time.perf_counter() - start
             outcome = _SliceReport(result.reconstruction, seconds, fallback)
             self._reports.setdefault(layer.path, {})[layer.number] = outcome

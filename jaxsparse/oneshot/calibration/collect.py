@@ -94,6 +94,10 @@ class Calibration:
         """The unrelated sequences of tokens in a batch, if it has one mask for several."""
         return next((group.streams for group in self._groups if len(group.streams) > 1), [])
 
+    def dense_paths_needed(self) -> set[str]:
+        """The weights of the dense model that later stages will read."""
+        return {path for group in self._groups for path in group.dense_paths_needed()}
+
     def stages(self) -> list[list[Layer]]:
         """Every layer, in the order to prune them. Those that fn never uses come last."""
         stages = self._groups[0].plan.stages()
@@ -137,7 +141,7 @@ class _BatchGroup:
             arrays = zip(plan.traced.args, Skeleton.split(batch.data)[0], strict=True)
             return Activations(dict(arrays), offload=options.offload)
 
-        dense = options.correct_drift
+        dense = self._runs_dense = options.correct_drift
         self._activations = [(start(batch), start(batch) if dense else None) for batch in batches]
 
     def caveat(self, layer: Layer) -> str | None:
@@ -145,10 +149,14 @@ class _BatchGroup:
             return "padding may be counted: its tokens cannot be matched to those of valid"
         return self.plan.caveats.get(layer)
 
+    def dense_paths_needed(self) -> set[str]:
+        return self._schedule.paths_needed() if self._runs_dense else set()
+
     def collect(
         self, stage: list[Layer], pruned: Weights, dense: Weights
     ) -> dict[LayerInput, Moments]:
         segment, stage_inputs = self._schedule.advance(stage), self.plan.inputs(stage)
+        pruned, dense = segment.fetch(pruned), segment.fetch(dense) if self._runs_dense else {}
         totals: dict[LayerInput, Moments] = {}
         for (ours, theirs), valid in zip(self._activations, self._valid, strict=True):
             arrays = segment.run(ours, pruned)

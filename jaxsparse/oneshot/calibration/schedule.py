@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.ir.dataflow import Dataflow
@@ -63,6 +64,11 @@ class Segment:
     kept: list[Value]
     finished: list[Value]
 
+    def fetch(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """The weights that it reads, on the device, so that its batches share one transfer."""
+        paths = {self.paths[v] for v in (*self.program.inputs, *self.wanted) if v in self.paths}
+        return {path: jnp.asarray(weights[path]) for path in paths}
+
     def run(self, activations: Activations, weights: Mapping[str, Any]) -> dict[Value, Any]:
         """Moves a batch on, and returns the arrays that are wanted."""
 
@@ -118,6 +124,11 @@ class Schedule:
         program = _segment_program(ops, {*kept, *wanted})
         compiled = self._compiled.setdefault(fingerprint(program), jax.jit(program.run))
         return Segment(program, compiled, self._paths, wanted, kept, finished)
+
+    def paths_needed(self) -> set[str]:
+        """The parameters that later segments will read."""
+        ops = self._needed_for(self._read_by(self._pending))
+        return {self._paths[value] for op in ops for value in op.inputs if value in self._paths}
 
     def _read_by(self, layers: Iterable[Layer]) -> list[Value]:
         return [v for layer in layers for each in self._plan.inputs([layer]) for v in each.values]
