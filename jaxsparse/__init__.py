@@ -27,7 +27,19 @@ from jaxsparse.masks.roles import heads
 from jaxsparse.masks.rules import Rule, Spec
 from jaxsparse.masks.sparsity import density, masks_from_zeros
 from jaxsparse.masks.summary import Summary, summary
-from jaxsparse.oneshot import ADMM, LayerReport, OneShotResult, Solver, SparseGPT, Wanda, one_shot
+from jaxsparse.oneshot import (
+    ADMM,
+    DistillResult,
+    LayerReport,
+    OneShotResult,
+    Sensitivity,
+    Solver,
+    SparseGPT,
+    Wanda,
+    distill,
+    one_shot,
+    sensitivity,
+)
 from jaxsparse.patterns import NM, Block, Channel, Layout, Pattern, TransposableNM, Unstructured
 from jaxsparse.patterns.permutation import find_permutation
 from jaxsparse.sparse.matmul import sparse_matmul
@@ -81,6 +93,7 @@ __all__ = [
     "Channel",
     "ChannelGroup",
     "CheckResult",
+    "DistillResult",
     "FileFormatError",
     "Folded",
     "Gradual",
@@ -102,6 +115,7 @@ __all__ = [
     "RigL",
     "Rule",
     "Selector",
+    "Sensitivity",
     "ShrinkReport",
     "Shrunk",
     "Snapshot",
@@ -122,6 +136,7 @@ __all__ = [
     "check",
     "default_registry",
     "density",
+    "distill",
     "embedding",
     "exact",
     "find_permutation",
@@ -155,6 +170,7 @@ __all__ = [
     "save_masks",
     "scores",
     "select",
+    "sensitivity",
     "set_masks",
     "shrink",
     "sparse_matmul",

@@ -1,0 +1,88 @@
+"""Perplexity after one-shot pruning, and after `distill` on the same windows.
+
+    python -m benchmarks.recovery FOLDER [--cases ...] [--keep PRUNED]
+
+FOLDER is as for `benchmarks.perplexity`. A case takes a quarter of an hour on two cores, so each is
+saved as it finishes.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import jaxsparse as js
+from benchmarks import harness
+from benchmarks.perplexity import MODELS, add_rows, perplexities
+
+
+class Case(NamedTuple):
+    model: str
+    pruning: js.Pattern
+    windows: int
+    steps: int
+    at_most: float
+
+
+CASES = {
+    "distilgpt2-2-4": Case("distilgpt2", js.NM(2, 4), 128, 256, 51.5),
+    "distilgpt2-80": Case("distilgpt2", js.Unstructured(0.8), 128, 256, 63),
+    "SmolLM2-2-4": Case("SmolLM2-135M", js.NM(2, 4), 128, 256, 35),
+}
+METHOD = (
+    "The first 128 windows of 512 tokens of WikiText-2's validation text calibrate, and then train "
+    "for 256 steps of one window. `distill` has `mixed_precision=True`, and all else is at its "
+    "default. The baseline is the model before `distill`."
+)
+
+
+def prune(case: Case, model: Any, dense: Any, batches: np.ndarray, kept: Path | None) -> Any:
+    """The pruned model's function, params and masks."""
+    if kept and kept.exists():
+        return model.logits, *js.load(kept)
+    result = js.one_shot(model.logits, dense, batches, js.Rule(case.pruning, exclude=model.head))
+    if kept:
+        js.save(kept, result.params, result.masks)
+    return model.logits, result.params, result.masks
+
+
+def measure(folder: Path, name: str, keep: Path | None) -> list[harness.Row]:
+    case = CASES[name]
+    model, dense = js.models.load(MODELS[case.model].name)
+    batches = model.read_windows(folder / "valid.txt", case.windows)[:, None]
+    kept = keep and keep / f"{name}-{case.windows}.safetensors"
+    fn, params, masks = prune(case, model, dense, batches, kept)
+    before = perplexities(folder, case.model, model, fn, params)
+    options = {"masks": masks, "steps": case.steps, "mixed_precision": True}
+    params = js.distill(fn, params, batches, teacher=(model.logits, dense), **options).params
+    if not js.check(params, js.Rule(case.pruning, exclude=model.head)):
+        raise AssertionError(f"distill did not keep {name} sparse.")
+    after = perplexities(folder, case.model, model, fn, params)
+    targets = {"WikiText": case.at_most / before["WikiText"]}
+    return [
+        harness.Row(
+            f"{name}, {text}",
+            after[text],
+            "one shot",
+            before[text],
+            "perplexity",
+            targets.get(text),
+        )
+        for text in after
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path, help="holds the texts")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--keep", type=Path, help="a folder to keep and reuse one-shot results in")
+    args = parser.parse_args()
+    for name in args.cases:
+        rows = measure(args.folder, name, args.keep)
+        add_rows("recovery", "Perplexity after distillation", METHOD, rows)
+
+
+if __name__ == "__main__":
+    main()
