@@ -172,28 +172,29 @@ def _check_free(files: Sequence[Path], inputs: Iterable[Path], force: bool) -> N
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """Keeps other commands' renames out of a folder, on systems that can. A kill releases it."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            deadline = time.monotonic() + _LOCK_SECONDS
-            while True:
-                try:
-                    descriptor = os.open(folder, os.O_RDONLY)
-                    stack.callback(os.close, descriptor)
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    stack.close()
-                    if time.monotonic() < deadline:
-                        time.sleep(0.05)
-                        continue
-                    raise OSError(
-                        errno.EBUSY, "Another program has locked it", str(folder)
-                    ) from None
-                except OSError:
-                    pass  # NFS does not lock folders.
-                break
+    if sys.platform == "win32" or not os.access(folder, os.R_OK):
         yield
+        return
+    descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _LOCK_SECONDS
+    try:
+        while _is_locked(descriptor):
+            if time.monotonic() > deadline:
+                raise OSError(errno.EBUSY, "Another program has locked it", str(folder))
+            time.sleep(0.05)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _is_locked(descriptor: int) -> bool:
+    """Takes the lock, unless another has it. NFS locks no folder, for anybody."""
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def status_of(path: PathLike) -> os.stat_result | None:

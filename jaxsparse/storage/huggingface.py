@@ -26,8 +26,6 @@ _WEIGHTS = (
     "[!.]*.msgpack.index*.json",
     "[!.]*.msgpack",
 )
-LOADED_BY_NAME = ("model*.safetensors", "*.safetensors.index*.json", "flax_model*.msgpack*")
-"""The files of a folder that transformers may take for its model."""
 
 ARRAY_SUFFIXES = {".safetensors", ".npz", ".sqlite", ".bin", ".pt", ".pth", ".ckpt", ".h5"}
 ARRAY_SUFFIXES |= {".msgpack", ".onnx", ".ot", ".tflite", ".gguf", ".mlmodel", ".pdparams"}
@@ -127,6 +125,12 @@ def check_index(
         if found.get(name) != path:
             cause = f"it puts {name!r} in {path.name!r}, which does not hold it"
             raise FileFormatError(index, cause)
+
+
+def loadable_files(folder: Path, with_flax: bool) -> set[Path]:
+    """The files of a folder that transformers may take for its model."""
+    names = ["model*.safetensors", "*.safetensors.index*.json", *["flax_model*"] * with_flax]
+    return {path for name in names for path in folder.glob(name)}
 
 
 def files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -67,7 +67,7 @@ class ModelWriter:
         written = {realpath(target) for target in targets}
         held = sorted([*output.glob("[!.]*"), *output.glob("[!.]*/[!.]*")]) if folder else []
         self.leftovers = [path for path in held if realpath(path) not in written]
-        loadable = {path for each in huggingface.LOADED_BY_NAME for path in output.glob(each)}
+        loadable = huggingface.loadable_files(output, model.shards[0].tree is not None)
         if rivals := [path.name for path in self.leftovers if path in loadable]:
             raise ValueError(
                 f"{output} holds {some(rivals)}, which could be loaded in the place of the new "

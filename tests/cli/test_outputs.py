@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import jaxsparse as js
 from jaxsparse.cli import main, prune
 from jaxsparse.storage import atomic
 from tests.cli.helpers import (
@@ -138,6 +139,10 @@ class TestCauses:
         message = refused(line)
         assert link in message
         assert os.strerror(errno.ELOOP) in message
+
+    def test_a_name_that_no_zip_can_hold(self, refused):
+        js.save("in.safetensors", tensors_of({"\ud800.weight": (4, 4)}), {})
+        assert "cannot hold" in refused("prune in.safetensors --pattern 2:4 -o out.npz")
 
     def test_weights_in_subfolders(self, refused):
         Path("in/scheduler").mkdir(parents=True)

@@ -175,7 +175,7 @@ def write(
 def _write_member(archive: zipfile.ZipFile, name: str, array: ChunkedArray) -> None:
     dtype = _UNTYPED if array.dtype == _BFLOAT16 else array.dtype
     info = zipfile.ZipInfo(f"{name}.npy")  # Undated, so that equal arrays give equal files.
-    if dtype.isbuiltin == 2 or _name(info) != name:
+    if dtype.isbuiltin == 2 or _name(info) != name.encode(errors="replace").decode():
         raise ValueError(f"An npz file cannot hold {name!r}, of dtype {dtype}. Use .safetensors.")
     header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False}
     with archive.open(info, "w", force_zip64=True) as member:
