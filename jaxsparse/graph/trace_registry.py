@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxsparse.core.layout import Layout
-from jaxsparse.core.messages import PruningWarning, listing
+from jaxsparse.core.messages import PruningWarning, listing, printable
 from jaxsparse.core.selectors import exact, match
 from jaxsparse.ir.trace import trace
 from jaxsparse.ir.uses import ParameterUses, Stop, Usage, Use
@@ -114,7 +114,7 @@ def _extend(registry: Registry, findings: Mapping[str, _Finding]) -> Registry:
 
 def _refuse_doubts(registry: Registry, params: Any) -> None:
     doubts = [
-        f"\n  {path}: {info.doubt}"
+        f"\n  {printable(path)}: {info.doubt}"
         for path, info in registry.describe_tree(params).items()
         if info.doubt and info.role in ("weight", "unknown") and not info.excluded
     ]
