@@ -1,6 +1,7 @@
 """The project's checks. `nox` lints, type-checks and tests with the Python that runs it."""
 
 import os
+import runpy
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,9 @@ nox.options.default_venv_backend = "uv|venv"
 nox.options.sessions = ["lint", "tests"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")["project"]
+KERNELS = Path("jaxsparse/sparse/cpu")
+KERNEL_CHECK = Path("tests/sparse/check_kernels.cc")
+CPP_WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 
 
 @nox.session
@@ -36,6 +40,52 @@ def oldest(session: nox.Session) -> None:
     session.install("--editable", ".[test]", "mypy~=2.5", *lowest)
     session.run("mypy")
     _pytest(session)
+
+
+@nox.session
+def cpp(session: nox.Session) -> None:
+    """Checks the format of the C++, and compiles it with warnings as errors."""
+    session.install("--no-deps", "clang-format~=23.1", "jaxlib")
+    sources = [*KERNELS.glob("*.cc"), *KERNELS.glob("*.h"), KERNEL_CHECK]
+    session.run("clang-format", "--dry-run", "--Werror", *sources)
+    build = (
+        f"import pathlib, runpy; build = runpy.run_path('{KERNELS}/build.py')['build_library']; "
+        f"build(pathlib.Path({session.create_tmp()!r}), {CPP_WARNINGS})"
+    )
+    session.run("python", "-c", build)
+
+
+@nox.session(python=False)
+def neon(session: nox.Session) -> None:
+    """Runs the Arm kernels in an emulator. It needs g++-aarch64-linux-gnu and qemu-user."""
+    program = _build_kernel_check(session, ["-static"], compiler="aarch64-linux-gnu-g++")
+    session.run("qemu-aarch64", program)
+
+
+@nox.session(python=False)
+def sanitizers(session: nox.Session) -> None:
+    """Runs this CPU's kernels under AddressSanitizer and UndefinedBehaviorSanitizer."""
+    flags = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    session.run(_build_kernel_check(session, flags))
+
+
+@nox.session
+def install(session: nox.Session) -> None:
+    """Installs from an sdist as a user would, first without a compiler and then with one."""
+    folder = Path(session.create_tmp()).resolve()
+    session.install("build", "pip", *PROJECT["dependencies"])
+    session.run("python", "-m", "build", "--sdist", "--outdir", folder, silent=True)
+    sdist = max(folder.glob("*.tar.gz"), key=os.path.getmtime)
+    product = (
+        "import numpy as np, jaxsparse as js; "
+        "print(js.sparse_matmul(np.ones(2), js.to_sparse(np.eye(2))))"
+    )
+    for compiler, falls_back in (("no-such-compiler", True), ("c++", False)):
+        options = ("--force-reinstall", "--no-deps", "--no-cache-dir")
+        session.run("pip", "install", *options, sdist, env={"CXX": compiler}, silent=True)
+        printed = str(session.run("python", "-I", "-c", product, silent=True))
+        if "[1. 1.]" not in printed or ("plain JAX" in printed) != falls_back:
+            session.error(f"With CXX={compiler}, a product printed:\n{printed}")
 
 
 @nox.session
@@ -86,3 +136,12 @@ def _accelerator_packages(session: nox.Session) -> list[str]:
 
 def _pytest(session: nox.Session) -> None:
     session.run("pytest", "-q", "--numprocesses=auto", "--maxprocesses=8", *session.posargs)
+
+
+def _build_kernel_check(
+    session: nox.Session, flags: list[str], compiler: str | None = None
+) -> Path:
+    program = session.cache_dir / session.name
+    link = runpy.run_path(str(KERNELS / "build.py"))["link"]
+    link(KERNEL_CHECK, program, [*CPP_WARNINGS, *flags], compiler=compiler)
+    return program

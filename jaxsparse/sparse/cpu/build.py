@@ -18,7 +18,7 @@ SOURCES = Path(__file__).parent
 
 _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
-_AVX512 = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vbmi2", "vnni"))]
+_AVX512 = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vbmi2"))]
 # By the macro that a compiler defines for its target. product.cc asks the CPU for the same.
 _INSTRUCTION_SETS = {
     "__x86_64__": {"avx2": _AVX2, "avx512": _AVX512},

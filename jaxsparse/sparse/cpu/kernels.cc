@@ -33,7 +33,10 @@ INLINE void WithConstant(Index n, F f) {
   if constexpr (kMax > 1) WithConstant<kMax - 1>(n, f);
 }
 
+enum Arrangement { kTransposed, kDealtFor /* plus the Dtype */ };
+
 // Whether the scratch holds this arrangement of x already. If not, the caller must put it there.
+// A thread's scratch lasts for one product, in which the address of x tells its rows apart.
 bool Holds(Scratch& scratch, const Input& in, int arrangement) {
   const bool held = scratch.source == in.x && scratch.arrangement == arrangement;
   scratch.source = in.x;
@@ -44,8 +47,9 @@ bool Holds(Scratch& scratch, const Input& in, int arrangement) {
 // Few rows.
 
 // Copies x as [tile][row][input], padded with zeros, in the order in which Expand gives weights.
-template <int kDealt>
+template <typename T>
 void Deal(const Input& in, Scratch& scratch) {
+  constexpr int kDealt = kPhases<T>;
   Vec zeros = {};
   float* to = scratch.x;
   for (Index first = 0; first < in.inputs; first += kTileInputs) {
@@ -59,7 +63,7 @@ void Deal(const Input& in, Scratch& scratch) {
       for (int run = 0; run < kTileInputs; run += kDealt * kLanes) {
         for (int lane = 0; lane < kLanes; ++lane) {
   UNROLL for (int phase = 0; phase < kDealt; ++phase) {
-            to[run + phase * kLanes + lane] = from[run + lane * kDealt + phase];
+            to[run + phase * kLanes + lane] = from[run + lane * kDealt + phase] / kGain<T>;
           }
         }
       }
@@ -118,6 +122,36 @@ void ExpandProduct(const Input& in, const Weight& w, const float* x, Index row, 
   }
 }
 
+// Multiplies one row by outputs [begin, end).
+template <typename T>
+void GatherProduct(const Input& in, const Weight& w, Index begin, Index end) {
+  const T* values = static_cast<const T*>(w.values);
+  const std::uint16_t last = Min(in.inputs - 1, 0xffff);
+  Vec lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  const auto dot = [&](Index output) INLINE_LAMBDA {
+    Vec sum = {};
+    if (output >= end) return sum;
+    const Index stop = Offset(w, output + 1);
+    Index at = Offset(w, output);
+    for (; at + kLanes < stop; at += kLanes) {
+      Prefetch(values + at, kPrefetchBytes);
+      Prefetch(w.indices + at, kPrefetchBytes / 2);
+      sum += Widen(values + at) * Gather(in.x, w.indices + at, last);
+    }
+    // The last vector runs on into the next output's values.
+    const Vec rest = Widen(values + at) * Gather(in.x, w.indices + at, last);
+    sum += lanes < float(stop - at) ? rest : Vec{};
+    return kScaled<T> ? sum * w.scales[output] : sum;
+  };
+  for (Index output = begin; output < end; output += 4) {
+    const Vec sums[] = {dot(output), dot(output + 1), dot(output + 2), dot(output + 3)};
+    StoreSums(sums[0], sums[1], sums[2], sums[3], w.y + output, end - output);
+  }
+}
+
+// Many rows.
+
 // Up to 64 values as floats. Those of another type are converted into `buffer`.
 template <typename T>
 INLINE const float* AsFloats(const T* values, Index count, float scale, float* buffer) {
@@ -127,38 +161,6 @@ INLINE const float* AsFloats(const T* values, Index count, float scale, float* b
   }
   return buffer;
 }
-
-// One row. `x` is readable at every 16-bit index that `limit`, a mask, lets through.
-template <typename T>
-void GatherProduct(const Weight& w, const float* x, unsigned limit, Index begin, Index end) {
-  using Four = float __attribute__((vector_size(16)));
-  const T* values = static_cast<const T*>(w.values);
-  const std::uint64_t limits = limit * 0x0001000100010001ull;
-  for (Index output = begin; output < end; ++output) {
-    Four sums[4] = {};
-    const Index stop = Offset(w, output + 1);
-    Index at = Offset(w, output);
-    for (; at + 16 <= stop; at += 16) {
-      float buffer[16];
-      const float* kept = AsFloats(values + at, 16, 1, buffer);
-      Prefetch(values + at, kPrefetchBytes);
-      Prefetch(w.indices + at, kPrefetchBytes / 2);
-      UNROLL for (int j = 0; j < 4; ++j) {
-        const std::uint64_t i = Read<std::uint64_t>(w.indices + at + 4 * j) & limits;
-        const std::uint32_t low = i, high = i >> 32;
-        sums[j] += Read<Four>(kept + 4 * j) * Four{x[low & 0xffff], x[low >> 16], x[high & 0xffff], x[high >> 16]};
-      }
-    }
-    const Four four = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    float buffer[16], sum = 0;
-    const float* kept = AsFloats(values + at, 16, 1, buffer);
-    for (; at < stop; ++at) sum += *kept++ * x[w.indices[at] & limit];
-    sum += (four[0] + four[1]) + (four[2] + four[3]);
-    w.y[output] = kScaled<T> ? sum * w.scales[output] : sum;
-  }
-}
-
-// Many rows.
 
 // Writes to[j][i] = from[i][j] for i < rows and j < columns.
 void Transpose(const float* from, Index from_stride, Index rows, Index columns, float* to,
@@ -189,6 +191,12 @@ void Transpose(const float* from, Index from_stride, Index rows, Index columns, 
   }
 }
 
+// Keeps an address whole in one register, by hiding from the compiler how it was made.
+INLINE const float* Opaque(const float* address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
 // One output's sums for kVectors vectors of rows. Successive values go to different sets of
 // registers, so that an addition need not wait for the one before it.
 template <int kVectors>
@@ -197,14 +205,15 @@ struct Sums {
   Vec sets[kSets][kVectors] = {};
 
   INLINE void Add(int set, float value, const float* rows) {
-    // Keeps the address in one register: Intel's cores split a multiply-add with an indexed one.
-    asm("" : "+r"(rows));
+    rows = Opaque(rows);  // Intel's cores split a multiply-add whose address has an index.
     UNROLL for (int v = 0; v < kVectors; ++v) sets[set][v] += value * Widen(rows + v * kLanes);
   }
-  INLINE Vec Total(int v) const {
-    Vec total = sets[0][v];
-    UNROLL for (int set = 1; set < kSets; ++set) total += sets[set][v];
-    return total;
+  INLINE void StoreTo(float* to) const {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      Vec total = sets[0][v];
+      UNROLL for (int set = 1; set < kSets; ++set) total += sets[set][v];
+      Store(to + v * kLanes, total);
+    }
   }
 };
 
@@ -212,37 +221,40 @@ struct Sums {
 template <typename T, int kVectors>
 void BitmaskProduct(const Input& in, const Weight& w, Index begin, Index end, Scratch& scratch) {
   constexpr Index kWidth = kVectors * kLanes;
-  const Index tiles = CeilDiv(in.inputs, kTileInputs);
-  const Index last = CeilDiv(w.outputs, kTileOutputs) * tiles - 1;
+  const Index columns = CeilDiv(in.inputs, kTileInputs), groups = CeilDiv(end - begin, kTileOutputs);
+  const Index first = begin / kTileOutputs * columns;
   const T* all = static_cast<const T*>(w.values);
-  std::memset(scratch.sums, 0, CeilDiv(end - begin, kTileOutputs) * kTileOutputs * kWidth * 4);
-  for (Index column = 0; column < tiles; ++column) {
-    const float* x = scratch.x + column * kTileInputs * kWidth;
+  std::memset(scratch.sums, 0, groups * kTileOutputs * kWidth * sizeof(float));
+  for (Index column = 0; column < columns; ++column) {
+    const float* x = Opaque(scratch.x + column * kTileInputs * kWidth);
     float* to = scratch.sums;
-    for (Index output = begin; output < end; output += kTileOutputs) {
-      const Index tile = output / kTileOutputs * tiles + column;
-      const T* values = all + Offset(w, tile);
-      const Index ahead = Min(output + 2 * kTileOutputs < end ? tile + 2 * tiles : (output + 2 * kTileOutputs - (end - begin)) / kTileOutputs * tiles + column + 1, last);
-      const T* next = all + Offset(w, ahead);
-      Prefetch(w.bits + ahead * kTileOutputs, 0);
+    for (Index group = 0; group < groups; ++group) {
+      // The tiles of a column lie far apart, so the CPU would not foresee them.
+      const Index tile = first + group * columns + column;
+      const Index next = group + 1 < groups ? tile + columns : first + Min(column + 1, columns - 1);
+      const T *values = all + Offset(w, tile), *next_values = all + Offset(w, next);
+      Prefetch(w.offsets + next, columns * sizeof *w.offsets);
+      Prefetch(w.bits + next * kTileOutputs, 0);
+      if (kScaled<T>) Prefetch(w.scales + next * kTileOutputs, 0);
       for (int o = 0; o < kTileOutputs; ++o, to += kWidth) {
-        UNROLL for (int line = 0; line < int{sizeof(T) + 1} / 2; ++line) Prefetch(next, (o * ((sizeof(T) + 1) / 2) + line) * 64);
         std::uint64_t bits = w.bits[tile * kTileOutputs + o];
+        Prefetch(next_values, 0);
+        Prefetch(next_values, 64);
+        next_values += Count(bits);  // A guess, but close enough.
         float buffer[kTileInputs];
         const float scale = kScaled<T> ? w.scales[tile * kTileOutputs + o] : 1;
         const float* kept = AsFloats(values, Count(bits), scale, buffer);
         values += Count(bits);
         Sums<kVectors> sums;
-        while (bits) {
+        UNROLL for (int v = 0; v < kVectors; ++v) sums.sets[0][v] = Widen(to + v * kLanes);
+        for (; bits; kept += sums.kSets) {
           UNROLL for (int set = 0; set < sums.kSets; ++set) {
             if (!bits) break;
-            sums.Add(set, *kept++, x + __builtin_ctzll(bits) * kWidth);
+            sums.Add(set, kept[set], x + unsigned(__builtin_ctzll(bits)) * unsigned{kWidth});
             bits &= bits - 1;
           }
         }
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          Store(to + v * kLanes, Widen(to + v * kLanes) + sums.Total(v));
-        }
+        sums.StoreTo(to);
       }
     }
   }
@@ -270,53 +282,46 @@ void CsrProduct(const Input& in, const Weight& w, Index begin, Index end, Scratc
       }
       for (; i < count; ++i) sums.Add(0, kept[i], x + Min(indices[i], last) * kWidth);
     }
-    float* to = scratch.sums + (output - begin) * kWidth;
-    UNROLL for (int v = 0; v < kVectors; ++v) Store(to + v * kLanes, sums.Total(v));
+    sums.StoreTo(scratch.sums + (output - begin) * kWidth);
   }
 }
 
 // The choice of kernel.
 
-// Whether multiplying the zeros too is quicker than visiting each kept value.
-bool Expands(const Input& in, const Weight& w) {
+// Multiplies by expanding, zeros and all, and returns true, if that is the quicker way.
+template <typename T>
+bool TryExpanding(const Input& in, const Weight& w, Index begin, Index end, Scratch& scratch) {
   const double density = double(w.capacity - kSlack) / double(in.inputs * w.outputs);
-  return in.rows + 1.5 * CeilDiv(in.rows, kMaxExpandRows) <
-         kLanes * (density + 0.15) * (1 + CeilDiv(in.rows, kLanes));
+  if (in.rows > kLanes * (0.4 + 1.7 * density)) return false;  // Measured on Zen 4.
+  if (!Holds(scratch, in, kDealtFor + int(w.dtype))) Deal<T>(in, scratch);
+  // A pruned weight must not meet a NaN or an infinity, and the other kernels skip it.
+  if (!scratch.finite) return false;
+  for (Index output = begin; output < end; output += kTileOutputs) {
+    for (Index row = 0; row < in.rows; row += kMaxExpandRows) {
+      WithConstant<kMaxExpandRows>(Min(in.rows - row, kMaxExpandRows), [&](auto rows) {
+        ExpandProduct<T, decltype(rows)::value>(in, w, scratch.x, row, output);
+      });
+    }
+  }
+  return true;
 }
 
 template <typename T>
 void RunAs(const Input& in, const Weight& w, Index begin, Index end, Scratch& scratch) {
-  if (w.bits && Expands(in, w)) {
-    if (!Holds(scratch, in, kPhases<T>)) Deal<kPhases<T>>(in, scratch);
-    // A pruned weight must not meet a NaN or an infinity: the kernels below skip it.
-    if (scratch.finite) {
-      for (Index output = begin; output < end; output += kTileOutputs) {
-        for (Index row = 0; row < in.rows; row += kMaxExpandRows) {
-          WithConstant<kMaxExpandRows>(Min(in.rows - row, kMaxExpandRows), [&](auto rows) {
-            ExpandProduct<T, rows>(in, w, scratch.x, row, output);
-          });
-        }
-      }
-      return;
-    }
+  if constexpr (kCanExpand) {
+    if (w.bits && TryExpanding<T>(in, w, begin, end, scratch)) return;
   }
-  if (w.indices && in.rows == 1) {
-    unsigned limit = 1;
-    while (limit < in.inputs - 1 && limit < 0xffff) limit = 2 * limit + 1;
-    if (!Holds(scratch, in, -2)) {
-      for (Index i = 0; i <= limit; ++i) scratch.x[i] = i < in.inputs ? in.x[i] : 0;
-    }
-    return GatherProduct<T>(w, scratch.x, limit, begin, end);
-  }
+  if (w.indices && in.rows == 1) return GatherProduct<T>(in, w, begin, end);
   const Index vectors = CeilDiv(in.rows, kLanes), width = vectors * kLanes;
-  if (!Holds(scratch, in, -1)) {
+  if (!Holds(scratch, in, kTransposed)) {
     const Index padded = CeilDiv(in.inputs, kTileInputs) * kTileInputs;
     const Index from = in.rows == width ? in.inputs : 0;
     std::memset(scratch.x + from * width, 0, (padded - from) * width * sizeof(float));
     Transpose(in.x, in.inputs, in.rows, in.inputs, scratch.x, width);
   }
   WithConstant<kMaxVectors>(vectors, [&](auto n) {
-    (w.bits ? BitmaskProduct<T, n> : CsrProduct<T, n>)(in, w, begin, end, scratch);
+    if (w.bits) return BitmaskProduct<T, decltype(n)::value>(in, w, begin, end, scratch);
+    CsrProduct<T, decltype(n)::value>(in, w, begin, end, scratch);
   });
   Transpose(scratch.sums, width, end - begin, in.rows, w.y + begin, w.y_stride);
 }

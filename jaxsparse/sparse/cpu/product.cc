@@ -27,7 +27,7 @@ std::vector<InstructionSet> Detect() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
       __builtin_cpu_supports("bmi2") && c & bit_F16C) {
     if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512vnni")) {
+        __builtin_cpu_supports("avx512vbmi2")) {
       found.push_back({"avx512", &avx512_kernels});
     }
     found.push_back({"avx2", &avx2_kernels});
@@ -47,7 +47,7 @@ std::atomic<int> max_threads{1};
 // from memory takes about as long as that many.
 constexpr Index kRowsPerRead = 8;
 constexpr Index kWorkPerThread = 100'000;
-constexpr Index kWorkPerTask = 50'000;
+constexpr Index kWorkPerTask = 150'000;
 
 // This thread's scratch, or one with null pointers if there is no memory for it.
 Scratch ScratchFor(const Input& in, Index max_rows) {

@@ -3,6 +3,7 @@
 //
 //   Vec                      kLanes floats, with the compiler's own +, * and [].
 //   Widen(values)            The next kLanes values, as floats.
+//   Gather(x, at, last)      x at the next kLanes indices, each clipped to `last`.
 //   Expand(values, bits, f)  Calls f(j, vector) for each vector of a word's 64 weights, with zeros
 //                            for the pruned ones. It reads no further than values + 64.
 //   kPhases<T>               Expand deals each run of kPhases * kLanes weights out to kPhases
@@ -15,7 +16,14 @@
 #include <utility>
 
 #if defined(JAXSPARSE_AVX512) || defined(JAXSPARSE_AVX2)
+// GCC 12 warns of the registers that its own header leaves undefined on purpose.
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(JAXSPARSE_NEON)
 #include <arm_neon.h>
 #endif
@@ -30,6 +38,10 @@ namespace {
 enum class BFloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
 using Int8 = std::int8_t;
+
+// Expand multiplies values by this. An int8 in the top byte of its lane needs no sign extension.
+template <typename T>
+constexpr float kGain = std::is_same_v<T, Int8> ? 0x1p24f : 1;
 
 template <typename To>
 INLINE To Read(const void* from) {
@@ -73,6 +85,11 @@ INLINE Vec Widen(const Int8* values) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(Read<__m128i>(values)));
 }
 
+INLINE Vec Gather(const float* x, const std::uint16_t* indices, std::uint16_t last) {
+  const __m256i inside = _mm256_min_epu16(Read<__m256i>(indices), _mm256_set1_epi16(last));
+  return _mm512_i32gather_ps(_mm512_cvtepu16_epi32(inside), x, 4);
+}
+
 template <typename T>
 constexpr int kPhases = std::is_same_v<T, Float16> ? 1 : 4 / sizeof(T);
 
@@ -103,11 +120,12 @@ INLINE void Expand(const T* values, const std::uint64_t* bits, F use) {
       use(2 * j, _mm512_cvtph_ps(_mm512_castsi512_si256(v)));
       use(2 * j + 1, _mm512_cvtph_ps(_mm512_extracti64x4_epi64(v, 1)));
     } else {
-      UNROLL for (int phase = 0; phase < 4; ++phase) {
-        // A dot product with a unit vector picks one byte of each four, with its sign.
-        const __m512i unit = _mm512_set1_epi32(1 << 8 * phase);
-        use(phase, _mm512_cvtepi32_ps(_mm512_dpbusd_epi32(_mm512_setzero_si512(), unit, v)));
-      }
+      const __m512i second = _mm512_set4_epi32(0x0d808080, 0x09808080, 0x05808080, 0x01808080);
+      const __m512i third = _mm512_set4_epi32(0x0e808080, 0x0a808080, 0x06808080, 0x02808080);
+      use(0, _mm512_cvtepi32_ps(_mm512_slli_epi32(v, 24)));
+      use(1, _mm512_cvtepi32_ps(_mm512_shuffle_epi8(v, second)));
+      use(2, _mm512_cvtepi32_ps(_mm512_shuffle_epi8(v, third)));
+      use(3, _mm512_cvtepi32_ps(v & _mm512_set1_epi32(0xff000000)));
     }
   }
 }
@@ -127,6 +145,11 @@ INLINE Vec Widen(const Int8* values) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Read<long long>(values))));
 }
 
+INLINE Vec Gather(const float* x, const std::uint16_t* indices, std::uint16_t last) {
+  const __m128i inside = _mm_min_epu16(Read<__m128i>(indices), _mm_set1_epi16(last));
+  return _mm256_i32gather_ps(x, _mm256_cvtepu16_epi32(inside), 4);
+}
+
 INLINE Vec ExpandLanes(const float* values, unsigned mask) {
   const __m256i lanes =
       _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Read<long long>(kShuffles<8, 1, 1>.of[mask])));
@@ -143,7 +166,7 @@ INLINE Vec ExpandLanes(const Float16* values, unsigned mask) {
 INLINE Vec ExpandLanes(const Int8* values, unsigned mask) {
   const __m256i all = _mm256_set1_epi64x(Read<long long>(values));
   const __m256i top = _mm256_shuffle_epi8(all, Read<__m256i>(kShuffles<8, 1, 4>.of[mask]));
-  return _mm256_cvtepi32_ps(_mm256_srai_epi32(top, 24));
+  return _mm256_cvtepi32_ps(top);
 }
 
 #elif defined(JAXSPARSE_NEON)
@@ -161,13 +184,13 @@ INLINE Vec ExpandLanes(const T* values, unsigned mask) {
     return Vec(vcvt_f32_f16(float16x4_t(vqtbl1_u8(packed, vld1_u8(kShuffles<4, 2, 2>.of[mask])))));
   } else {
     const uint8x16_t top = vqtbl1q_u8(packed, vld1q_u8((kShuffles<4, sizeof(T), 4>.of[mask])));
-    return sizeof(T) == 1 ? Vec(vcvtq_n_f32_s32(int32x4_t(top), 24)) : Vec(top);
+    return sizeof(T) == 1 ? Vec(vcvtq_f32_s32(int32x4_t(top))) : Vec(top);
   }
 }
 
 template <typename T>
 INLINE Vec Widen(const T* values) {
-  return ExpandLanes(values, 0b1111);
+  return ExpandLanes(values, 0b1111) * (1 / kGain<T>);
 }
 
 #else
@@ -196,30 +219,34 @@ INLINE Vec Widen(const T* values) {
 
 #endif
 
+#if !defined(JAXSPARSE_AVX2)
+INLINE Vec Gather(const float* x, const std::uint16_t* indices, std::uint16_t last) {
+  const auto at = [&](int lane) { return x[indices[lane] < last ? indices[lane] : last]; };
+  return Vec{at(0), at(1), at(2), at(3)};
+}
+#endif
+
 template <typename T>
 constexpr int kPhases = 1;
 
-#if !defined(JAXSPARSE_PORTABLE)
+// The portable section has no ExpandLanes: without a byte shuffle, expanding never pays.
 template <typename T, typename F>
 INLINE void Expand(const T* values, const std::uint64_t* bits, F use) {
   UNROLL for (int j = 0; j < 64 / kLanes; ++j) {
     const unsigned byte = reinterpret_cast<const std::uint8_t*>(bits)[j * kLanes / 8];
     const unsigned mask = byte >> j * kLanes % 8 & ((1 << kLanes) - 1);
     use(j, ExpandLanes(values, mask));
+    // NEON has no quick popcount, so the constant lists those of 0 to 15.
     values += kLanes == 4 ? 0x4332322132212110 >> 4 * mask & 15 : Count(mask);
   }
 }
-#else
-template <typename T, typename F>
-INLINE void Expand(const T* values, const std::uint64_t* bits, F use) {
-  float dense[64] = {};
-  for (std::uint64_t rest = *bits; rest; rest &= rest - 1) {
-    dense[__builtin_ctzll(rest)] = ToFloat(*values++);
-  }
-  UNROLL for (int j = 0; j < 64 / kLanes; ++j) use(j, Read<Vec>(dense + j * kLanes));
-}
+
 #endif
 
+#if defined(JAXSPARSE_PORTABLE)
+constexpr bool kCanExpand = false;
+#else
+constexpr bool kCanExpand = true;
 #endif
 
 // The rest is the same everywhere.
