@@ -14,11 +14,14 @@ cpu/product.h has the same constants.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 TILE_OUTPUTS = 4
 TILE_INPUTS = 64
@@ -39,12 +42,26 @@ class Arrays(NamedTuple):
     """None unless the values are int8."""
 
 
+class _Places(NamedTuple):
+    """For each entry of a matrix: whether it is kept and, if so, its value's index and scale."""
+
+    kept: jax.Array
+    at: jax.Array
+    scales: jax.Array | None
+
+    def weights(self, values: jax.Array) -> jax.Array:
+        weights = _read(values, self.at).astype(np.float32)
+        return weights if self.scales is None else weights * self.scales
+
+
 @dataclasses.dataclass(frozen=True)
 class Bitmask:
     """The bitmask format, for matrices of one size."""
 
     outputs: int
     inputs: int
+    per_word: int | None = None
+    """The count that every 32 bits of the mask have, if they have one, as N:M masks do."""
 
     name = "bitmask"
 
@@ -72,52 +89,81 @@ class Bitmask:
 
     def count(self, arrays: Arrays) -> Any:
         """The number of kept weights in each matrix."""
-        last = jax.lax.population_count(arrays.positions[..., -1, -1, :])
-        return arrays.offsets[..., -1, -1] + last.astype(np.int32).sum(-1)
+        last = np.bitwise_count(arrays.positions[..., -1, -1, :])
+        return arrays.offsets[..., -1, -1] + last.sum(-1, dtype=np.int32)
 
-    def terms(self, arrays: Arrays, x: jax.Array) -> jax.Array:
-        """The products of x (rows, inputs) with one matrix's weights: (rows, outputs, terms)."""
-        kept, weights = self._expand(arrays)
-        x = jnp.pad(x, [(0, 0), (0, weights.shape[-1] - self.inputs)])
-        return jnp.where(kept, weights, 0)[None] * jnp.where(kept[None], x[:, None], 0)
+    def multiply(self, arrays: Arrays, x: jax.Array) -> jax.Array:
+        """Multiplies x (rows, inputs) by one matrix, in a form that XLA fuses into one kernel."""
 
-    def unpack(self, arrays: Arrays) -> jax.Array:
-        """One matrix as (outputs, inputs), in float32."""
-        return jnp.where(*self._expand(arrays), 0)[:, : self.inputs]
+        def with_places(find: Callable[[Arrays], _Places]) -> jax.Array:
+            places = find(arrays._replace(values=None))
+            return jnp.where(places.kept, places.weights(arrays.values) * x[:, None], 0).sum(-1)
+
+        # XLA does not fuse either form on a CPU, where the one with less arithmetic wins.
+        return jax.lax.platform_dependent(
+            cpu=lambda: with_places(self._places),
+            default=lambda: with_places(functools.partial(self._fusable_places, len(x))),
+        )
+
+    def unpack(self, arrays: Arrays, dtype: DTypeLike) -> jax.Array:
+        """One matrix as (outputs, inputs)."""
+        places = self._places(arrays._replace(values=None))
+        return jnp.where(places.kept, places.weights(arrays.values), 0)[0].astype(dtype)
 
     def take(self, arrays: Arrays, output: jax.Array) -> jax.Array:
         """The weights of one output, in float32."""
         row = output // TILE_OUTPUTS
         tiles = jax.tree.map(lambda array: array[row][None], arrays._replace(values=None))
-        four = Bitmask(TILE_OUTPUTS, self.inputs).unpack(tiles._replace(values=arrays.values))
-        return four[output % TILE_OUTPUTS]
+        four = Bitmask(TILE_OUTPUTS, self.inputs)
+        return four.unpack(tiles._replace(values=arrays.values), np.float32)[output % TILE_OUTPUTS]
 
-    def _expand(self, arrays: Arrays) -> tuple[jax.Array, jax.Array]:
-        """The mask, and weights that are right where it is set, as (outputs, padded inputs).
+    # These two do not see the values, so that layers of one shape share a trace.
 
-        All of it is elementwise but for one gather, so XLA fuses it into whatever reads it.
-        """
+    @functools.partial(jax.jit, static_argnums=0)
+    def _places(self, arrays: Arrays) -> _Places:
+        """Finds where each word's values start, and from there each bit's."""
         rows, columns = self.tiles
-        shape = (rows, TILE_OUTPUTS, columns, 2, 32)
 
-        def by_output(array: jax.Array) -> jax.Array:
-            return array.reshape(rows, columns, TILE_OUTPUTS, -1, 1).swapaxes(1, 2)
+        def by_weight(array: jax.Array) -> jax.Array:
+            words = array.reshape(rows, columns, TILE_OUTPUTS, -1, 1).swapaxes(1, 2)
+            bits = jnp.broadcast_to(words, (rows, TILE_OUTPUTS, columns, 2, 32))
+            return bits.reshape(1, -1, columns * TILE_INPUTS)[:, : self.outputs, : self.inputs]
 
-        def count(bits: jax.Array) -> jax.Array:
-            return jax.lax.population_count(bits).astype(np.int32)
+        counts = _count(arrays.positions)
+        starts = by_weight(arrays.offsets[..., None] + counts.cumsum(-1) - counts)
+        words = by_weight(arrays.positions)
+        bit = 1 << jax.lax.broadcasted_iota(np.uint32, words.shape, 2) % 32
+        scales = None if arrays.scales is None else by_weight(arrays.scales)
+        return _Places(words & bit > 0, starts + _count(words & (bit - 1)), scales)
 
-        words, starts = arrays.positions, arrays.offsets[..., None]
-        for word in range(_WORDS - 1):
-            later = jax.lax.broadcasted_iota(np.int32, words.shape, 2) > word
-            starts += jnp.where(later, count(words[..., word, None]), 0)
-        words, bit = by_output(words), np.uint32(1) << jax.lax.broadcasted_iota(np.uint32, shape, 4)
-        weights = _read(arrays.values, by_output(starts) + count(words & (bit - 1)))
-        weights = weights.astype(np.float32)
-        if arrays.scales is not None:
-            weights *= by_output(arrays.scales)
-        kept = (words & bit) != 0
-        flat = (rows * TILE_OUTPUTS, columns * TILE_INPUTS)
-        return kept.reshape(flat)[: self.outputs], weights.reshape(flat)[: self.outputs]
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def _fusable_places(self, rows: int, arrays: Arrays) -> _Places:
+        """The same, once for each row of x.
+
+        On a GPU, XLA gives a kernel and a temporary of its own to a step whose result is transposed
+        or broadcast. So each step here has the whole shape, and reads the packed arrays by index.
+        """
+        shape = (rows, self.outputs, self.inputs)
+        output, input = (jax.lax.broadcasted_iota(np.uint32, shape, axis) for axis in (1, 2))
+        # This changes nothing, but hides from XLA that each varies along one axis alone.
+        output, input = output ^ input ^ input, output ^ input ^ output
+        tile = output // TILE_OUTPUTS * self.tiles[1] + input // TILE_INPUTS
+        place = output % TILE_OUTPUTS * TILE_INPUTS + input % TILE_INPUTS
+        own, bit = place // 32, 1 << place % 32
+
+        def word(number: Any) -> jax.Array:
+            return _read(arrays.positions.ravel(), tile * _WORDS + number)
+
+        at = _count(word(own) & (bit - 1))
+        if self.per_word is None:
+            at += _read(arrays.offsets.ravel(), tile)
+            for earlier in range(_WORDS - 1):
+                at += _count(jnp.where(own > earlier, word(earlier), 0))
+        else:
+            at += (tile * _WORDS + own).astype(np.int32) * self.per_word
+        scales = arrays.scales
+        scales = None if scales is None else _read(scales.ravel(), tile * TILE_OUTPUTS + own // 2)
+        return _Places(word(own) & bit > 0, at, scales)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,28 +194,30 @@ class CSR:
     def count(self, arrays: Arrays) -> Any:
         return arrays.offsets[..., -1]
 
-    def terms(self, arrays: Arrays, x: jax.Array) -> jax.Array:
+    def multiply(self, arrays: Arrays, x: jax.Array) -> jax.Array:
         kept, inputs, weights = self._padded(arrays)
-        return weights[None] * jnp.where(kept[None], jax.vmap(_read, (0, None))(x, inputs), 0)
+        taken = jax.vmap(_read, (0, None))(x, inputs)
+        return jnp.where(kept[None], weights[None] * taken, 0).sum(-1)
 
-    def unpack(self, arrays: Arrays) -> jax.Array:
-        _, inputs, weights = self._padded(arrays)
-        zeros = jnp.zeros(self.inputs, np.float32)
-        return jax.vmap(lambda i, w: zeros.at[i].add(w, mode="drop"))(inputs, weights)
+    def unpack(self, arrays: Arrays, dtype: DTypeLike) -> jax.Array:
+        def scatter(kept: jax.Array, inputs: jax.Array, weights: jax.Array) -> jax.Array:
+            places = jnp.where(kept, inputs, self.inputs + np.arange(self.longest, dtype=np.int32))
+            zeros = jnp.zeros(self.inputs, dtype)
+            return zeros.at[places].set(weights.astype(dtype), mode="drop", unique_indices=True)
+
+        return jax.vmap(scatter)(*self._padded(arrays))
 
     def take(self, arrays: Arrays, output: jax.Array) -> jax.Array:
         offsets = jax.lax.dynamic_slice_in_dim(arrays.offsets, output, 2)
         scales = None if arrays.scales is None else arrays.scales[output][None]
-        return self.unpack(arrays._replace(offsets=offsets, scales=scales))[0]
+        return self.unpack(arrays._replace(offsets=offsets, scales=scales), np.float32)[0]
 
     def _padded(self, arrays: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Each output's entries as (outputs, longest): which are real, their inputs and weights."""
         at = arrays.offsets[:-1, None] + jnp.arange(self.longest, dtype=np.int32)[None]
         kept = at < arrays.offsets[1:, None]
-        weights = _read(arrays.values, at).astype(np.float32)
-        if arrays.scales is not None:
-            weights *= arrays.scales[:, None]
-        return kept, _read(arrays.positions, at).astype(np.int32), jnp.where(kept, weights, 0)
+        places = _Places(kept, at, None if arrays.scales is None else arrays.scales[:, None])
+        return kept, _read(arrays.positions, at).astype(np.int32), places.weights(arrays.values)
 
 
 Format = Bitmask | CSR
@@ -184,9 +232,25 @@ def choose_format(masks: np.ndarray) -> Format:
     """The format for masks of shape (..., outputs, inputs)."""
     outputs, inputs = masks.shape[-2:]
     if not uses_csr(inputs, np.count_nonzero(masks) / masks.size):
-        return Bitmask(outputs, inputs)
+        return Bitmask(outputs, inputs, _per_word(masks))
     # Rounded up, so that like layers mostly share a type and a compiled program.
     return CSR(outputs, inputs, int(masks.sum(-1).max()) // 8 * 8 + 8)
+
+
+def _per_word(masks: np.ndarray) -> int | None:
+    if masks.shape[-2] % TILE_OUTPUTS or masks.shape[-1] % TILE_INPUTS:
+        return None  # The padding has no bits set.
+    words = masks.reshape(*masks.shape[:-1], -1, 32)
+    count = words[(0,) * masks.ndim].sum()
+    # The first output alone rules out most other masks.
+    even = all(
+        (part.sum(-1, dtype=np.uint8) == count).all() for part in (words[..., 0, :, :], words)
+    )
+    return int(count) if even else None
+
+
+def _count(bits: jax.Array) -> jax.Array:
+    return jax.lax.population_count(bits).astype(np.int32)
 
 
 def _read(array: jax.Array, indices: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """`SparseWeight`, and `to_sparse`, which packs one."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -203,12 +204,12 @@ def checked_arrays(weight: SparseWeight) -> Arrays:
 @jax.jit
 def _todense(weight: SparseWeight) -> jax.Array:
     def unpack(arrays: Arrays) -> jax.Array:
-        each = weight.packing.format.unpack
+        dtype = np.float32 if weight.dtype == np.int8 else weight.dtype
+        each = functools.partial(weight.packing.format.unpack, dtype=dtype)
         for _ in weight.values.shape[:-1]:
             each = jax.vmap(each)
         matrices = each(arrays).reshape(*weight.stack, weight.outputs, weight.inputs)
-        dense = weight._axes.from_matrices(matrices.mT, weight.shape)
-        return dense if weight.dtype == np.int8 else dense.astype(weight.dtype)
+        return weight._axes.from_matrices(matrices.mT, weight.shape)
 
     return freely_sharded(unpack, checked_arrays(weight))
 

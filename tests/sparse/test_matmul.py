@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import jaxsparse as js
+from jaxsparse.sparse import xla
 from jaxsparse.sparse.cpu import library
 from jaxsparse.sparse.matmul import sparse_matmuls
+from jaxsparse.sparse.weight import checked_arrays
 from tests.sparse.products import DTYPES, assert_product, normal, pruned
 
 STACK = js.Layout(stack=0)
@@ -42,6 +44,19 @@ def test_plain_jax_on_random_shapes(rows):
         dense = pruned(x.shape[1], int(random.integers(1, 40)), density=density)
         y = js.sparse_matmul(x, js.to_sparse(dense, dtype=dtype), implementation="xla")
         assert_product(y, x, dense, dtype)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "n", "m"), [(1, "float32", 2, 4), (3, "int8", 3, 8), (4, "bfloat16", 20, 64)]
+)
+@pytest.mark.parametrize("shape", [(128, 8), (192, 11)])
+def test_the_form_for_accelerators(shape, rows, dtype, n, m, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    mask = normal(shape[0] // m, m, shape[1]).argsort(1).reshape(shape) < n
+    dense, x = normal(*shape) * mask, normal(rows, shape[0])
+    weight = js.to_sparse(dense, dtype=dtype)
+    multiply = jax.jit(functools.partial(xla.product, weight.packing.format))
+    assert_product(multiply(x, checked_arrays(weight))[:, 0], x, dense, dtype)
 
 
 @pytest.mark.parametrize(
