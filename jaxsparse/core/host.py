@@ -45,4 +45,5 @@ def _is_on_host(leaf: Any) -> bool:
         return isinstance(leaf, np.ndarray | np.generic)
     if isinstance(leaf, jax.core.Tracer) or not leaf.is_fully_addressable:
         return False
-    return [device.platform for device in leaf.sharding.device_set] == ["cpu"]
+    devices: set[Any] = leaf.sharding.device_set
+    return [device.platform for device in devices] == ["cpu"]

@@ -85,7 +85,7 @@ def _redistribute(keeps: list[Count], live: list[Count], rates: tuple[float, ...
     def extra(level: jax.Array) -> jax.Array:
         # Positive floats have the order of their bits, so a level can be bisected exactly.
         scale = jax.lax.bitcast_convert_type(level, jnp.float32)
-        wanted = jnp.minimum(scale * np.repeat(np.float32(rates), sizes), 2.0**30)
+        wanted = jnp.minimum(scale * np.repeat(np.array(rates, np.float32), sizes), 2.0**30)
         return jnp.minimum(wanted.astype(jnp.int32), room)
 
     def left(level: jax.Array) -> Count:

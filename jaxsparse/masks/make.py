@@ -265,18 +265,18 @@ def execute(
             new_weights[path], masks[path] = _call_prune_fn(target, scorer.weights[path], context)
         elif type(target.pattern) is NM:
             entries = Ranking(scorer.deferred(target), prior=earlier)
-            rank = highest_in_groups_on_host if host.serves([entries]) else highest_in_groups
+            rank: Any = highest_in_groups_on_host if host.serves([entries]) else highest_in_groups
             masks[path] = rank(entries, target.pattern, target.layout)
         else:
             mask = target.pattern.mask(scorer(target), target.layout, prior=earlier)
             masks[path] = _checked_mask(mask, target, f"{target.pattern}.mask")
         masks[path] = as_mask(masks[path], scorer.weights[path])
     if ramp is not None:
-        masks |= _partway(others, masks, scorer, prior, ramp)
-    return {p: _within(masks[p], prior.get(p)) for p in plan.targets}, new_weights
+        masks |= _ramp_masks(others, masks, scorer, prior, ramp)
+    return {p: _within_prior(masks[p], prior.get(p)) for p in plan.targets}, new_weights
 
 
-def _within(mask: jax.Array, prior: Any) -> jax.Array:
+def _within_prior(mask: jax.Array, prior: Any) -> jax.Array:
     if prior is None:
         return mask
     if on_host((mask, prior)):
@@ -314,7 +314,7 @@ def _ranked_masks(
 
     traced = is_traced((scorer.weights, scorer.grads, scorer.key, scorer.given, prior, keeps))
     max_size = math.inf if as_score(rule.score).elementwise else _MOST_STORED_SCORES
-    masks = {}
+    masks: Masks = {}
     for batch in [list(range(len(targets)))] if traced else device_batches(weights, max_size):
         rankings = [(whole[i] if whole else ranking(targets[i])).keeping(keeps[i]) for i in batch]
         results: list[Any]
@@ -326,7 +326,7 @@ def _ranked_masks(
     return masks
 
 
-def _partway(
+def _ramp_masks(
     targets: Sequence[Target], masks: Masks, scorer: Scorer, prior: Mapping[str, Any], ramp: Ramp
 ) -> Masks:
     """Spares the highest of the weights that the full masks remove."""
@@ -338,14 +338,14 @@ def _partway(
             count = target.pattern.pruned_count(target.shape, target.layout)
             spared = budgets.kept_count(count, count, ramp)
         else:
-            spared = _spared(removed, stack, ramp)
+            spared = _spared_count(removed, stack, ramp)
         candidates = removed & prior[target.path] if target.path in prior else removed
         rankings.append(Ranking(scorer.deferred(target), spared, stack, candidates))
     pairs = zip(targets, keep_highest_each(rankings, fast_compile=True), strict=True)
     return {target.path: masks[target.path] | spared for target, spared in pairs}
 
 
-def _spared(removed: jax.Array, stack: tuple[int, ...], ramp: Ramp) -> Count:
+def _spared_count(removed: jax.Array, stack: tuple[int, ...], ramp: Ramp) -> Count:
     """`kept_count` where the number removed depends on the scores, and is not known on the host."""
     count = freely_sharded(lambda r: count_true(r, other_axes(r.ndim, stack)), removed)
     digits = jnp.asarray(to_fixed_point(ramp.shares))[ramp.index]

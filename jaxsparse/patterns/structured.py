@@ -30,7 +30,7 @@ class _Structured(RankedPattern):
         """Whether each unit has a True entry."""
 
     @abc.abstractmethod
-    def _broadcast(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
+    def _broadcast(self, kept: Any, shape: Shape, layout: Layout) -> jax.Array:
         """Each unit's flag at all of its entries."""
 
     def ranking(self, scores: Any, layout: Layout, prior: Any) -> Ranking:
@@ -110,7 +110,7 @@ class Block(_Structured):
         tiling = Tiling(flags.shape, layout, self.shape)
         return tiling.to_flat_order(tiling.split(flags, False).any((-2, -1)))
 
-    def _broadcast(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
+    def _broadcast(self, kept: Any, shape: Shape, layout: Layout) -> jax.Array:
         tiling = Tiling(shape, layout, self.shape)
         grid = tiling.from_flat_order(kept)
         return tiling.join(
@@ -178,7 +178,7 @@ class Channel(_Structured):
     def _any(self, flags: jax.Array, layout: Layout) -> jax.Array:
         return namespace(flags).any(*self._by_channel(flags, layout))
 
-    def _broadcast(self, kept: jax.Array, shape: Shape, layout: Layout) -> jax.Array:
+    def _broadcast(self, kept: Any, shape: Shape, layout: Layout) -> jax.Array:
         stack, channels, inside = self._axes(len(shape), layout)
         in_order = kept.transpose(np.argsort(stack + channels).tolist())
         xp = namespace(kept)

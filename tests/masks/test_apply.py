@@ -10,12 +10,16 @@ from jaxsparse.masks.packing import pack, unpack
 from tests.masks.trees import kept, model
 
 
-@pytest.mark.parametrize("library", [np, jnp])
+@pytest.mark.parametrize(
+    ("library", "apply"),
+    [(np, js.apply_masks), (jnp, js.apply_masks), (jnp, jax.jit(js.apply_masks))],
+)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn])
-def test_pruned_entries_have_every_bit_clear_and_the_dtype_stays(library, dtype):
-    kernel = library.asarray(np.array([[-1], [-2], [3], [4]], dtype))
-    pruned = np.asarray(js.prune({"kernel": kernel}, js.NM(2, 4))[0]["kernel"])
-    assert pruned.tobytes() == np.array([0, 0, 3, 4], dtype).tobytes()
+def test_pruned_entries_have_every_bit_clear_and_the_dtype_stays(library, apply, dtype):
+    weight = library.asarray(np.array([-1, np.nan, -3, 4], dtype))
+    pruned = apply({"w": weight}, {"w": np.array([False, False, True, True])})["w"]
+    assert type(pruned) is type(weight)
+    assert np.asarray(pruned).tobytes() == np.array([0, 0, -3, 4], dtype).tobytes()
 
 
 def test_a_merged_lora_is_flagged_and_mended():
@@ -23,11 +27,6 @@ def test_a_merged_lora_is_flagged_and_mended():
     merged = {"kernel": np.float32([[2], [1]])}
     assert js.check(merged, js.Unstructured(0.5)).paths == ["kernel"]
     assert js.apply_masks(merged, masks)["kernel"].tolist() == [[2], [0]]
-
-
-def test_nan_at_a_pruned_place_is_cleared():
-    pruned = js.apply_masks({"w": jnp.array([jnp.nan, 1.0])}, {"w": np.array([False, True])})
-    assert pruned["w"].tolist() == [0, 1]
 
 
 def test_masks_from_zeros_passes_over_dense_and_all_zero_leaves():

@@ -144,6 +144,7 @@ def test_subnormal_scores_keep_their_order():
     values = np.array([[1], [4], [0], [3]], np.int32).view(np.float32)
     assert js.Unstructured(0.5).mask(values).ravel().tolist() == [False, True, False, True]
     assert not js.NM(2, 4).check(values)
+    assert not jax.jit(js.NM(2, 4).check)(values)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Masks against those of PaddlePaddle's ASP and PyTorch's `torch.nn.utils.prune`."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -34,8 +37,9 @@ def test_paddles_masks_of_a_matrix(case):
 @of_kind("asp", "check")
 def test_paddles_checks(case):
     # Paddle's own 2-D check passes tiles that are full in one direction; `strict_2d` does not.
-    assert js.NM(case.m - case.n, case.m).check(case.weight, ROWS) == case.check_1d
-    assert js.TransposableNM(case.m - case.n, case.m).check(case.weight, ROWS) == case.strict_2d
+    for kind, expected in [(js.NM, case.check_1d), (js.TransposableNM, case.strict_2d)]:
+        check = functools.partial(kind(case.m - case.n, case.m).check, layout=ROWS)
+        assert check(case.weight) == jax.jit(check)(case.weight) == expected
 
 
 @of_kind("asp", "create_mask")

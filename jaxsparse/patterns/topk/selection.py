@@ -280,7 +280,7 @@ def _bisect_together(rankings: list[Ranking]) -> list[jax.Array]:
     def bisect(field: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         fields, found = state
 
-        def halve(bounds: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def halve(bounds: Any) -> Any:
             low, high, found = bounds
             middle = midpoint(low, high)
             extra = surplus(fields.at[field].set(middle))
