@@ -186,9 +186,7 @@ def plot(results: dict[str, list[float]]) -> None:
     axes.invert_xaxis()
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)
-    PLOT.parent.mkdir(parents=True, exist_ok=True)
-    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxsparse"}):
-        figure.savefig(PLOT, metadata={"Date": None})
+    harness.save_plot(figure, PLOT)
 
 
 def main() -> None:

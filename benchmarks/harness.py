@@ -92,3 +92,12 @@ def record(name: str, title: str, method: str, rows: Iterable[Row]) -> None:
     RESULTS.mkdir(exist_ok=True)
     text = json.dumps(result, indent=1, ensure_ascii=False)
     (RESULTS / f"{name}.json").write_text(text + "\n", encoding="utf-8")
+
+
+def save_plot(figure: Any, path: Path) -> None:
+    """Writes a Matplotlib figure as an SVG that changes only when the figure does."""
+    import matplotlib as mpl
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxsparse"}):
+        figure.savefig(path, metadata={"Date": None})
