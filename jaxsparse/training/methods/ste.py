@@ -92,6 +92,10 @@ class STE(FromSpec):
         grads = {p: self._refine(now.grads[p], dense[p], mask) for p, mask in now.masks.items()}
         updates = within_prior(optimize(dense, within_prior(grads), prior))
         trained = {path: (w + updates[path]).astype(w.dtype) for path, w in dense.items()}
+        # The difference is exactly zero or exactly the dense weight, so it adds no rounding.
+        moves = {path: (dense[path] - w) + updates[path] for path, w in now.weights.items()}
+        for path in trained:  # Else XLA computes both again later, from a copy of the old memory.
+            trained[path], moves[path] = jax.lax.optimization_barrier((trained[path], moves[path]))
 
         def remask(now: Snapshot) -> dict[str, AnyMask]:
             masks = plan_masks(self._plan(now), trained, grads=now.grads, key=self.key, prior=prior)
@@ -99,8 +103,6 @@ class STE(FromSpec):
 
         stored, _ = if_finite(remask, now, now.stored)
         masks = {path: unpack(mask) for path, mask in stored.items()}
-        # The difference is exactly zero or exactly the dense weight, so it adds no rounding.
-        moves = {path: (dense[path] - w) + updates[path] for path, w in now.weights.items()}
         memory = trained if self.prior is None else {"dense": trained, "prior": prior}
         return StepResult(cancel_pruned(moves, now.weights, masks), stored, memory)
 
