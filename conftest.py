@@ -1,5 +1,6 @@
-"""The names that the examples in docstrings take for granted."""
+"""The names that docstrings' examples take for granted, and what `-m accelerator` collects."""
 
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -14,3 +15,12 @@ def _doctest_names(doctest_namespace: dict[str, Any]) -> None:
     import jaxsparse as js
 
     doctest_namespace.update(jax=jax, jnp=jax.numpy, js=js, np=np, optax=optax)
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """Leaves out the files and folders without the marker, whose imports may not be installed."""
+    if config.option.markexpr != "accelerator":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    tests = (file for file in files if file.match("test_*.py"))
+    return None if any("mark.accelerator" in file.read_text("utf-8") for file in tests) else True

@@ -89,6 +89,16 @@ def install(session: nox.Session) -> None:
 
 
 @nox.session
+def cuda_compile(session: nox.Session) -> None:
+    """Compiles the jittable functions for an H100 and checks the result. It needs Linux, no GPU."""
+    session.install(".", "pytest", "nvidia-cuda-nvcc>=13,<14")  # For ptxas and libdevice.
+    found = session.run("python", "-c", "import jax; print(jax.__version__)", silent=True)
+    plugins = (f"jax-cuda13-{part}=={str(found).split()[-1]}" for part in ("pjrt", "plugin"))
+    session.install("--no-deps", *plugins)  # Compiling needs none of CUDA's libraries.
+    session.run("pytest", "-q", "tests/cuda", *session.posargs, env={"JAX_PLATFORMS": "cpu"})
+
+
+@nox.session
 def docs(session: nox.Session) -> None:
     """Builds the manual and the API reference into build/docs. A warning fails it."""
     session.install(".", "furo", "myst-parser", "sphinx")

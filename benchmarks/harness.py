@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -79,19 +80,29 @@ def hardware() -> str:
     return f"{name}, JAX {jax.__version__}"
 
 
-def record(name: str, title: str, method: str, rows: Iterable[Row]) -> None:
-    """Prints the rows, and keeps them in `results/<name>.json` for the manual's table."""
-    kept = []
+def show(rows: Iterable[Row]) -> None:
     for row in rows:
         print(
             f"{row.case}: {row.ours:.4g} {row.unit}; {row.baseline_name}: "
             f"{row.baseline:.4g} {row.unit}; ratio {row.ratio:.3g}"
         )
-        kept.append(dataclasses.asdict(row))
+
+
+def record(name: str, title: str, method: str, rows: Iterable[Row]) -> None:
+    """Prints the rows, and keeps them in `results/<name>.json` for the manual's table.
+
+    An accelerator's go to `results/<device>/`, so that they never replace the CPU's.
+    """
+    rows, device = list(rows), jax.devices()[0]
+    show(rows)
+    kept = [dataclasses.asdict(row) for row in rows]
     result = {"title": title, "method": method, "hardware": hardware(), "rows": kept}
-    RESULTS.mkdir(exist_ok=True)
+    folder = (
+        RESULTS if device.platform == "cpu" else RESULTS / re.sub(r"\W+", "-", device.device_kind)
+    )
+    folder.mkdir(parents=True, exist_ok=True)
     text = json.dumps(result, indent=1, ensure_ascii=False)
-    (RESULTS / f"{name}.json").write_text(text + "\n", encoding="utf-8")
+    (folder / f"{name}.json").write_text(text + "\n", encoding="utf-8")
 
 
 def save_plot(figure: Any, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""What sparse training costs beside dense training: a step, compiling it, and the state."""
+"""What sparse training costs beside dense training: steps, refreshes, compiling, and the state."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -25,9 +25,9 @@ def network(widths: Sequence[int]) -> Any:
     return jax.tree.map(lambda array: jnp.asarray(array.astype(np.float32)), layers)
 
 
-def optimizers(params: Any) -> dict[str, optax.GradientTransformation]:
+def optimizers(params: Any, every: int = NEVER) -> dict[str, optax.GradientTransformation]:
     adamw, spec = optax.adamw(1e-4), js.Unstructured(0.5)
-    masks, schedule = js.make_masks(params, spec), {"end": 30 * NEVER, "every": NEVER}
+    masks, schedule = js.make_masks(params, spec), {"end": 30 * every, "every": every}
     return {
         "dense": adamw,
         "fixed masks": js.sparsify(adamw, masks),
@@ -51,10 +51,9 @@ def train_step(tx: optax.GradientTransformation) -> Any:
     return jax.jit(step, donate_argnums=(0, 1))
 
 
-def running(tx: optax.GradientTransformation, params: Any) -> Callable[[], object]:
+def running(tx: optax.GradientTransformation, params: Any, x: jax.Array) -> Callable[[], object]:
     """A function that takes one more step each time."""
     step, carry = train_step(tx), [jax.tree.map(jnp.copy, params), tx.init(params)]
-    x = jax.random.normal(jax.random.key(0), (256, 1024))
 
     def advance() -> object:
         carry[:] = step(*carry, x)
@@ -63,16 +62,25 @@ def running(tx: optax.GradientTransformation, params: Any) -> Callable[[], objec
     return advance
 
 
-def step_rows() -> list[harness.Row]:
-    params = network([1024] * 9)
-    contenders = optimizers(params)
-    times = harness.race(*(running(tx, params) for tx in contenders.values()), rounds=151)
-    (_, dense), *sparse = zip(contenders, times, strict=True)
-    targets = dict.fromkeys(("fixed masks", "Gradual", "RigL"), 1.05)
-    return [
+def step_rows(width: int = 1024, batch: int = 256, rounds: int = 151) -> list[harness.Row]:
+    params, x = network([width] * 9), jax.random.normal(jax.random.key(0), (batch, width))
+
+    def race(contenders: dict[str, Any], rounds: int) -> dict[str, float]:
+        times = harness.race(*(running(tx, params, x) for tx in contenders.values()), rounds=rounds)
+        return dict(zip(contenders, times, strict=True))
+
+    steps, refreshing = race(optimizers(params), rounds), optimizers(params, every=1)
+    refreshes = race({name: refreshing[name] for name in ("Gradual", "RigL")}, 9)
+    dense, targets = steps.pop("dense"), dict.fromkeys(("fixed masks", "Gradual", "RigL"), 1.05)
+    rows = [
         harness.Row(f"Step, {name}", time, "dense AdamW", dense, target=targets.get(name))
-        for name, time in sparse
+        for name, time in steps.items()
     ]
+    for name, time in refreshes.items():
+        mean = (99 * steps[name] + time) / 100
+        rows.append(harness.Row(f"Step with a refresh, {name}", time, "dense AdamW", dense))
+        rows.append(harness.Row(f"Mean step, {name}", mean, "dense AdamW", dense))
+    return rows
 
 
 def compile_rows() -> list[harness.Row]:
@@ -110,9 +118,10 @@ def main() -> None:
     harness.record(
         "training",
         "Sparse training",
-        "A whole jitted and donated training step between refreshes, and the optimizer's state: "
-        "8 layers of 1024×1024, batch 256, AdamW, median of 151 steps taken in turns. Compiling, "
-        "tracing included: the same step with 100 kernels of 4 shapes.",
+        "A whole jitted and donated training step, and the optimizer's state: 8 layers of "
+        "1024×1024, batch 256, AdamW. Medians of 151 steps between refreshes and of 9 with one, "
+        "taken in turns; the mean is for the default, a refresh in 100 steps. Compiling, tracing "
+        "included: the same step with 100 kernels of 4 shapes.",
         [*step_rows(), *compile_rows(), *memory_rows()],
     )
 

@@ -1,25 +1,37 @@
 """Settings for every test: eight CPU devices, quick compilation and repeatable Hypothesis runs."""
 
+import importlib.util
 import math
 import os
+from pathlib import Path
 
-import hypothesis
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", "8")))
-# The arrays here are tiny, so compiling is nearly all of the time.
-jax.config.update("jax_disable_most_optimizations", True)
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=25,
-    suppress_health_check=[hypothesis.HealthCheck.too_slow],
-)
-hypothesis.settings.load_profile("seeded")
+collect_ignore = ["cuda"]  # It needs XLA's CUDA compiler, so it runs only when it is named.
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "accelerator: part of the short run on a GPU or a TPU")
+    # The arrays here are tiny, so compiling is nearly all of the time.
+    as_for_users = config.option.markexpr == "accelerator" or any(
+        Path(arg).parts[:2] == ("tests", "cuda") for arg in config.args
+    )
+    jax.config.update("jax_disable_most_optimizations", not as_for_users)
+    if importlib.util.find_spec("hypothesis"):  # `-m accelerator` runs without it.
+        from hypothesis import HealthCheck, settings
+
+        settings.register_profile(
+            "seeded",
+            derandomize=True,
+            database=None,
+            deadline=None,
+            max_examples=25,
+            suppress_health_check=[HealthCheck.too_slow],
+        )
+        settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True, scope="session")

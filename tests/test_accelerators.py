@@ -1,6 +1,14 @@
-"""Everything jittable lowers for GPUs and TPUs, and nothing in it goes back to the host."""
+"""Every feature once, against NumPy, within the rounding of an accelerator's default products.
 
+`python -m pytest -m accelerator` runs these and the other tests that have the marker. A file with
+the marker may import only JAX, Flax, optax and what they bring.
+"""
+
+import functools
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -8,152 +16,199 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jaxsparse as js
+from tests.programs import HALF, NM, PROGRAMS, mlp
+from tests.training.helper import make_methods, top
 
-KEY = jax.random.key(0)
-HALF, NM = js.Unstructured(0.5), js.NM(2, 4)
-RNG = np.random.default_rng(0)
-W, X = RNG.standard_normal((8, 8), np.float32), RNG.standard_normal((16, 8), np.float32)
-PARAMS = {"a": {"kernel": W}, "b": {"kernel": W.T}}
-MASKS = {"a/kernel": W > 0, "b/kernel": np.arange(64).reshape(8, 8) < 32}
-LARGE = {"kernel": jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)}
-IDS = np.array([1, 3, 1], np.int32)
-
-PATTERNS = [
-    HALF,
-    js.Unstructured(0.5, per_output=True),
-    NM,
-    js.NM(16, 32),
-    js.TransposableNM(2, 4),
-    js.TransposableNM(4, 8),
-    js.Block(0.5, (2, 2)),
-    js.Channel(0.5),
-]
-METHODS = {
-    "fixed": MASKS,
-    "Gradual": js.Gradual(js.Rule(HALF, spread="global"), end=2, every=1),
-    "RigL": js.RigL(MASKS, end=3, every=1),
-    "SET": js.SET(MASKS, end=3, every=1, key=KEY),
-    "STE": js.STE(NM),
-    "ACDC": js.ACDC(NM, end=3, period=1),
-}
+ROOT = Path(__file__).parents[1]
 
 
-def mlp(params, x):
-    hidden = js.graph.tag(jax.nn.relu(x @ params["a"]["kernel"]), "hidden")
-    return hidden @ params["b"]["kernel"]
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def training(tx):
-    def step(params, state, x):
-        grads = jax.grad(lambda params: mlp(params, x).mean())(params)
-        updates, new = tx.update(grads, state, params)
-        new = js.set_masks(new, js.get_masks(new))
-        return optax.apply_updates(params, updates), new, js.mask_metrics(new, state)
-
-    return step, PARAMS, tx.init(PARAMS), X
+X = normal(256, 16) @ (np.eye(16, dtype=np.float32) + normal(16, 16) / 2)
+UP, DOWN = normal(16, 32), normal(32, 8)
+PARAMS = {"up": {"kernel": UP}, "down": {"kernel": DOWN}}
 
 
-def embedding_training(**options):
-    tables = js.embedding.adagrad(0.1, masks={"a/kernel": W > 0}, **options)
-    tx = js.embedding.partition("a", tables, optax.sgd(0.1))
-
-    def loss(params, ids):
-        return (js.embedding.lookup(params["a"]["kernel"], ids) @ params["b"]["kernel"]).sum()
-
-    def step(params, state, ids):
-        _, grads = js.embedding.value_and_grad(loss, "a")(params, ids)
-        updates, state = tx.update(grads, state, params)
-        rate = js.embedding.effective_learning_rate(state, "a/kernel", ids)
-        return js.embedding.apply_updates(params, updates), state, rate
-
-    return step, PARAMS, tx.init(PARAMS), IDS
+def relative_error(actual, expected):
+    return np.linalg.norm(np.float64(actual) - expected) / np.linalg.norm(expected)
 
 
-def fused_training():
-    def loss(x, scale):
-        y, mean, var = js.nn.bn_add_act(x, x, scale, scale)
-        return (y + js.nn.bn_add_act_inference(x, x, scale, scale, mean, var)).sum()
-
-    return jax.grad(loss, (0, 1)), X, W[0]
+def assert_close(actual, expected):
+    """Products may round their operands to TF32 on a GPU, and to bfloat16 on a TPU."""
+    assert relative_error(actual, expected) < 0.02
 
 
-def fused_layers(x):
-    layer = js.nn.linen.BatchNormAddAct(use_running_average=False)
-    y, _ = layer.apply(layer.init(KEY, x, x), x, x, mutable="batch_stats")
-    return js.nn.nnx.BatchNormAddAct(8, rngs=nnx.Rngs(0))(y, x)
+def top_in_groups(scores, n, m):
+    groups = np.float64(scores).reshape(-1, m, scores.shape[1])
+    return (np.argsort(np.argsort(-groups, 1, kind="stable"), 1) < n).reshape(scores.shape)
 
 
-def folded():
-    model = nn.Sequential([nn.Dense(8), nn.BatchNorm(use_running_average=True)])
-    return *js.fold_batch_norm(model.apply, model.init(KEY, X), X), X
-
-
-def pruning(spec):
-    def prune(params, key):
-        pruned, masks = js.prune(params, spec, grads=params, key=key)
-        return js.apply_masks(pruned, masks), js.mask_tree(masks, params), js.density(pruned)
-
-    return prune, PARAMS, KEY
-
-
-TRAINING_STEPS = {
-    **{
-        f"sparsify {name}": lambda m=method: training(js.sparsify(optax.adamw(0.1), m))
-        for name, method in METHODS.items()
-    },
-    "packed": lambda: training(js.sparsify(optax.adam(0.1), METHODS["RigL"], packed=True)),
-    "mask_updates": lambda: training(optax.chain(optax.sgd(0.1), js.mask_updates(MASKS))),
-    "adagrad": embedding_training,
-    "row-wise adagrad": lambda: embedding_training(row_wise=True, dedup=None),
-    "bn_add_act": fused_training,
-}
-OTHERS = {
-    **{
-        repr(each): lambda p=each: (lambda w: (p.mask(w), p.check(w)), LARGE["kernel"])
-        for each in PATTERNS
-    },
-    **{
-        f"{score} {spread}": lambda s=score, d=spread: pruning(js.Rule(HALF, score=s, spread=d))
-        for score, spread in [
-            (js.scores.magnitude, "global"),
-            (js.scores.random, "erk"),
-            (js.scores.lamp, "global"),
-            (js.scores.taylor, "uniform"),
-        ]
-    },
-    **{
-        f"{type(solver).__name__} {pattern}": lambda s=solver, p=pattern: (
-            lambda weight, gram: s.solve(weight, gram, p),
-            W,
-            X.T @ X,
-        )
-        for solver in (js.Wanda(), js.SparseGPT(), js.ADMM())
-        for pattern in (HALF, NM)
-    },
-    "init": lambda: (js.sparsify(optax.adam(0.1), METHODS["STE"]).init, PARAMS),
-    "fused layers": lambda: (fused_layers, X),
-    "subgraph": lambda: (js.graph.subgraph(mlp, "hidden"), PARAMS, X),
-    "shrink": lambda: (*js.shrink(mlp, PARAMS, MASKS, X), X),
-    "fold_batch_norm": folded,
-}
-
-
-@pytest.mark.parametrize("name", TRAINING_STEPS | OTHERS)
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_lowers_for_accelerators_without_the_host(name):
-    fn, *args = (TRAINING_STEPS | OTHERS)[name]()
-    lowered = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda", "tpu"))
-    program = lowered.as_text()
-    assert "func.func public @main" in program
+    fn, *args = PROGRAMS[name]((64, 2048))
+    program = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda", "tpu")).as_text()
     assert not re.findall(r"callback|lapack|stablehlo\.(?:infeed|outfeed|send|recv)", program)
 
 
-@pytest.mark.parametrize("name", TRAINING_STEPS)
-def test_training_steps_transfer_nothing(name):
-    fn, *args = TRAINING_STEPS[name]()
-    step, args = jax.jit(fn), jax.device_put(args)
+def test_the_selection_needs_no_package_that_only_tests_use():
+    absent = ["chex", "equinox", "haiku", "hypothesis", "matplotlib", "safetensors", "sklearn"]
+    absent += ["huggingface_hub", "tokenizers", "xdist"]
+    arguments = ["-m", "accelerator", "--collect-only", "-q", "--disable-plugin-autoload"]
+    script = f"import sys, pytest; sys.modules |= dict.fromkeys({absent}); "
+    script += f"sys.exit(pytest.main({arguments}))"
+    run = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("jit", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+def test_masks_of_large_weights_with_ties(jit):
+    a, b = (normal(*shape).astype(jnp.bfloat16) for shape in [(512, 256), (64, 32)])
+    params = jax.device_put({"a": {"kernel": a}, "b": {"kernel": b}})
+    masks = jit(lambda p: js.make_masks(p, js.Rule(HALF, spread="global")))(params)
+    expected = top(abs(np.concatenate([a, b], None)), (a.size + b.size) // 2)
+    np.testing.assert_array_equal(np.concatenate(list(masks.values()), None), expected)
+
+    pruned, masks = jit(lambda p: js.prune(p, [js.Rule(NM, "b"), HALF]))(params)
+    np.testing.assert_array_equal(masks["a/kernel"], top(abs(a), a.size // 2))
+    np.testing.assert_array_equal(masks["b/kernel"], top_in_groups(abs(b), 2, 4))
+    assert js.density(pruned) == 0.5
+    assert js.check(pruned, [js.Rule(NM, "b"), HALF])
+    assert "50.0%" in str(js.summary(pruned, masks))
+
+
+@pytest.mark.accelerator
+def test_structured_patterns():
+    scores = abs(UP)
+    patterns = js.Channel(0.5, norm=1), js.Block(0.5, (4, 4)), js.TransposableNM(2, 4)
+    channels, blocks, both_ways = jax.jit(lambda s: [p.mask(s) for p in patterns])(scores)
+    np.testing.assert_array_equal(channels, np.tile(top(scores.sum(0), 16), (16, 1)))
+    tiles = top(scores.reshape(4, 4, 8, 4).sum((1, 3)), 16)
+    np.testing.assert_array_equal(blocks, np.kron(tiles, np.ones((4, 4), bool)))
+    for axis in (1, 3):
+        assert (np.reshape(both_ways, (4, 4, 8, 4)).sum(axis) == 2).all()
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("name", ["fixed", *make_methods()])
+def test_training_keeps_exact_zeros_and_transfers_nothing(name):
+    params, masks = js.prune({"up": {"kernel": UP}}, NM)
+    method = {"fixed": masks, **make_methods(masks)}[name]
+    tx = js.sparsify(optax.adamw(0.1), method, packed=name in ("fixed", "SET"))
+
+    @jax.jit(donate_argnums=(0, 1))
+    def step(params, state, x):
+        value, grads = jax.value_and_grad(lambda p: (x @ p["up"]["kernel"]).var())(params)
+        updates, new = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), new, value, js.mask_metrics(new, state)
+
+    (params, x), losses = jax.device_put((params, X)), []
+    state = tx.init(params)
     with jax.transfer_guard("disallow"):
-        results = [step(*args) for _ in range(2)]
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.device_get(results)))
+        for _ in range(8):
+            params, state, value, metrics = step(params, state, x)
+            losses.append(value)
+    np.testing.assert_array_equal(params["up"]["kernel"] != 0, js.get_masks(state)["up/kernel"])
+    assert metrics["sparsity"] == 0.5
+    assert losses[-1] < losses[0] / 2
+
+
+@pytest.mark.accelerator
+def test_a_table_trains_by_rows_and_transfers_nothing():
+    mask, ids = UP > -0.5, np.array([3, 1, 3, -1])
+    tx = js.embedding.adagrad(0.5, eps=1.0, masks={"table": mask})
+
+    @jax.jit
+    def step(params, state, ids):
+        gradient = js.embedding.value_and_grad(lambda p, ids: p["table"][ids].sum(), "table")
+        updates, state = tx.update(gradient(params, ids)[1], state, params)
+        return js.embedding.apply_updates(params, updates)
+
+    arguments = jax.device_put(({"table": UP}, tx.init({"table": UP}), ids))
+    with jax.transfer_guard("disallow"):
+        params = step(*arguments)
+    counts = np.bincount(ids[:3], minlength=16)[:, None]
+    np.testing.assert_allclose(
+        params["table"], mask * (UP - 0.5 * counts / (counts + 1)), 1e-5, 1e-6
+    )
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize(
+    ("solver", "pattern"),
+    [(js.Wanda(), NM), (js.SparseGPT(block_size=8), HALF), (js.SparseGPT(), NM), (js.ADMM(), NM)],
+    ids=["Wanda", "SparseGPT 50%", "SparseGPT 2:4", "ADMM"],
+)
+def test_one_shot_beats_magnitude_and_reports_its_error(solver, pattern):
+    x, weight = X * np.geomspace(1, 8, 16, dtype=np.float32), UP.astype(jnp.bfloat16)
+    result = js.one_shot(lambda p, x: x @ p["w"], {"w": weight}, [x], pattern, solver=solver)
+    new, old = np.float64(result.params["w"]), np.float64(weight)
+    by_size = top_in_groups(abs(old), 2, 4) if pattern == NM else top(abs(old), old.size // 2)
+    error = relative_error(x @ new, x @ old) ** 2
+    assert np.count_nonzero(new) == new.size // 2
+    assert error < relative_error(x @ (old * by_size), x @ old) ** 2
+    assert result.layers["w"].error == pytest.approx(error, rel=0.02)
+
+
+@pytest.mark.accelerator
+def test_subgraphs_shrinking_and_permuting():
+    hidden = np.maximum(X @ UP, 0)
+    assert_close(jax.jit(js.graph.subgraph(mlp, "hidden"))(PARAMS, X)["hidden"], hidden)
+
+    masks = js.channel_masks(mlp, PARAMS, X, sparsity=0.5)
+    small_fn, small = js.shrink(mlp, PARAMS, masks, X)
+    assert small["up"]["kernel"].shape == (16, 16)
+    assert_close(jax.jit(small_fn)(small, X), (hidden * np.asarray(masks["up/kernel"][0])) @ DOWN)
+
+    permuted = js.permute_channels(mlp, PARAMS, X, pattern=NM)
+    assert_close(jax.jit(mlp)(permuted, X), hidden @ DOWN)
+    sizes = abs(DOWN), abs(np.asarray(permuted["down"]["kernel"]))
+    before, after = (size[top_in_groups(size, 2, 4)].sum() for size in sizes)
+    assert after > before
+
+
+@pytest.mark.accelerator
+def test_folding_batch_norm():
+    model = nn.Sequential([nn.Dense(32, use_bias=False), nn.BatchNorm(use_running_average=True)])
+    mean, var, scale, bias = abs(normal(4, 32)) + 0.5
+    variables = {
+        "params": {"layers_0": {"kernel": UP}, "layers_1": {"scale": scale, "bias": bias}},
+        "batch_stats": {"layers_1": {"mean": mean, "var": var}},
+    }
+    fn, folded = js.fold_batch_norm(model.apply, variables, X)
+    assert len(jax.tree.leaves(folded)) == 2
+    assert_close(jax.jit(fn)(folded, X), (X @ UP - mean) / np.sqrt(var + 1e-5) * scale + bias)
+
+
+@pytest.mark.accelerator
+def test_a_checkpoint_goes_from_the_device_and_back(tmp_path):
+    params, masks = jax.device_put(({"w": UP * (UP > 0)}, {"w": UP > 0}))
+    js.save(tmp_path / "model.safetensors", params, masks)
+    loaded, loaded_masks = js.load(tmp_path / "model.safetensors", like=params)
+    assert loaded["w"].devices() == params["w"].devices()
+    np.testing.assert_array_equal(loaded["w"], np.maximum(UP, 0))
+    np.testing.assert_array_equal(loaded_masks["w"], UP > 0)
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("rows", [1, 32])
+@pytest.mark.parametrize(("kind", "dtype"), [("2:4", "bfloat16"), (0.5, "int8"), (0.05, "float32")])
+def test_sparse_products(kind, dtype, rows):
+    weight, x = normal(256, 96), normal(rows, 256)
+    kept = top_in_groups(abs(weight), 2, 4) if kind == "2:4" else top(weight, int(kind * 256 * 96))
+    multiply = jax.jit(functools.partial(js.sparse_matmul, implementation="xla"))
+    assert_close(multiply(x, js.to_sparse(weight, kept, dtype=dtype)), x @ (weight * kept))
+
+
+@pytest.mark.accelerator
+def test_a_language_model_decodes_to_the_logits_of_transformers():
+    folder = ROOT / "tests" / "data" / "language_models"
+    model, params = js.models.load(folder / "qwen2")
+    with np.load(folder / "logits.npz") as reference:
+        ids, expected = reference["ids"], reference["qwen2"][:, -1]
+    logits, _ = jax.jit(model.decode)(params, ids, model.empty_cache(*ids.shape), 0)
+    assert_close(logits, expected)

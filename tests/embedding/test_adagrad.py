@@ -25,6 +25,7 @@ TABLE = normal(11, 8)
 @pytest.mark.parametrize(
     ("index", "dedup"), [(i, "sum") for i in range(14)] + [(i, None) for i in (10, 11, 12)]
 )
+@pytest.mark.accelerator
 def test_matches_pytorch(index, dedup):
     case = vars(cases("adagrad")[index])
     options = {k: float(case[k]) for k in ("eps", "weight_decay", "initial_accumulator_value")}
@@ -112,6 +113,7 @@ def test_only_the_named_rows_change():
 
 
 @pytest.mark.parametrize("dedup", ["sum", None])
+@pytest.mark.accelerator
 def test_padding_and_ids_out_of_range_touch_nothing(dedup):
     ids = np.array([[-1, 3, -11, 11, 2**31 - 1, -(2**31), 0, 99]], np.int32)
     values = np.where((ids == 3)[..., None], np.ones(8, np.float32), np.nan)

@@ -76,14 +76,6 @@ def test_a_bfloat16_table_is_written_in_place_or_there_is_a_warning():
     assert ["whole bfloat16 table" in str(each.message) for each in caught] == [True] * widened
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_lowers_for_accelerators(platform):
-    params = {"t": normal(16, 8)}
-    tx = adagrad(0.1, masks={"t": params["t"] > 0}, dedup=None)
-    traced = whole_step(tx, squares).trace(params, jax.eval_shape(tx.init, params), np.arange(4))
-    assert "callback" not in traced.lower(lowering_platforms=(platform,)).as_text()
-
-
 def largest_collective(text):
     """The most elements that the compiled program sends between devices at once."""
     kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"

@@ -8,6 +8,7 @@ from jaxsparse.oneshot.solvers.sparsegpt import _keep_by_sorting
 
 
 @pytest.mark.parametrize("keeps", [[0, 1, 17, 30], [[0, 1, 3, 5, 2, 4]]], ids=["layer", "outputs"])
+@pytest.mark.accelerator
 def test_sorting_keeps_the_highest_and_the_first_of_ties(keeps):
     rng = np.random.default_rng(0)
     scores = np.float32(rng.integers(0, 4, (8, 6)))

@@ -35,6 +35,7 @@ def history(method, params, steps, inner=None, **options):
     return before, kernel(after), states.masks[KERNEL]
 
 
+@pytest.mark.accelerator
 def test_gradual_follows_the_cubic_schedule_and_nests():
     method = js.Gradual(js.Unstructured(0.9), begin=2, end=9, every=3)
     before, weights, masks = history(method, make_params(), 12)
@@ -222,6 +223,7 @@ def test_eager_steps_equal_jitted_ones_and_do_not_compile_each_time(name, caplog
     assert "Compiling" not in caplog.text
 
 
+@pytest.mark.accelerator
 def test_rigl_over_several_shapes_and_stacks_is_rigl_on_each():
     shapes = {"a": (8, 6), "b": (6, 8), "c": (8, 6), "d": (8, 6), "e": (8, 6), "Dense_0": (2, 8, 6)}
     rng = np.random.default_rng(0)

@@ -87,6 +87,7 @@ def test_the_refresh_waits_for_a_finite_gradient(name, guard):
 
 
 @pytest.mark.parametrize("jit", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+@pytest.mark.accelerator
 def test_rigl_does_not_grow_a_weight_for_its_infinite_gradient(jit):
     overflow = gradient(np.inf, tuple(np.argwhere(~SWAPPED & ~MASK)[0]))
     tx = js.sparsify(optax.set_to_zero(), METHODS["RigL"][0], packed=True)

@@ -182,11 +182,3 @@ def test_a_line_search_stays_in_the_subnetwork():
     params, _ = last(run(tx, js.apply_masks(make_params(), make_masks()), 40, extra=extra))
     assert_pruned(kernel(params), make_masks()[KERNEL])
     assert np.abs(kernel(jax.grad(loss)(params))[make_masks()[KERNEL]]).max() < 1e-3
-
-
-@pytest.mark.parametrize("form", ["fixed", *make_methods()])
-def test_a_step_lowers_for_accelerators_without_callbacks(form):
-    tx = sparse(form, optax.adamw(0.1))
-    params = jax.eval_shape(make_params)
-    traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params)
-    assert "callback" not in traced.lower(lowering_platforms=("cuda", "tpu")).as_text()

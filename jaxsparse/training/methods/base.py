@@ -143,17 +143,22 @@ class Method:
         else:
             memory = self.remember(now)
         now = dataclasses.replace(now, memory=memory)
-        stored, failed = if_due(
-            self.due(now.step), lambda: self._try_refresh(now), (now.stored, False)
-        )
-        now.postpone(failed)
+        stored = self._refresh_if_due(now)
         return StepResult(train_subnetwork(now, optimize, stored), stored, memory)
 
-    def _try_refresh(self, now: Snapshot) -> tuple[dict[str, AnyMask], ArrayLike]:
-        """The new masks and False, or the old ones and True if a gradient is not finite."""
-        return if_finite(
-            lambda now: now.store(self.refresh(now)), now, now.stored, at_pruned=self._ranks_pruned
+    def _refresh_if_due(self, now: Snapshot) -> dict[str, AnyMask]:
+        """This step's masks, under one conditional: each makes a GPU wait for the host."""
+
+        def refresh(now: Snapshot) -> dict[str, AnyMask]:
+            return now.store(self.refresh(now))
+
+        stored, failed = if_due(
+            self.due(now.step),
+            lambda: if_finite(refresh, now, now.stored, at_pruned=self._ranks_pruned),
+            (now.stored, False),
         )
+        now.postpone(failed)
+        return stored
 
 
 class FromSpec(Method):

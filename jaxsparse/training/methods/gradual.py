@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, cast
 
 import jax
-import numpy as np
 
 from jaxsparse.core.sharding import is_traced
 from jaxsparse.masks.apply import Masks
@@ -98,7 +97,7 @@ class Gradual(FromSpec):
             with jax.ensure_compile_time_eval():
                 pattern = cast(RankedPattern, target.pattern)
                 live = pattern.live_units(unpack(prior[target.path]), target.layout)
-            return total_units([target])[0] - int(np.sum(np.asarray(live.rough), dtype=np.float64))
+            return total_units([target])[0] - int(live.exact().sum())
 
         shares = [1.0]
         for targets in plan.by_rule():

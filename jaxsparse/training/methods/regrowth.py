@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jax.typing import ArrayLike
 
 from jaxsparse.core.checks import check_fraction, check_key
 from jaxsparse.core.layout import extent, other_axes
@@ -26,7 +25,6 @@ from jaxsparse.training.methods.base import (
     Snapshot,
     StepResult,
     check_steps,
-    if_due,
     train_subnetwork,
 )
 
@@ -69,13 +67,9 @@ class _Regrowth(FromMasks):
         return {path: next(chosen) | next(chosen) for path in masks}
 
     def advance(self, now: Snapshot, optimize: Optimize) -> StepResult:
-        def swap() -> tuple[Any, Any, ArrayLike]:
-            new, failed = self._try_refresh(now)
-            return new, jax.tree.map(jnp.bitwise_and, new, now.stored), failed
-
-        stored, staying, failed = if_due(self.due(now.step), swap, (now.stored, now.stored, False))
-        now.postpone(failed)
+        stored = self._refresh_if_due(now)
         # Newcomers sit this step out, so they end it at zero and with fresh moments.
+        staying = jax.tree.map(jnp.bitwise_and, stored, now.stored)
         return StepResult(train_subnetwork(now, optimize, staying), stored, None)
 
     def _shares(self) -> list[float]:
