@@ -42,6 +42,13 @@ from jaxsparse.oneshot import (
 )
 from jaxsparse.patterns import NM, Block, Channel, Layout, Pattern, TransposableNM, Unstructured
 from jaxsparse.patterns.permutation import find_permutation
+from jaxsparse.sparse.accelerate import (
+    Accelerated,
+    AccelerationReport,
+    WeightReport,
+    accelerate,
+    load_sparse,
+)
 from jaxsparse.sparse.matmul import sparse_matmul
 from jaxsparse.sparse.weight import SparseWeight, to_sparse
 from jaxsparse.storage import (
@@ -89,6 +96,8 @@ __all__ = [
     "NM",
     "SET",
     "STE",
+    "Accelerated",
+    "AccelerationReport",
     "Block",
     "Channel",
     "ChannelGroup",
@@ -130,6 +139,8 @@ __all__ = [
     "TransposableNM",
     "Unstructured",
     "Wanda",
+    "WeightReport",
+    "accelerate",
     "apply_masks",
     "channel_groups",
     "channel_masks",
@@ -147,6 +158,7 @@ __all__ = [
     "list_masks",
     "load",
     "load_masks",
+    "load_sparse",
     "load_state_dict",
     "make_masks",
     "mask_metrics",

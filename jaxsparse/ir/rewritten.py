@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,13 +14,18 @@ from jaxsparse.ir.program import Value
 from jaxsparse.ir.trace import Skeleton, Traced, is_array
 
 
-@dataclasses.dataclass(frozen=True)
-class _Settings:
-    """All of a call that is not an array: what its compiled form is looked up by."""
+@dataclasses.dataclass(unsafe_hash=True)
+class _Call:
+    """All of a call that is not an array: what its compiled form is looked up by.
 
-    key: Hashable
+    Attributes:
+        given: The caller's own params, for as long as the call lasts. A tree that is rebuilt from
+            its skeleton has lost which NNX variables are shared.
+    """
+
+    params: Skeleton
     arguments: Skeleton
-    original: PyTree = dataclasses.field(compare=False)
+    given: PyTree = dataclasses.field(compare=False)
 
 
 @jax.tree_util.register_static
@@ -38,17 +43,20 @@ class Rewritten(abc.ABC):
         self.__name__ = getattr(fn, "__name__", "fn")
 
     def __call__(self, params: PyTree, *args: Any, **kwargs: Any) -> Any:
-        leaves = flatten(params)
-        weights = {p: leaf for p, leaf in leaves.items() if p in self._shapes or is_array(leaf)}
-        self._check(weights)
-        others = tuple((path, leaf) for path, leaf in leaves.items() if path not in weights)
-        data, arguments = Skeleton.split((args, kwargs))
-        key = jax.tree.structure(params), others
-        settings = _Settings(key, arguments, self._original(params, weights))
-        outputs, result = self._compiled(settings, weights, data)
+        (arrays, structure), (data, arguments) = map(Skeleton.split, (params, (args, kwargs)))
+        call = _Call(structure, arguments, params)
+        try:
+            outputs, result = self._compiled(call, arrays, data)
+        finally:
+            call.given = None  # `jit` keeps its static arguments.
         outcome = result.skeleton.fill(outputs)
         outcome.write(params, (args, kwargs))
         return outcome.result
+
+    @staticmethod
+    def _is_leaf(node: Any) -> bool:
+        """Whether a node of the rewritten params stands for one array of the original's."""
+        return False
 
     @abc.abstractmethod
     def _original(self, params: PyTree, weights: Mapping[str, Any]) -> PyTree:
@@ -60,12 +68,19 @@ class Rewritten(abc.ABC):
     ) -> tuple[list[Any], Skeleton]:
         """Traces `fn(original, call)`, and runs it, rewritten, on the rewritten weights."""
 
-    def _staged(self, settings: _Settings, weights: Mapping[str, Any], data: list[Any]) -> Any:
+    def _staged(self, call: _Call, arrays: list[Any], data: list[Any]) -> Any:
+        leaves = flatten(call.params.fill(arrays), self._is_leaf)
+        weights = {
+            path: leaves[path]
+            for path, leaf in flatten(call.given, self._is_leaf).items()
+            if path in self._shapes or is_array(leaf)
+        }
+        self._check(weights)
         outputs, skeleton = self._run(
-            with_updates(lambda params, call: self._fn(params, *call[0], **call[1])),
-            settings.original,
+            with_updates(lambda params, both: self._fn(params, *both[0], **both[1])),
+            self._original(call.given, weights),
             weights,
-            settings.arguments.fill(data),
+            call.arguments.fill(data),
         )
         return outputs, _Result(skeleton)
 

@@ -96,14 +96,19 @@ def _check_operands(x: jax.Array, weight: SparseWeight) -> None:
         )
 
 
-def _choose(implementation: Implementation) -> Implementation:
-    """The implementation to use, or None if that depends on the platform that is compiled for."""
+def check_implementation(implementation: Implementation) -> None:
+    """Refuses one that does not exist, or is missing here."""
     if implementation not in (None, "native", "xla"):
         raise ValueError(
             f"implementation is {implementation!r}, but it must be 'native', 'xla' or None."
         )
     if implementation == "native":
         library.require()
+
+
+def _choose(implementation: Implementation) -> Implementation:
+    """The implementation to use, or None if that depends on the platform that is compiled for."""
+    check_implementation(implementation)
     if implementation is None and library.problem():
         if jax.default_backend() == "cpu":
             _warn_of_fallback()

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -99,12 +99,7 @@ def load(
         raise ValueError("cast=True takes its dtypes from like=, which was not given.")
     if (rename is not None or not strict) and like is None:
         raise ValueError("rename= and strict=False fit the file to like=, which was not given.")
-    with open_container(path, "safetensors") as container:
-        manifest = _checkpoint_manifest(container)
-        tensors = read_tensors(manifest)
-        masked = {name: t.size for name, t in tensors.items() if "mask" in manifest.tensors[name]}
-        needed = sum(tensor.nbytes for tensor in tensors.values()) + sum(masked.values())
-        check_limit(container.path, "its dense tensors and masks", needed, max_bytes)
+    with _opened(path, max_bytes) as (manifest, tensors, masked):
         if like is None:
             params = _unflatten(manifest, {name: _place(t) for name, t in tensors.items()})
             return params, {name: _place(_mask(manifest, name)) for name in masked}
@@ -118,6 +113,28 @@ def load(
             for target, name in entry_names(like, tensors, rename).items()
             if name in masked
         }
+
+
+@contextlib.contextmanager
+def open_checkpoint(
+    path: PathLike, max_bytes: int
+) -> Iterator[tuple[dict[str, LazyArray], dict[str, LazyArray]]]:
+    """The dense tensors and the masks of a checkpoint, by name, of which nothing is read yet."""
+    with _opened(path, max_bytes) as (manifest, tensors, masked):
+        yield tensors, {name: _mask(manifest, name) for name in masked}
+
+
+@contextlib.contextmanager
+def _opened(
+    path: PathLike, max_bytes: int
+) -> Iterator[tuple[Manifest, dict[str, LazyArray], Collection[str]]]:
+    with open_container(path, "safetensors") as container:
+        manifest = _checkpoint_manifest(container)
+        tensors = read_tensors(manifest)
+        masked = {name: t.size for name, t in tensors.items() if "mask" in manifest.tensors[name]}
+        needed = sum(tensor.nbytes for tensor in tensors.values()) + sum(masked.values())
+        check_limit(container.path, "its dense tensors and masks", needed, max_bytes)
+        yield manifest, tensors, masked
 
 
 def write_checkpoint(
