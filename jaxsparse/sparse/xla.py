@@ -15,7 +15,7 @@ FUSED_ROWS = 4
 def product(format: Format, x: jax.Array, arrays: Arrays) -> jax.Array:
     """Multiplies x (..., inputs) by the shards of one layer: (..., shards, outputs) in float32."""
     rows = math.prod(x.shape[:-1])
-    if 0 < rows <= FUSED_ROWS:
+    if isinstance(rows, int) and 0 < rows <= FUSED_ROWS:  # It may be a symbol, in `jax.export`.
         flat = x.reshape(rows, format.inputs).astype(np.float32)
         y = jax.vmap(format.multiply, (0, None), 1)(arrays, flat)
         return y.reshape(x.shape[:-1] + y.shape[1:])
