@@ -5,6 +5,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <atomic>
 #include <chrono>
@@ -37,13 +38,15 @@ class Helper {
 
   explicit Helper(int number) {
     std::thread thread([this, number] { Serve(number); });
+    handle_ = thread.native_handle();
 #if defined(__linux__)
-    pthread_setname_np(thread.native_handle(), "jaxsparse");
+    pthread_setname_np(handle_, "jaxsparse");
 #endif
     thread.detach();
   }
 
   void Offer(const Job& job) {
+    AvoidThisCore();
     job_ = &job;
     state_ = kOffered;
     if (asleep_) {
@@ -62,6 +65,19 @@ class Helper {
   enum State { kIdle, kOffered, kWorking };
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::microseconds kAwake{300};
+
+  // When a program starts, the other cores are often busy for a moment. Linux would then queue the
+  // helper behind its caller, and leave it there for milliseconds.
+  void AvoidThisCore() {
+#if defined(__linux__)
+    const int core = sched_getcpu();
+    cpu_set_t cores;
+    if (core == avoided_ || core < 0 || sched_getaffinity(0, sizeof cores, &cores)) return;
+    avoided_ = core;
+    CPU_CLR(core, &cores);
+    pthread_setaffinity_np(handle_, sizeof cores, &cores);  // Refused, harmlessly, if none is left.
+#endif
+  }
 
   [[noreturn]] void Serve(int number) {
     while (true) {
@@ -84,6 +100,8 @@ class Helper {
   alignas(64) std::atomic<State> state_{kIdle};
   std::atomic<bool> asleep_{false};
   const Job* job_ = nullptr;
+  pthread_t handle_;
+  [[maybe_unused]] int avoided_ = -1;
   std::mutex mutex_;
   std::condition_variable wake_;
 };
