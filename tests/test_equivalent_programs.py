@@ -19,7 +19,8 @@ from jax.experimental.layout import Layout, with_layout_constraint
 import jaxsparse as js
 from tests.oneshot.helper import Spy, assert_close, correlated, gram_of, normal, relative_error
 
-SEEDS = range(int(os.environ.get("JAXSPARSE_TEST_SEEDS", "12")))
+SEEDS = range(*map(int, os.environ.get("JAXSPARSE_TEST_SEEDS", "6 19").split()))
+"""A longer search sets the variable to its first seed and its limit."""
 
 
 def straight_through(x):
@@ -218,6 +219,19 @@ def row_gradients(model, fn):
     return dense
 
 
+def accelerate(model, fn):
+    masks = {f"{name}/kernel": normal(8, 8, seed=5) > 0 for name in model.transposed}
+    options = {"only_if_faster": False, "implementation": "xla"}
+    fast_fn, fast = js.accelerate(fn, model.params, masks, model.ids, **options)
+    assert_close(
+        fast_fn(fast, model.ids),
+        jax.jit(model.plain)(js.apply_masks(model.params, masks), model.ids),
+    )
+    if any(weight.reason for weight in fast_fn.report.weights.values()):
+        warnings.warn(str(fast_fn.report), js.RewriteWarning, stacklevel=1)
+    return [weight.nbytes for weight in fast_fn.report.weights.values()]
+
+
 def heard(feature, model, fn):
     """A feature's answer, or else what it says."""
     try:
@@ -226,7 +240,7 @@ def heard(feature, model, fn):
         return None, str(problem)
 
 
-FEATURES = [layouts, one_shot, shrink, channel_masks, permute, fold, row_gradients]
+FEATURES = [layouts, one_shot, shrink, channel_masks, permute, fold, row_gradients, accelerate]
 
 
 @pytest.mark.parametrize("feature", FEATURES)

@@ -5,7 +5,7 @@ from itertools import compress
 
 from jaxsparse.ir import compat
 from jaxsparse.ir.load import reload
-from jaxsparse.ir.program import Call, Cond, Op, Program, Value
+from jaxsparse.ir.program import Call, Cond, Op, Program, Value, While
 
 
 def drop_dead_code(program: Program, *, keep_effects: bool = False) -> Program:
@@ -54,6 +54,9 @@ def _trimmed(op: Op, used: list[bool], keep_effects: bool) -> Op:
 
 
 def _trimmed_call(op: Call, used: list[bool], keep_effects: bool) -> Call:
+    # Whether a print in there happens depends on the data, so it is part of what was asked for.
+    keep_effects = keep_effects or isinstance(op, Cond | While)
+
     def prune(body: Program, wanted: Sequence[bool]) -> Program:
         outputs = tuple(compress(body.outputs, wanted)) if body in op.branches else body.outputs
         return _pruned(body, outputs, keep_effects)

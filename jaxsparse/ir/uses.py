@@ -164,6 +164,21 @@ class ParameterUses:
         own = {v: [Lineage(path, v, own_origin(v.shape))] for path, v in self.params.items()}
         self.lineages = self.flow.forward(own, self._rule)
 
+    def why_not_followed(self, path: str) -> str | None:
+        """Where a parameter's entries go out of sight on the way to a product, if they do."""
+        usage = self.usages.get(path, Usage())
+        for kind, op in usage.stops:
+            if kind == "lost" or (kind == "changed" and not any(u.meets_data for u in usage.uses)):
+                return f"cannot be followed through the {op.name} at {op.source}"
+        return None
+
+    def why_no_axes(self, path: str) -> str | None:
+        """The same, or the product in which its inputs and outputs are no longer apart."""
+        uses = self.usages.get(path, Usage()).uses
+        lines = (use.op.source for use in uses if use.meets_data and use.axes is None)
+        mixed = (f"has an axis in two roles in the product at {line}" for line in lines)
+        return self.why_not_followed(path) or next(mixed, None)
+
     def filling_step(self, use: Use) -> Step | None:
         """The step, if any, at which the parameter's own zeros become something else.
 
@@ -198,11 +213,10 @@ class ParameterUses:
                 stop = _stop(step, position, result, lineage, origin, self.data)
                 if stop is not None and lineage.stop is None:
                     self.usages[lineage.path].stops.append(stop)
-                goes_on = stop is None or (
-                    lineage.stop is None and self._may_be_a_matrix(stop, origin)
-                )
-                if origin is not None and goes_on:
-                    key = lineage.path, stop or lineage.stop
+                if origin is not None and (
+                    not stop or self._may_be_a_matrix(stop, lineage, origin)
+                ):
+                    key = lineage.path, lineage.stop or stop
                     parts.setdefault(key, {})[position] = lineage, origin
         return [
             Lineage(
@@ -216,11 +230,11 @@ class ParameterUses:
             for (path, stop), own in parts.items()
         ]
 
-    def _may_be_a_matrix(self, stop: Stop, origin: Origin | None) -> bool:
+    def _may_be_a_matrix(self, stop: Stop, lineage: Lineage, origin: Origin) -> bool:
         """Whether what comes out of the stop could still serve as a layer's weight."""
-        if stop.kind == "offset" and origin is not None:
+        if stop.kind == "offset" and lineage.stop is None:
             return _long_axes(origin) >= 2 and not any(f.repeats for axis in origin for f in axis)
-        return stop.kind == "lookup" and _selects(stop.op, self.data)
+        return stop.kind in ("lookup", "changed") and _selects(stop.op, self.data)
 
     def _product(self, step: Step, operands: list[list[Lineage]]) -> None:
         op = step.op

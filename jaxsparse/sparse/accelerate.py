@@ -298,7 +298,9 @@ class _Packer:
         self._axes = {path: axes for path in self.paths if (axes := _axes_of(uses, path))}
         self._program = SparseProgram(uses, self._axes)
         self._reasons = self._program.unpacked | {
-            path: _why_no_axes(uses, path) for path in self.paths if path not in self._axes
+            path: f"it {uses.why_no_axes(path) or 'is in no matrix product'}"
+            for path in self.paths
+            if path not in self._axes
         }
 
     def pack(self, path: str, read: Callable[[], Any], mask: np.ndarray | None) -> None:
@@ -355,13 +357,3 @@ def _axes_of(uses: ParameterUses, path: str) -> Axes | None:
     """A weight's axes in its first product with activations."""
     found = uses.usages[path].uses if path in uses.usages else []
     return next((use.axes for use in sorted(found, key=lambda use: not use.meets_data)), None)
-
-
-def _why_no_axes(uses: ParameterUses, path: str) -> str:
-    usage = uses.usages.get(path)
-    if usage and usage.uses:
-        return f"a reshape mixes its inputs and outputs before the {usage.uses[0].op.place}"
-    for kind, op in usage.stops if usage else ():
-        if kind in ("lost", "changed"):
-            return f"it cannot be followed through the {op.place}"
-    return "fn uses it in no matrix product"

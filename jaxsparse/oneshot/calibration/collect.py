@@ -145,8 +145,12 @@ class _BatchGroup:
         self._activations = [(start(batch), start(batch) if dense else None) for batch in batches]
 
     def caveat(self, layer: Layer) -> str | None:
-        if self._places and any(self._places[each].lost for each in self.plan.inputs([layer])):
-            return "padding may be counted: its tokens cannot be matched to those of valid"
+        for each in self.plan.inputs([layer]) if self._places else ():
+            if step := self._places[each].lost_at:
+                return (
+                    "padding may be counted: its tokens cannot be matched to those of valid after "
+                    f"the {step.op.name} at {step.op.source}"
+                )
         return self.plan.caveats.get(layer)
 
     def dense_paths_needed(self) -> set[str]:

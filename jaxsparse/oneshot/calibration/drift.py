@@ -6,7 +6,7 @@ stream's error too, with H⁻¹ Xᵀ ΔR more. Pruning then stays close to that 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,44 +52,60 @@ def _makes_indices(step: Step) -> bool:
     return from_numbers or step.op.name == "sort"
 
 
-def find_residual(uses: ParameterUses, use: Use) -> tuple[Value, Any] | None:
-    """The earlier activation that a product's result is added to, if nothing else reads that.
+class Residual(NamedTuple):
+    """The earlier activation that a product's result is added to, with its axes by role."""
 
-    With it come its axes of tokens and of outputs.
+    stream: Value
+    tokens: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+def find_residual(uses: ParameterUses, use: Use) -> Residual | Step | None:
+    """The stream that a product's result joins, if nothing else reads that result.
+
+    If the result's entries cannot be followed all the way there, it is the step where that ends.
     """
     flow, result = uses.flow, use.op.outputs[0]
     right = tuple(range(len(matrix_axes(use.op, 0).outputs), result.ndim))
     sides = (other_axes(result.ndim, right), right)[:: 1 if use.operand else -1]
-    own = [numbering(result.shape, axes) for axes in sides]
     ends: list[Step] = []
 
-    def moved(step: Step, operands: Sequence[Any], index: int) -> list[Any] | None:
-        sources = [k for k in step.sources(index) if operands[k]]
+    def moved(step: Step, operands: Sequence[Any], index: int) -> list[Any] | Step | None:
+        sources = {k: operands[k] for k in step.sources(index) if operands[k]}
         others = (step.operands[k] for k in step.sources(index) if k not in sources)
-        is_bias = step.op.name in _ADDITIONS and len(sources) == 1
         if not sources or 0 in step.results[index].shape:
             return None
-        if (is_bias or step.preserves_values) and uses.data.isdisjoint(others):
-            labels = [labels_of(step, {k: operands[k][i] for k in sources}, index) for i in (0, 1)]
-            if all(each is not None for each in labels) and step.op.name != "scan":
-                return labels
-        ends.append(step)
-        return None
+        is_bias = step.op.name in _ADDITIONS and len(sources) == 1
+        is_opaque = step.op.name in ("scan", "scatter")
+        if not (is_bias or is_opaque or step.preserves_values) or not uses.data.isdisjoint(others):
+            ends.append(step)
+            return None
+        if lost := [each for each in sources.values() if isinstance(each, Step)]:
+            return lost[0]
+        if is_opaque:
+            return step
+        labels = [labels_of(step, {k: v[i] for k, v in sources.items()}, index) for i in (0, 1)]
+        return step if any(each is None for each in labels) else labels
 
-    def rule(step: Step, operands: Sequence[Any]) -> list[list[Any] | None]:
+    def rule(step: Step, operands: Sequence[Any]) -> list[Any]:
         return [moved(step, operands, index) for index in range(len(step.results))]
 
-    found = flow.forward({result: own}, rule)
+    own = [numbering(result.shape, axes) for axes in sides]
+    found = flow.forward({result: own}, rule, lambda first, _: first)
     if len(ends) != 1 or ends[0].op.name not in _ADDITIONS or ends[0].scopes:
         return None
     branch, stream = sorted(ends[0].operands, key=lambda value: value not in found)
-    if stream in found or stream.shape != branch.shape or found.keys() & flow.program.outputs:
+    if stream in found or found.keys() & flow.program.outputs:
         return None
-    tokens, outputs = (_axes_numbered(labels, branch) for labels in found[branch])
-    if tokens is None or outputs is None or branch.aval.size != result.aval.size:
+    is_whole = stream.shape == branch.shape and branch.aval.size == result.aval.size
+    if not is_whole or not _is_earlier(uses, stream, use.step):
         return None
-    axes = (*other_axes(branch.ndim, tokens + outputs), *tokens), outputs
-    return (stream, axes) if _is_earlier(uses, stream, use.step) else None
+    if isinstance(labels := found[branch], Step):
+        return labels
+    tokens, outputs = (_axes_numbered(each, branch) for each in labels)
+    if tokens is None or outputs is None:  # As after a pixel shuffle.
+        return None
+    return Residual(stream, (*other_axes(branch.ndim, tokens + outputs), *tokens), outputs)
 
 
 def _axes_numbered(labels: np.ndarray, value: Value) -> tuple[int, ...] | None:
@@ -105,4 +121,7 @@ def _is_earlier(uses: ParameterUses, value: Value, product: Step) -> bool:
     step = uses.flow.writers.get(value)
     if step is None or step.number < product.number:
         return True
-    return step.preserves_values and all(_is_earlier(uses, v, product) for v in step.operands)
+    is_move = (
+        step.preserves_values or step.crossing in ("slice", "stack") or step.op.name == "scatter"
+    )
+    return is_move and all(_is_earlier(uses, v, product) for v in step.operands if v in uses.data)

@@ -104,6 +104,8 @@ def plan_calibration(
             top = (*use.step.scopes, use.op)[0]
             for op in (top, *finder.probes[top]):
                 layers_in[op].add(layer)
+        if caveat := _summed_in_parts(uses.flow, own):
+            finder.caveats[layer] = caveat
     ops = tuple(each for op in traced.program.ops for each in (*finder.probes[op], op))
     return CalibrationPlan(
         traced.with_program(dataclasses.replace(traced.program, ops=ops)),
@@ -111,11 +113,7 @@ def plan_calibration(
         {layer: [LayerUse(inputs[u], part) for u, part in own] for layer, own in by_layer.items()},
         layers_in,
         problems,
-        {
-            layer: why
-            for layer, own in by_layer.items()
-            if (why := _summed_in_parts(uses.flow, own))
-        },
+        finder.caveats,
     )
 
 
@@ -138,9 +136,8 @@ def _check_program(traced: Traced) -> None:
 def _layer_uses(uses: ParameterUses, path: str) -> list[Use]:
     usage = uses.usages[path]
     found = [use for use in usage.uses if use.meets_data]
-    for kind, op in usage.stops:
-        if kind == "lost" or (kind == "changed" and not found):
-            raise NotCalibratable(f"it cannot be followed through the {op.name} at {op.source}")
+    if reason := uses.why_not_followed(path):
+        raise NotCalibratable(f"it {reason}")
     if step := next(filter(None, map(uses.filling_step, found)), None):
         raise NotCalibratable(f"the {step.op.name} at {step.op.source} fills in its zeros")
     if found:
@@ -173,16 +170,19 @@ class _InputFinder:
 
     Attributes:
         probes: The operations that bring inputs out of a loop or a branch, by that scope.
+        caveats: Where a layer's residual stream was found but cannot be used.
     """
 
     def __init__(self, uses: ParameterUses, weights: list[Value]) -> None:
         self._uses, self._rerouted = uses, drift.rerouted(uses, weights)
+        self.caveats: dict[Layer, str] = {}
         self._inputs: dict[Hashable, LayerInput] = {}
         self.probes: dict[Op, list[Op]] = collections.defaultdict(list)
 
     def input(self, use: Use, product: ProductView, with_residual: bool) -> LayerInput:
         scopes = use.step.scopes
-        residual, axes = (with_residual and self._residual(use, product)) or (None, ((), ()))
+        found = self._residual(use, product) if with_residual else None
+        residual, axes = (found.stream, found[1:]) if found else (None, ((), ()))
         loops = sum(isinstance(scope, Scan) for scope in scopes)
         reader = Reader(product.rows, loops, product.routing, axes)
         key = scopes, self._source(use.activation), product.route, residual, reader
@@ -218,11 +218,17 @@ class _InputFinder:
         order = step.op.params.get("permutation") or step.op.params.get("dimensions")
         return step.op.name, value.aval, order, self._source(step.operands[0])
 
-    def _residual(self, use: Use, product: ProductView) -> tuple[Value, Any] | None:
+    def _residual(self, use: Use, product: ProductView) -> drift.Residual | None:
         if use.step.scopes or use.op.name != "dot_general" or product.routing or not product.exact:
             return None
-        (_, _, rows, columns), *others = product.submatrices
+        (_, number, rows, columns), *others = product.submatrices
         if others or use.op.params["dimension_numbers"][1][0] or min(rows.min(), columns.min()) < 0:
             return None
         found = drift.find_residual(self._uses, use)
-        return found if found and found[0] not in self._rerouted else None
+        if isinstance(found, Step):
+            self.caveats[Layer(use.path, number)] = (
+                "not fitted to the residual stream's drift: its result cannot be followed through "
+                f"the {found.op.name} at {found.op.source}"
+            )
+            return None
+        return found if found and found.stream not in self._rerouted else None

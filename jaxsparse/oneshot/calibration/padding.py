@@ -38,11 +38,11 @@ class TokenPlaces:
 
     Attributes:
         indices: For each mask, labels for each of its axes; -1 where that axis has been pooled.
-        lost: Whether the layer has tokens that are not those of the batch, or in no fixed order.
+        lost_at: The step from which on the tokens are not those of the batch, or in no fixed order.
     """
 
     indices: Mapping[Hashable, tuple[np.ndarray, ...]]
-    lost: bool
+    lost_at: Step | None
 
     def real(self, valid: Mapping[Hashable, np.ndarray]) -> np.ndarray | None:
         """Which entries are not padding. What pools several tokens is real if one of them is."""
@@ -72,7 +72,7 @@ class Tokens:
         for key, values in self._masked.items():
             _check_shape(key, self._shapes[key], values)
         self._reached = {key: flow.descendants(values) for key, values in self._masked.items()}
-        self._marks = flow.forward(given, _rule, _joined)
+        self._flow, self._marks = flow, flow.forward(given, _rule, _joined)
 
     def places(self, layer: LayerInput) -> TokenPlaces:
         """The places of the tokens that a layer gets."""
@@ -93,7 +93,19 @@ class Tokens:
             for key, reached in self._reached.items()
             if layer.operand in reached
         }
-        return TokenPlaces(indices, bool(indices) and not any(map(explains, found)))
+        is_lost = bool(indices) and not any(map(explains, found))
+        return TokenPlaces(indices, self._last_loss(layer.operand) if is_lost else None)
+
+    def _last_loss(self, value: Value) -> Step:
+        """The latest step before a value at which some axis of the batch goes out of sight."""
+
+        def axes(value: Value) -> set[tuple[Hashable, int]]:
+            return {(mark.mask, mark.axis) for mark in self._marks.get(value, {}).values()}
+
+        writers = (self._flow.writers.get(each) for each in self._flow.ancestors([value]))
+        steps = sorted(filter(None, writers), key=lambda step: step.number)
+        losing = [s for s in steps if any(axes(v) - axes(s.results[0]) for v in s.operands)]
+        return (losing or steps or [self._flow.readers[value][0][0]])[-1]
 
     def streams(self, layers: Iterable[LayerInput]) -> list[set[str]]:
         """The batch's arrays whose tokens reach these layers, grouped as fn aligns them."""

@@ -36,7 +36,7 @@ class ADMM(MatrixSolver):
             overfitting. By default 0.1 · in / (in + 100). With many more than 30 tokens for each
             input, less may do better.
         correct_drift: Whether `one_shot` fits each layer to the *dense* model's activations, so
-            that it makes up for the errors of the layers before it. That takes a second frontier.
+            that it makes up for the errors of the layers before it. That doubles the activations.
 
     >>> weight, gram = jnp.array([[1.0], [2.0]]), jnp.array([[2.0, 1.0], [1.0, 2.0]])
     >>> js.ADMM().solve(weight, gram, js.Unstructured(0.5))[0].ravel().round(1).tolist()
