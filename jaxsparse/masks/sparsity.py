@@ -58,6 +58,8 @@ def is_numeric(leaf: Any) -> bool:
 
 def nonzeros(array: Any) -> int:
     """The exact number of non-zeros in a concrete array or mask."""
+    if 0 in array.shape:  # JAX 0.10 loses the mesh of a call that reads only an empty array.
+        return 0
     if not on_host(array):
         return total_true([unpack(array)], is_nonzero)[0]
     flat = unpack(jax.tree.map(np.asarray, array)).ravel("K")
@@ -101,7 +103,8 @@ def masks_from_zeros(
     require_no_nan({path: leaves[path] for path in plan.targets})
     masks = {}
     for path in plan.targets:
-        leaf = leaves[path]
+        if not (leaf := leaves[path]).size:
+            continue
         mask = is_nonzero(np.asarray(leaf)) if on_host(leaf) else _nonzero(leaf)
         if 0 < nonzeros(mask) < mask.size:
             masks[path] = as_mask(mask, leaf)

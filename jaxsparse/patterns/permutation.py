@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxsparse.core.sharding import varying_like
 from jaxsparse.patterns.n_m import NM
 
 # At `effort=1` the tabu search compares about this many scores, or stops earlier on a small matrix.
@@ -112,6 +113,7 @@ class _Problem(NamedTuple):
         order, groups = jnp.arange(size), size // self.m
         table = jnp.zeros((size, size), "float32")
         blank = _Assignment(order, order, table, table, jnp.zeros(groups, "float32"))
+        blank = varying_like(blank, self.scores)
         return lax.fori_loop(0, groups, lambda g, s: self.rescore(s, jnp.reshape(g, 1)), blank)
 
     def rescore(self, assignment: _Assignment, groups: jax.Array) -> _Assignment:
@@ -182,7 +184,8 @@ def _local_search(problem: _Problem, assignment: _Assignment) -> _Assignment:
         # Judged on the totals: gains carry rounding errors, and following those could cycle.
         return after, (after.kept - before.kept).sum() > 1e-6 * before.kept.max()
 
-    return lax.while_loop(lambda state: state[1], step, (assignment, jnp.array(True)))[0]
+    start = varying_like((assignment, jnp.array(True)), assignment)
+    return lax.while_loop(lambda state: state[1], step, start)[0]
 
 
 def _disjoint_swaps(gains: jax.Array, group: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
@@ -233,4 +236,4 @@ def _tabu_search(
         )
 
     state = _TabuState(start, jnp.zeros((len(start.kept), size), "int32"), start.order, start.kept)
-    return lax.fori_loop(jnp.int32(0), steps, step, state).best_order
+    return lax.fori_loop(jnp.int32(0), steps, step, varying_like(state, start)).best_order

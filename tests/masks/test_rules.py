@@ -175,6 +175,13 @@ def test_erk_gives_to_other_layers_what_a_prior_has_pruned(make_masks, sparsity,
     assert js.check(js.apply_masks(params, masks), rule, prior=prior)
 
 
+def test_what_a_prior_has_pruned_is_shared_in_proportion_to_the_sides():
+    params = weights({"a/kernel": (20, 40), "b/kernel": (10, 20), "c/kernel": (3, 15)})
+    prior = {"a/kernel": np.arange(800).reshape(20, 40) < 9}
+    masks = js.make_masks(params, js.Rule(js.Unstructured(0.9), spread="erk"), prior=prior)
+    assert list(kept(masks).values()) == [9, 60, 36]  # 96 weights, shared as 30 : 18.
+
+
 @pytest.mark.parametrize("pattern", [js.Channel(0.5), js.Unstructured(0.5, True)], ids=repr)
 def test_erk_with_a_prior_counts_units_in_every_slice(make_masks, pattern):
     params = weights({"Dense_0/kernel": (2, 4, 6), "Dense_1/kernel": (4, 6)})

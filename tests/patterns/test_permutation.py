@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import jax
@@ -55,6 +56,17 @@ def test_nothing_moves_where_nothing_can_be_gained():
         (np.eye(8), js.NM(4, 4)),
     ]:
         assert js.find_permutation(scores, pattern).tolist() == list(range(len(scores)))
+
+
+def test_each_device_can_search_its_own_scores():
+    mesh = jax.make_mesh((2,), ("a",), axis_types=(jax.sharding.AxisType.Auto,))
+    scores = np.float32([[9], [8], [1], [2], [9], [1], [8], [2]])
+    search = functools.partial(js.find_permutation, pattern=js.NM(1, 2))
+    orders = jax.jit(jax.shard_map(search, mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a")))
+    for own, order in zip(
+        np.split(scores, 2), np.split(np.asarray(orders(scores)), 2), strict=True
+    ):
+        assert kept(own[order], 1, 2) == 17
 
 
 def test_it_can_be_jitted_for_any_platform():

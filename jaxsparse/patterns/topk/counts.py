@@ -157,5 +157,5 @@ def last_true(holds: Callable[[jax.Array], jax.Array], low: Any, high: Any) -> j
 
     steps = (int(np.max(high)) - int(np.min(low))).bit_length()
     if jax.sharding.get_abstract_mesh().manual_axes:
-        low, high = varying_like((low, high), jax.eval_shape(holds, low))
+        low, high = varying_like((low, high), holds(jnp.asarray(low)))  # Only its type is used.
     return lax.fori_loop(0, steps, halve, (low, high))[0]
