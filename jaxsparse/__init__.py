@@ -8,6 +8,7 @@ from jaxsparse import embedding, graph, models, nn
 from jaxsparse.core.messages import PruningWarning
 from jaxsparse.core.paths import paths
 from jaxsparse.core.selectors import Match, Selector, exact, match, select
+from jaxsparse.graph.cost import Cost, LayerCost, cost
 from jaxsparse.graph.trace_registry import trace_registry
 from jaxsparse.masks import scores
 from jaxsparse.masks.apply import Masks, apply_masks, mask_tree, rebase
@@ -102,10 +103,12 @@ __all__ = [
     "Channel",
     "ChannelGroup",
     "CheckResult",
+    "Cost",
     "DistillResult",
     "FileFormatError",
     "Folded",
     "Gradual",
+    "LayerCost",
     "LayerReport",
     "Layout",
     "MaskHolder",
@@ -145,6 +148,7 @@ __all__ = [
     "channel_groups",
     "channel_masks",
     "check",
+    "cost",
     "default_registry",
     "density",
     "distill",
