@@ -62,7 +62,7 @@ def running(tx: optax.GradientTransformation, params: Any, x: jax.Array) -> Call
     return advance
 
 
-def step_rows(width: int = 1024, batch: int = 256, rounds: int = 151) -> list[harness.Row]:
+def step_rows(width: int = 1024, batch: int = 256, rounds: int = 75) -> list[harness.Row]:
     params, x = network([width] * 9), jax.random.normal(jax.random.key(0), (batch, width))
 
     def race(contenders: dict[str, Any], rounds: int) -> dict[str, float]:
@@ -119,7 +119,7 @@ def main() -> None:
         "training",
         "Sparse training",
         "A whole jitted and donated training step, and the optimizer's state: 8 layers of "
-        "1024×1024, batch 256, AdamW. Medians of 151 steps between refreshes and of 9 with one, "
+        "1024×1024, batch 256, AdamW. Medians of 75 steps between refreshes and of 9 with one, "
         "taken in turns; the mean is for the default, a refresh in 100 steps. Compiling, tracing "
         "included: the same step with 100 kernels of 4 shapes.",
         [*step_rows(), *compile_rows(), *memory_rows()],

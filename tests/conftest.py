@@ -3,7 +3,6 @@
 import importlib.util
 import math
 import os
-from pathlib import Path
 
 import jax
 import pytest
@@ -15,11 +14,8 @@ collect_ignore = ["cuda"]  # It needs XLA's CUDA compiler, so it runs only when 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "accelerator: part of the short run on a GPU or a TPU")
-    # The arrays here are tiny, so compiling is nearly all of the time.
-    as_for_users = config.option.markexpr == "accelerator" or any(
-        Path(arg).parts[:2] == ("tests", "cuda") for arg in config.args
-    )
-    jax.config.update("jax_disable_most_optimizations", not as_for_users)
+    # The arrays are tiny, so compiling is nearly all of the time. A device gets users' settings.
+    jax.config.update("jax_disable_most_optimizations", config.option.markexpr != "accelerator")
     if importlib.util.find_spec("hypothesis"):  # `-m accelerator` runs without it.
         from hypothesis import HealthCheck, settings
 

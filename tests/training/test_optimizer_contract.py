@@ -48,20 +48,27 @@ def steps_of(name, tx, params, subnetwork):
     return jax.lax.scan(step, (params, tx.init(params)), length=STEPS)[1]
 
 
+def only_if(flag, tx):
+    def update(updates, state, params=None):
+        new, state = tx.update(updates, state, params)
+        return optax.tree.where(flag, new, updates), state
+
+    return optax.GradientTransformation(tx.init, update)
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_fixed_masks(name):
     inner, mask = OPTIMIZERS[name], make_masks()[KERNEL]
     starts = [js.apply_masks(make_params(dtype), {KERNEL: mask}) for dtype in DTYPES]
 
     @jax.jit
-    def program(masked_by_us, subnetwork):
-        masks = {KERNEL: masked_by_us}
-        forms = js.sparsify(inner, masks), optax.chain(inner, js.mask_updates(masks))
+    def program(ours, subnetwork):
+        masks = {KERNEL: mask}
+        forms = js.sparsify(inner, masks), optax.chain(inner, only_if(ours, js.mask_updates(masks)))
         return [[steps_of(name, tx, params, subnetwork) for tx in forms] for params in starts]
 
-    # With nothing masked, the chain link passes on what plain optax gives.
-    everything = np.ones_like(mask)
-    ours, plain = jax.device_get((program(mask, everything), program(everything, mask)))
+    # With its link switched off, the chain is plain optax, and needs no second compilation.
+    ours, plain = jax.device_get((program(True, np.ones_like(mask)), program(False, mask)))
     for dtype, (wrapped, chained), (_, expected) in zip(DTYPES, ours, plain, strict=True):
         assert kernel(wrapped).dtype == kernel(chained).dtype == dtype
         assert_pruned(kernel(wrapped), mask)
