@@ -193,6 +193,12 @@ def sparse_product(shape, kind="2:4", rows=1):
     return multiply, array(rows, shape[0], dtype=jnp.bfloat16), sparse_weight(shape, kind)
 
 
+def accelerated(shape):
+    params, x = mlp_inputs(shape)
+    masks = {"up/kernel": np.broadcast_to(np.arange(shape[0])[:, None] % 4 < 2, shape)}
+    return *js.accelerate(mlp, params, masks, x, only_if_faster=False, implementation="xla"), x
+
+
 OTHERS = {
     "get_masks and set_masks": state_access,
     "batch norm": batch_norm,
@@ -201,6 +207,7 @@ OTHERS = {
     "shrink": shrunk,
     "fold_batch_norm": folded,
     "sparse_matmul": sparse_product,
+    "accelerate": accelerated,
     "todense": lambda shape: (js.SparseWeight.todense, sparse_weight(shape, "2:4")),
 }
 

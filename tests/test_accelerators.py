@@ -33,6 +33,10 @@ UP, DOWN = normal(16, 32), normal(32, 8)
 PARAMS = {"up": {"kernel": UP}, "down": {"kernel": DOWN}}
 
 
+def linear(params, x):
+    return x @ params["w"]
+
+
 def relative_error(actual, expected):
     return np.linalg.norm(np.float64(actual) - expected) / np.linalg.norm(expected)
 
@@ -145,7 +149,7 @@ def test_a_table_trains_by_rows_and_transfers_nothing():
 )
 def test_one_shot_beats_magnitude_and_reports_its_error(solver, pattern):
     x, weight = X * np.geomspace(1, 8, 16, dtype=np.float32), UP.astype(jnp.bfloat16)
-    result = js.one_shot(lambda p, x: x @ p["w"], {"w": weight}, [x], pattern, solver=solver)
+    result = js.one_shot(linear, {"w": weight}, [x], pattern, solver=solver)
     new, old = np.float64(result.params["w"]), np.float64(weight)
     by_size = top_in_groups(abs(old), 2, 4) if pattern == NM else top(abs(old), old.size // 2)
     error = relative_error(x @ new, x @ old) ** 2
@@ -202,6 +206,33 @@ def test_sparse_products(kind, dtype, rows):
     kept = top_in_groups(abs(weight), 2, 4) if kind == "2:4" else top(weight, int(kind * 256 * 96))
     multiply = jax.jit(functools.partial(js.sparse_matmul, implementation="xla"))
     assert_close(multiply(x, js.to_sparse(weight, kept, dtype=dtype)), x @ (weight * kept))
+
+
+@pytest.mark.accelerator
+def test_an_accelerated_model():
+    masks = {"up/kernel": UP > 0, "down/kernel": top_in_groups(DOWN, 2, 4)}
+    fn, fast = js.accelerate(mlp, PARAMS, masks, X[:1], only_if_faster=False, implementation="xla")
+    expected = np.maximum(X @ (UP * masks["up/kernel"]), 0) @ (DOWN * masks["down/kernel"])
+    assert isinstance(fast["up"]["kernel"], js.SparseWeight)
+    for rows in (1, 64):
+        assert_close(jax.jit(fn)(fast, X[:rows]), expected[:rows])
+
+
+@pytest.mark.accelerator
+def test_distilling_finds_the_least_squares_weights():
+    x, dense, kept = normal(256, 16), {"w": UP}, np.arange(16) < 8
+    masks = {"w": np.tile(kept[:, None], 32)}
+    options = {"masks": masks, "steps": 40, "optimizer": optax.sgd(100.0), "loss": "mse"}
+    trained = js.distill(linear, dense, [x], teacher=(linear, dense), progress=False, **options)
+    assert_close(trained.params["w"][:8], np.linalg.lstsq(x[:, kept], x @ UP)[0])
+    assert not trained.params["w"][8:].any()
+
+
+@pytest.mark.accelerator
+def test_sensitivity_is_the_error_of_pruning_each_weight():
+    table = js.sensitivity(linear, {"w": UP}, [X], [NM], progress=False)
+    expected = relative_error(X @ (UP * top_in_groups(abs(UP), 2, 4)), X @ UP) ** 2
+    assert table["w"][0] == pytest.approx(expected, rel=0.02)
 
 
 @pytest.mark.accelerator
