@@ -5,6 +5,7 @@ except where a rewrite needs values. To cover a new function, add an entry here.
 """
 
 import functools
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -14,6 +15,7 @@ import optax
 from flax import nnx
 
 import jaxsparse as js
+from jaxsparse.models import llama
 
 KEY = jax.random.key(0)
 HALF, NM = js.Unstructured(0.5), js.NM(2, 4)
@@ -199,6 +201,17 @@ def accelerated(shape):
     return *js.accelerate(mlp, params, masks, x, only_if_faster=False, implementation="xla"), x
 
 
+def decoding(shape):
+    """One block of a Llama."""
+    sizes = {"width": shape[0], "mlp_width": shape[1], "heads": shape[0] // 32, "key_heads": 2}
+    config = llama.Config(
+        vocab=1024, positions=TOKENS, depth=1, head_size=32, frequencies=(1.0,) * 16, **sizes
+    )
+    model, ids = js.models.LanguageModel(llama.Llama(config), Path()), array(1, 1, dtype=jnp.int32)
+    params = jax.eval_shape(model.module.init, KEY, ids)["params"]
+    return model.decode, params, ids, model.empty_cache(1, TOKENS), array(dtype=jnp.int32)
+
+
 OTHERS = {
     "get_masks and set_masks": state_access,
     "batch norm": batch_norm,
@@ -208,6 +221,7 @@ OTHERS = {
     "fold_batch_norm": folded,
     "sparse_matmul": sparse_product,
     "accelerate": accelerated,
+    "decode": decoding,
     "todense": lambda shape: (js.SparseWeight.todense, sparse_weight(shape, "2:4")),
 }
 

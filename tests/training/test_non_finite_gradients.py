@@ -138,3 +138,21 @@ def test_inside_shard_map_every_device_waits():
     sharded = jax.shard_map(step, mesh=mesh, in_specs=split, out_specs=(split, jax.P()))
     result = jax.jit(sharded)(np.zeros(2, np.float32), np.float32([np.nan, -1]))
     assert_same_bits(result, (np.array([True, True]), np.int32(0)))
+
+
+def test_a_memory_with_a_key_and_a_count_skips_the_step_as_a_whole():
+    class Noisy(SummedGradients):
+        def init_memory(self, weights):
+            return jax.random.key(0), 0, 0.0
+
+        def remember(self, now):
+            key, count, total = now.memory
+            return jax.random.fold_in(key, 1), count + 1, total + now.grads[KERNEL].sum()
+
+        def due(self, step):
+            return False
+
+    tx = js.sparsify(optax.set_to_zero(), Noisy())
+    key, count, total = masks_after_each(tx, [gradient(np.nan), gradient()])[1].memory
+    assert key == jax.random.fold_in(jax.random.key(0), 1)
+    assert (count, total) == (1, pytest.approx(G.sum(), abs=1e-5))

@@ -297,3 +297,16 @@ def test_a_prior_in_memory_and_a_score_that_reads_gradients(axes):
         assert_placed(first, js.state_shardings(tx, sharded[0]))
     assert_like_the_weights((first, sharded), mesh)
     assert_same_bits(tuple(sharded), three_steps(tx, params, grads)[1:3])
+
+
+@either_axes
+def test_gradual_counts_a_sharded_prior(axes):
+    mesh = make_mesh(axes)
+    with jax.set_mesh(mesh):
+        params = on(mesh, tied(0, ["both"]))
+        prior = {"both/kernel": jax.device_put(np.indices(SHAPE)[0] % 2 == 0, P("x", "y"))}
+        method = js.Gradual(js.Unstructured(0.75), end=2, every=1, prior=prior)
+        tx = js.sparsify(optax.identity(), method)
+        state = tx.init(params)._replace(sparse_step=jnp.int32(1))
+        mask = jax.jit(tx.update)(params, state, params)[1].masks["both/kernel"]
+    assert np.mean(np.asarray(mask)) == 0.25 + 0.25 / 8
