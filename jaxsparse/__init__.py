@@ -69,6 +69,7 @@ from jaxsparse.structured.obstacles import Obstacle, RewriteWarning
 from jaxsparse.structured.permute import permute_channels
 from jaxsparse.structured.shrink import Shrunk, shrink
 from jaxsparse.structured.shrink_report import ShrinkReport
+from jaxsparse.structured.shrunk_files import load_shrunk, save_shrunk
 from jaxsparse.training import (
     ACDC,
     SET,
@@ -162,6 +163,7 @@ __all__ = [
     "list_masks",
     "load",
     "load_masks",
+    "load_shrunk",
     "load_sparse",
     "load_state_dict",
     "make_masks",
@@ -184,6 +186,7 @@ __all__ = [
     "reset_exclusions",
     "save",
     "save_masks",
+    "save_shrunk",
     "scores",
     "select",
     "sensitivity",

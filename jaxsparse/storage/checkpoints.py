@@ -40,6 +40,12 @@ from jaxsparse.storage.streams import BYTE, ChunkedArray, LazyArray, from_bytes,
 # Not float128 or complex256, whose bytes mean different numbers on different processors.
 _DTYPE_NAME = re.compile(r"bool|complex(64|128)|(u?int|b?float)[0-9]{1,2}(_[a-z0-9]+)?")
 
+_FORMATS = {
+    "masks": ("a mask store", "load_masks"),
+    "checkpoint": ("a checkpoint", "load"),
+    "shrunk": ("a shrunk model", "load_shrunk"),
+}
+
 
 def save(path: PathLike, params: Any, masks: Mapping[str, Any]) -> None:
     """Writes a compressed checkpoint. If the write fails, the old file stays whole.
@@ -60,8 +66,7 @@ def save(path: PathLike, params: Any, masks: Mapping[str, Any]) -> None:
         ...     js.load(f"{folder}/model.safetensors")
         ({'w': Array([0., 2.], dtype=float32)}, {'w': Array([False,  True], dtype=bool)})
     """
-    if (suffix := Path(path).suffix.lower()) in (".npz", ".sqlite", ".sqlite3", ".db"):
-        raise ValueError(f"A checkpoint is a safetensors file, so {path} cannot end in {suffix}.")
+    check_suffix(path)
     tensors = {name: in_memory(name, array) for name, array in state_dict(params).items()}
     outline = _outline(params)
     if not _outlines(outline, tensors) or outline == dict.fromkeys(tensors, 0):
@@ -99,7 +104,7 @@ def load(
         raise ValueError("cast=True takes its dtypes from like=, which was not given.")
     if (rename is not None or not strict) and like is None:
         raise ValueError("rename= and strict=False fit the file to like=, which was not given.")
-    with _opened(path, max_bytes) as (manifest, tensors, masked):
+    with open_tensors(path, max_bytes) as (manifest, tensors, masked):
         if like is None:
             params = _unflatten(manifest, {name: _place(t) for name, t in tensors.items()})
             return params, {name: _place(_mask(manifest, name)) for name in masked}
@@ -120,21 +125,28 @@ def open_checkpoint(
     path: PathLike, max_bytes: int
 ) -> Iterator[tuple[dict[str, LazyArray], dict[str, LazyArray]]]:
     """The dense tensors and the masks of a checkpoint, by name, of which nothing is read yet."""
-    with _opened(path, max_bytes) as (manifest, tensors, masked):
+    with open_tensors(path, max_bytes) as (manifest, tensors, masked):
         yield tensors, {name: _mask(manifest, name) for name in masked}
 
 
 @contextlib.contextmanager
-def _opened(
-    path: PathLike, max_bytes: int
+def open_tensors(
+    path: PathLike, max_bytes: int, format_: str = "checkpoint"
 ) -> Iterator[tuple[Manifest, dict[str, LazyArray], Collection[str]]]:
+    """A file's manifest, its dense tensors, and the names of those that have a mask."""
     with open_container(path, "safetensors") as container:
-        manifest = _checkpoint_manifest(container)
+        manifest = _manifest(container, format_)
         tensors = read_tensors(manifest)
         masked = {name: t.size for name, t in tensors.items() if "mask" in manifest.tensors[name]}
         needed = sum(tensor.nbytes for tensor in tensors.values()) + sum(masked.values())
         check_limit(container.path, "its dense tensors and masks", needed, max_bytes)
         yield manifest, tensors, masked
+
+
+def check_suffix(path: PathLike) -> None:
+    """Refuses a name that promises another container than safetensors."""
+    if (suffix := Path(path).suffix.lower()) in (".npz", ".sqlite", ".sqlite3", ".db"):
+        raise ValueError(f"A checkpoint is a safetensors file, so {path} cannot end in {suffix}.")
 
 
 def write_checkpoint(
@@ -144,8 +156,10 @@ def write_checkpoint(
     *,
     outline: Any = None,
     metadata: Mapping[str, str] | None = None,
+    format_: str = "checkpoint",
+    content: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes tensors compressed, a slab at a time."""
+    """Writes tensors compressed, a slab at a time. `content` is added to the manifest."""
     require_fit(masks, tensors, what="mask")
     described: dict[str, dict[str, Any]] = {}
     arrays = {}
@@ -161,8 +175,9 @@ def write_checkpoint(
         if tensor.dtype not in CODES:
             values = ChunkedArray((values.nbytes,), BYTE, values.chunks)
         described[name], arrays[_key(number, name)] = about, values
-    content = {"tensors": described} | ({} if outline is None else {"tree": outline})
-    write_with_manifest(path, "safetensors", "checkpoint", content, arrays, metadata)
+    tree = {} if outline is None else {"tree": outline}
+    content = {"tensors": described, **tree, **(content or {})}
+    write_with_manifest(path, "safetensors", format_, content, arrays, metadata)
 
 
 def read_tensors(manifest: Manifest) -> dict[str, LazyArray]:
@@ -177,7 +192,7 @@ def _key(number: int, name: str) -> str:
     return name if usable else f"{RESERVED}values.{number}"
 
 
-def _checkpoint_manifest(container: Container) -> Manifest:
+def _manifest(container: Container, format_: str) -> Manifest:
     manifest = read_manifest(container)
     if manifest is None:
         raise FileFormatError(
@@ -185,9 +200,10 @@ def _checkpoint_manifest(container: Container) -> Manifest:
             "this is a plain safetensors file, not a compressed checkpoint. Read it with the "
             "safetensors package, then use `js.load_state_dict` and `js.masks_from_zeros`.",
         )
-    if manifest.format != "checkpoint":
+    if manifest.format != format_:
+        (found, reader), (wanted, _) = _FORMATS[manifest.format], _FORMATS[format_]
         raise FileFormatError(
-            container.path, "this is a mask store, not a checkpoint. Read it with `js.load_masks`."
+            container.path, f"this is {found}, not {wanted}. Read it with `js.{reader}`."
         )
     return manifest
 

@@ -25,7 +25,7 @@ from jaxsparse.storage.streams import (
     raw_bytes,
 )
 
-VERSIONS = {"masks": 1, "checkpoint": 1}
+VERSIONS = {"masks": 1, "checkpoint": 1, "shrunk": 1}
 """The version of each format that is written, which is also the newest that is read."""
 
 BLOCK = 2**18

@@ -146,6 +146,10 @@ def _open_shard(path: Path, max_bytes: int) -> Iterator[Shard]:
     with open_container(path, kind) as container:
         tensors, masks, outline = container.arrays, None, None
         if manifest := read_manifest(container):
+            if manifest.format == "shrunk":
+                raise FileFormatError(
+                    path, "this is a shrunk model, which `js.load_shrunk` reads with its code"
+                )
             if manifest.format != "checkpoint":
                 raise FileFormatError(path, "this is a mask store, which holds no weights")
             tensors, masks = read_tensors(manifest), MaskStore(container).masks()

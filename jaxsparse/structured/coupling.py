@@ -56,6 +56,7 @@ def find_couplings(
     indices: Iterable[Index],
     sibling_indices: Iterable[Sequence[Index]] = (),
     prefer_slowest: bool,
+    ignored: Collection[Value] = (),
 ) -> list[CoupledChannels]:
     """The couplings of channels that run through any of `indices`.
 
@@ -68,18 +69,45 @@ def find_couplings(
         indices: The indices of interest.
         sibling_indices: Further sets of indices, slowest first, of which one can be a channel.
         prefer_slowest: Whether to choose heads rather than the features of a head, if both can be.
+        ignored: Values that tie nothing, as each reader may take its own channels of them.
     """
-    graph = _Graph(flow, params.values())
+    graph = _Graph(flow, params.values(), untied_axes(flow, ignored))
     for place, obstacle in constraints:
         graph.constrain(place, obstacle)
     graph.choose(sibling_indices, prefer_slowest)
     return list(graph.couplings(params, list(indices)))
 
 
+def untied_axes(flow: Dataflow, ignored: Collection[Value] = ()) -> set[tuple[Value, int]]:
+    """The axes of the `ignored` values, and those along which a value only repeats itself.
+
+    A mask that is broadcast over the heads of every layer does not tie those heads together.
+    """
+    untied = {(value, k) for value in ignored for k in range(value.ndim)}
+    for step in flow.steps:
+        varying = {
+            index
+            for value, axes in step.reads()
+            for k, axis in enumerate(axes)
+            if (value, k) not in untied or step.kind == "product"
+            for index in axis.indices
+        }
+        untied.update(
+            (value, k)
+            for value, axes in step.writes()
+            for k, axis in enumerate(axes)
+            if not axis.joined
+            and all(i.kind is IndexKind.FREE and i not in varying for i in axis.indices)
+        )
+    return untied
+
+
 class _Graph:
     """A node for each position of each class, and the ties between them."""
 
-    def __init__(self, flow: Dataflow, params: Iterable[Value]) -> None:
+    def __init__(
+        self, flow: Dataflow, params: Iterable[Value], untied: Collection[tuple[Value, int]]
+    ) -> None:
         self._parent: dict[Hashable, Hashable] = {}
         self._composite: list[tuple[Place, Axis]] = []
         sizes: dict[Place, int] = {(v, k): n for v in params for k, n in enumerate(v.shape)}
@@ -88,6 +116,8 @@ class _Graph:
                 for k, axis in enumerate(axes):
                     sizes[value, k] = value.shape[k]
                     sizes.update((index, index.size) for index in axis.indices)
+                    if (value, k) in untied:
+                        continue
                     if axis.is_plain:
                         self._parent[self._root(axis.indices[0])] = self._root((value, k))
                     else:

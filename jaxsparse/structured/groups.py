@@ -179,6 +179,7 @@ def channel_groups(
         indices=[m.index for m in sorted(weight_uses, key=lambda m: m.side == "reads")],
         sibling_indices=[m.sibling_indices for m in weight_uses if len(m.sibling_indices) > 1],
         prefer_slowest=True,
+        ignored=flow.readers.keys() - flow.descendants(flow.program.inputs),
     )
     stacks = ScannedLayers(traced, flow, {})
     groups = (

@@ -134,20 +134,21 @@ class Liveness:
     Attributes:
         flow: The program.
         zeros: Its zero slices.
-        wanted: The part of each output to compute. Any further outputs are not computed.
+        wanted: The part of each output to compute. Those with None, and any further ones, are not.
         needed: The part of each value that something reads. Dead values are absent.
         live_steps: What remains of each step. Dead steps are absent.
     """
 
     def __init__(
-        self, flow: Dataflow, zeros: Mapping[Value, Slices], wanted: Sequence[Part]
+        self, flow: Dataflow, zeros: Mapping[Value, Slices], wanted: Sequence[Part | None]
     ) -> None:
         self.flow, self.zeros = flow, Zeros(flow, zeros)
         self.wanted = wanted
         self.live_steps: dict[Step, LiveStep] = {}
         self.needed: dict[Value, Part] = {}
         roots = [step for step in flow.steps if compat.has_effects(step.op.eqn)]
-        more = list(zip(flow.program.outputs, wanted, strict=False))
+        pairs = zip(flow.program.outputs, wanted, strict=False)
+        more = [(value, part) for value, part in pairs if part is not None]
         while more or roots:
             for value, part in more:
                 self.needed[value] = united(self.needed.get(value, part), part)

@@ -6,14 +6,16 @@ layers line up.
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.layout import other_axes
+from jaxsparse.core.sharding import is_traced
 from jaxsparse.ir.dataflow import Crossing, Dataflow, Step
 from jaxsparse.ir.program import Value
-from jaxsparse.ir.signature import is_known
 from jaxsparse.ir.trace import Traced
 from jaxsparse.structured.coupling import (
     Constraint,
@@ -24,6 +26,30 @@ from jaxsparse.structured.coupling import (
 from jaxsparse.structured.weight_axes import LeafAxis
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class LayerOrder:
+    """The new order of the channels of a stacked leaf.
+
+    Attributes:
+        stack: The axis of its layers.
+        positions: For some axes, a matrix whose row l lists layer l's old positions in new order.
+    """
+
+    stack: int
+    positions: dict[int, np.ndarray]
+
+    def apply(self, array: Any) -> Any:
+        """The leaf, or an array of its shape, with each layer's channels in their new order."""
+        xp = jnp if is_traced(array) else np
+        for axis, order in self.positions.items():
+            array = xp.take_along_axis(array, along(order, self.stack, axis, array.ndim), axis)
+        return array
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = isinstance(other, LayerOrder) and self.stack == other.stack
+        return is_alike and _same(self.positions, other.positions)  # type: ignore[attr-defined]
+
+
 class ScannedLayers:
     """The scanned leaves of a program.
 
@@ -32,6 +58,7 @@ class ScannedLayers:
         flow: Its steps.
         versions: The outputs that replace a leaf, by position. They may move as that leaf does.
         noise: Whether the order of random draws matters.
+        movable: The positions of further outputs, which may come in each layer's own order.
 
     Attributes:
         axes: For each leaf that goes straight into a scan, the axis that is scanned.
@@ -39,23 +66,32 @@ class ScannedLayers:
     """
 
     def __init__(
-        self, traced: Traced, flow: Dataflow, versions: Mapping[int, str], *, noise: bool = True
+        self,
+        traced: Traced,
+        flow: Dataflow,
+        versions: Mapping[int, str],
+        *,
+        noise: bool = True,
+        movable: Iterable[int] = (),
     ) -> None:
         found = {
             path: _scan_crossing(flow, value, "slice") for path, value in traced.params.items()
         }
+        self._params = traced.params
         self._crossings = {path: entry[0] for path, entry in found.items() if entry}
         self.axes = {path: entry[1] for path, entry in found.items() if entry}
         self._new_names: dict[str, str] = {}
-        values, movable = dict(traced.params), []
+        values, free = dict(traced.params), list(movable)
+        stacked = (_scan_crossing(flow, flow.program.outputs[k], "stack") for k in free)
+        self._returned = {entry[0] for entry in stacked if entry}
         for position, path in versions.items():
             output = flow.program.outputs[position]
             crossing, axis = _scan_crossing(flow, output, "stack") or (None, None)
             if crossing and axis == self.axes.get(path) and path not in self._new_names:
                 name = self._new_names[path] = f"{path}, updated"
                 values[name], self._crossings[name] = output, crossing
-                movable.append(position)
-        constraints = reordering_constraints(traced, flow, noise=noise, movable=movable)
+                free.append(position)
+        constraints = reordering_constraints(traced, flow, noise=noise, movable=free)
         self.couplings = list(self._private(flow, values, constraints)) if self.axes else []
 
     def _private(
@@ -71,6 +107,7 @@ class ScannedLayers:
                 s for s in crossings if not coupled.widths.keys().isdisjoint(s.signature.indices)
             }
             own = {self._crossings.get(path) for path, _ in coupled.leaves}
+            crossed -= self._returned - own
             if coupled.obstacles or crossed != own or len({s.op for s in crossed}) != 1:
                 continue
             leaves = {axis: at for axis, at in coupled.leaves.items() if axis[0] in self.axes}
@@ -82,78 +119,60 @@ class ScannedLayers:
         """Whether these are the positions of one of the `couplings`."""
         return any(_same(coupled.leaves, leaves) for coupled in self.couplings)
 
+    def masked_last(self, masks: Mapping[str, np.ndarray]) -> dict[str, LayerOrder]:
+        """Orders that put each layer's masked channels last, wherever layers differ in them."""
 
-def _same(a: Mapping[LeafAxis, np.ndarray], b: Mapping[LeafAxis, np.ndarray]) -> bool:
-    return a.keys() == b.keys() and all(np.array_equal(a[axis], b[axis]) for axis in a)
-
-
-class LayerAlignment:
-    """Puts each layer's masked channels last, wherever the layers of a scan differ in them."""
-
-    def __init__(
-        self,
-        traced: Traced,
-        flow: Dataflow,
-        masks: Mapping[str, np.ndarray],
-        versions: Mapping[int, str],
-    ) -> None:
-        scanned = ScannedLayers(traced, flow, versions)
-        self._axes = scanned.axes
-        self._used = _used(traced, flow)
-        self._couplings: list[CoupledChannels] = []
-        # Row l of each lists the old positions of layer l, in their new order.
-        self._orders: dict[LeafAxis, np.ndarray] = {}
-        for coupled in scanned.couplings:
+        def order_of(coupled: CoupledChannels) -> np.ndarray | None:
             votes = sum(
                 self._is_masked(masks[path], path, axis)[:, places].any(axis=2).astype(int)
                 for (path, axis), places in coupled.leaves.items()
                 if path in masks
             )
-            if isinstance(votes, np.ndarray) and (votes != votes[0]).any():
-                self._add(coupled, np.argsort(votes, axis=1, kind="stable"), traced)
+            differ = isinstance(votes, np.ndarray) and (votes != votes[0]).any()
+            return np.argsort(votes, axis=1, kind="stable") if differ else None
+
+        return self._orders(order_of)
+
+    def matching(self, orders: Mapping[str, LayerOrder]) -> dict[str, LayerOrder]:
+        """The orders that this program needs, if some of its leaves have these.
+
+        They differ from the given ones if the program could tell that channels have moved.
+        """
+
+        def order_of(coupled: CoupledChannels) -> np.ndarray | None:
+            for (path, axis), places in coupled.leaves.items():
+                if path in orders and axis in orders[path].positions:
+                    channel_at = np.zeros(self._params[path].shape[axis], int)
+                    channel_at[places[:, 0]] = np.arange(coupled.size)
+                    order = channel_at[orders[path].positions[axis][:, places[:, 0]]]
+                    return order if orders[path].stack == self.axes[path] else None
+            return None
+
+        return self._orders(order_of)
+
+    def _orders(
+        self, order_of: Callable[[CoupledChannels], np.ndarray | None]
+    ) -> dict[str, LayerOrder]:
+        """The order of each leaf, given that of each coupling's channels in each layer."""
+        orders: dict[str, LayerOrder] = {}
+        for coupled in self.couplings:
+            order = order_of(coupled)
+            if order is None or (order == np.arange(coupled.size)).all():
+                continue
+            for (path, axis), places in coupled.leaves.items():
+                unmoved = np.tile(np.arange(self._params[path].shape[axis]), (len(order), 1))
+                positions = orders.setdefault(path, LayerOrder(self.axes[path], {})).positions
+                positions.setdefault(axis, unmoved)[:, places] = places[order]
+        return orders
 
     def _is_masked(self, mask: np.ndarray, path: str, axis: int) -> np.ndarray:
         """For each layer and each position along an axis, whether nothing is left there."""
-        moved = np.moveaxis(mask, (self._axes[path], axis), (0, 1))
+        moved = np.moveaxis(mask, (self.axes[path], axis), (0, 1))
         return np.asarray(~moved.any(axis=tuple(range(2, mask.ndim))))
 
-    def _add(self, coupled: CoupledChannels, order: np.ndarray, traced: Traced) -> None:
-        self._couplings.append(coupled)
-        for (path, axis), places in coupled.leaves.items():
-            unmoved = np.tile(np.arange(traced.params[path].shape[axis]), (len(order), 1))
-            self._orders.setdefault((path, axis), unmoved)[:, places] = places[order]
 
-    def moves(self, path: str) -> bool:
-        """Whether anything in this leaf changes its place."""
-        return any(path == moved for moved, _ in self._orders)
-
-    def reorder(self, path: str, array: np.ndarray) -> np.ndarray:
-        """A leaf, or its mask, with each layer's channels in their new order."""
-        for axis in range(array.ndim):
-            if (path, axis) in self._orders:
-                order = along(self._orders[path, axis], self._axes[path], axis, array.ndim)
-                array = np.take_along_axis(array, order, axis)
-        return array
-
-    def check(self, traced: Traced, flow: Dataflow, versions: Mapping[int, str]) -> None:
-        """Refuses another call of the model if it could tell that channels have moved."""
-        if not self._couplings:
-            return
-        if all(is_known(*value.shape) for value in traced.args):
-            # Dropout is as good in one order as in another.
-            scanned = ScannedLayers(traced, flow, versions, noise=False)
-            is_safe = all(scanned.is_private(coupled.leaves) for coupled in self._couplings)
-        else:  # Positions along a symbolic axis cannot be listed.
-            is_safe = _used(traced, flow) <= self._used
-        if not is_safe:
-            raise ValueError(
-                "shrink has reordered channels within each scanned layer, and this call ties them "
-                "to other arrays than the call that it was shown. Shrink this call itself."
-            )
-
-
-def _used(traced: Traced, flow: Dataflow) -> set[str]:
-    return {path for path, value in traced.params.items() if value in flow.readers}
+def _same(a: Mapping[Any, np.ndarray], b: Mapping[Any, np.ndarray]) -> bool:
+    return a.keys() == b.keys() and all(np.array_equal(a[axis], b[axis]) for axis in a)
 
 
 def along(matrix: np.ndarray, stack: int | None, axis: int, ndim: int) -> np.ndarray:

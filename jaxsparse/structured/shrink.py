@@ -4,37 +4,24 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.checks import check_integer
 from jaxsparse.core.nnx_state import with_updates
-from jaxsparse.core.paths import PyTree, flatten, replace_leaves
+from jaxsparse.core.paths import PyTree, flatten, map_leaves, replace_leaves
 from jaxsparse.core.sharding import place_like, with_shape
-from jaxsparse.ir.dataflow import Dataflow, Step
 from jaxsparse.ir.load import ALL_BUT_REMAT
-from jaxsparse.ir.program import Value
-from jaxsparse.ir.rewritten import Rewritten, count_results, new_versions
-from jaxsparse.ir.signature import Flags, Index, IndexKind, is_known
+from jaxsparse.ir.rewritten import Rewritten
 from jaxsparse.ir.trace import Skeleton, Traced, is_array, trace
 from jaxsparse.masks.apply import Masks, require_fit, validate_masks
-from jaxsparse.masks.packing import unpack
-from jaxsparse.structured.liveness import (
-    Liveness,
-    Part,
-    Slices,
-    count_missing,
-    is_whole,
-    masked_slices,
-    shape_of,
-    simplified,
-    whole,
-)
+from jaxsparse.masks.packing import PackedMask, pack, unpack
+from jaxsparse.structured.direct_call import first_difference
+from jaxsparse.structured.liveness import whole
 from jaxsparse.structured.obstacles import require_concrete, warn
-from jaxsparse.structured.scanned_layers import LayerAlignment
+from jaxsparse.structured.shrink_plan import ShrinkPlan, make_plan
 from jaxsparse.structured.shrink_program import PartialArray, run_shrunk
-from jaxsparse.structured.shrink_report import ShrinkReport, find_obstacles, last_reader
-from jaxsparse.structured.slices import channel_flow
+from jaxsparse.structured.shrunk_call import ShrunkCall, StateArgument
 
 
 def shrink(
@@ -58,7 +45,8 @@ def shrink(
         `small_fn`, a `Shrunk`, and `small_params`, a tree like `params` with smaller leaves.
 
     Warns:
-        RewriteWarning: Nothing could be removed, although something is masked.
+        RewriteWarning: Nothing could be removed, although something is masked. Or
+            `fn(small_params, *args)` itself would run, but compute something else than `small_fn`.
 
     Example:
         >>> fn = lambda p, x: jnp.tanh(x @ p["up"] + p["bias"]) @ p["down"]
@@ -72,17 +60,35 @@ def shrink(
     """
     validate_masks(masks, params)
     require_concrete(masks, "masks", "shrink")
-    traced = trace(with_updates(fn), params, *args, inline=ALL_BUT_REMAT, keep_effects=True)
-    plan = ShrinkPlan(traced, {path: np.asarray(unpack(mask)) for path, mask in masks.items()})
-    if plan.masks and plan.report.size_after == plan.report.size_before:
-        summary = "shrink removed nothing, as the masks leave no whole channel dead. "
-        warn(summary + "js.channel_masks makes masks that do.", plan.report.obstacles)
+    traced = trace_call(with_updates(fn), params, *args)
+    plan, live = make_plan(traced, {path: np.asarray(unpack(m)) for path, m in masks.items()})
     leaves = flatten(params)
     small = {path: plan.cut(path, leaves[path]) for path in traced.params}
-    small_masks = {
-        path: jnp.asarray(place_like(mask, small[path])) for path, mask in plan.masks.items()
-    }
-    return Shrunk(fn, plan, small_masks), replace_leaves(params, small)
+    small_fn, small_params = (
+        Shrunk(fn, plan, placed(plan.masks, small)),
+        replace_leaves(params, small),
+    )
+    if plan.report.size_after < plan.report.size_before:
+        if difference := first_difference(live, with_updates(fn), small_params, args):
+            warn(
+                "Run the small model only through small_fn. Its own code would accept the small "
+                "params too, and compute something else.",
+                [difference],
+            )
+    elif plan.masks:
+        summary = "shrink removed nothing, as the masks leave no whole channel dead. "
+        warn(summary + "js.channel_masks makes masks that do.", plan.report.obstacles)
+    return small_fn, small_params
+
+
+def trace_call(fn: Callable[..., Any], params: PyTree, *args: Any) -> Traced:
+    """Traces a model as it is rewritten: with its `remat`s, prints and callbacks."""
+    return trace(fn, params, *args, inline=ALL_BUT_REMAT, keep_effects=True)
+
+
+def placed(masks: Mapping[str, np.ndarray], leaves: Mapping[str, Any]) -> Masks:
+    """Masks on the devices of their leaves."""
+    return {path: jnp.asarray(place_like(mask, leaves[path])) for path, mask in masks.items()}
 
 
 class Shrunk(Rewritten):
@@ -98,186 +104,144 @@ class Shrunk(Rewritten):
     """
 
     def __init__(
-        self, fn: Callable[..., Any], plan: "ShrinkPlan", masks: Masks, *, cuts_state: bool = False
+        self,
+        fn: Callable[..., Any],
+        plan: ShrinkPlan,
+        masks: Masks,
+        *,
+        cuts_state: bool = False,
+        state: int | None = None,
     ) -> None:
-        super().__init__(fn, {path: after for path, (_, after) in plan.report.shapes.items()})
-        self._plan, self._cuts_state = plan, cuts_state
+        super().__init__(fn, {path: cut.small_shape for path, cut in plan.cuts.items()})
+        self._plan, self._is_adapted = plan, cuts_state
+        self._state = None if state is None else StateArgument(state)
         self.masks, self.report = masks, plan.report
 
-    def adapt(self, fn: Callable[..., Any]) -> "Shrunk":
+    @functools.cached_property
+    def kept(self) -> dict[str, tuple[np.ndarray, ...]]:
+        """For each leaf, the indices that stay along each of its axes.
+
+        Where each layer of a `scan` keeps its own channels, an axis has a row for each layer.
+        """
+        return {path: cut.indices() for path, cut in self._plan.cuts.items()}
+
+    def adapt(self, fn: Callable[..., Any], *, state: int | None = None) -> "Shrunk":
         """Makes another function of the full model run on the same small params.
 
         This is how to fine-tune in training mode. A result that is a new version of a leaf, as
         updated batch statistics are, comes back cut like that leaf. It is known by having the
-        leaf's shape and a path that ends in the leaf's path.
+        leaf's shape and a path that ends in the leaf's path. An intermediate activation comes back
+        without the removed channels, unless the masks make those zero: then it keeps its shape.
+
+        Args:
+            fn: A function `fn(params, *args)` of the full model.
+            state: The position in `args` of state, such as a KV cache, that goes in and comes out
+                small. `cut_state` makes it. Its new version is the result of the same structure.
         """
-        return Shrunk(fn, self._plan, self.masks, cuts_state=True)
+        state = None if state is None else check_integer("state", state, least=0)
+        return Shrunk(fn, self._plan, self.masks, cuts_state=True, state=state)
+
+    def cut_state(self, params: PyTree, *args: Any, **kwargs: Any) -> PyTree:
+        """The argument that `adapt(fn, state=)` named, cut for the small model.
+
+        Call it before the function itself, which learns the state's full shapes from it.
+
+        Args:
+            params: The small params.
+            *args: The arguments of one call, with the state at its full size. They may be
+                `jax.ShapeDtypeStruct`s, and then so is the result.
+            **kwargs: Its keyword arguments.
+        """
+        if self._state is None:
+            raise ValueError(
+                "This function has no state to cut. Say which argument it is, as in "
+                "`step = small_fn.adapt(decode, state=1)`, and call `step.cut_state`."
+            )
+        weights = self._checked_weights(params)
+        state, call = self._state.of(args), (args, kwargs)
+        fn = with_updates(lambda params, both: self._fn(params, *both[0], **both[1]))
+        traced = trace_call(fn, self._original(params, weights), call)
+        cuts = self._call(traced, call).state
+        self._state.remember(cuts)
+        return map_leaves(lambda path, x: cuts[path].apply(x) if path in cuts else x, state)
 
     def cut(self, tree: PyTree) -> PyTree:
-        """Cuts and masks a tree like the full params, such as their moving average."""
-        leaves = {path: leaf for path, leaf in flatten(tree).items() if is_array(leaf)}
-        full = {path: np.broadcast_to(0, shape) for path, (shape, _) in self.report.shapes.items()}
-        require_fit(leaves, full, what="array")
-        return replace_leaves(tree, {p: self._plan.cut(p, leaf) for p, leaf in leaves.items()})
+        """Cuts and masks a tree like the full params, or one that holds such trees.
+
+        So it takes a moving average, an optimizer's state or a whole train state. An array belongs
+        to the leaf in whose path its own ends, with or without the collection (`params`). Counts
+        and random keys stay as they are.
+        """
+
+        def cut_leaf(path: str, leaf: Any) -> Any:
+            if isinstance(leaf, PackedMask):
+                return pack(cut_leaf(path, unpack(leaf)), leaf.axis)
+            if not is_array(leaf) or (path not in self._plan.cuts and _is_bookkeeping(leaf)):
+                return leaf
+            return self._plan.cut(self._owner(path, leaf), leaf)
+
+        return map_leaves(cut_leaf, tree, lambda node: isinstance(node, PackedMask))
+
+    def _owner(self, path: str, leaf: Any) -> str:
+        """The leaf of the params that an array of another tree belongs to."""
+        names = path.split("/")
+        ends = ["/".join(names[start:]) for start in range(len(names))]
+        owners = next((self._by_ending[end] for end in ends if end in self._by_ending), [])
+        fitting = [owner for owner in owners if self._plan.cuts[owner].shape == leaf.shape]
+        if path in self._plan.cuts or not owners:
+            full = {p: np.broadcast_to(0, cut.shape) for p, cut in self._plan.cuts.items()}
+            require_fit({path: leaf}, full, what="array")
+            return path
+        if not fitting:
+            raise ValueError(
+                f"{path!r} has shape {leaf.shape}, but {owners[0]!r} had shape "
+                f"{self._plan.cuts[owners[0]].shape}. A state that is not laid out like the full "
+                "weights, as Adafactor's is not, cannot be cut: initialise it on the small params."
+            )
+        if len(fitting) > 1:
+            raise ValueError(
+                f"{path!r} could belong to {fitting[0]!r} or to {fitting[1]!r}. Put the tree under "
+                "the name of its collection."
+            )
+        return fitting[0]
+
+    @functools.cached_property
+    def _by_ending(self) -> dict[str, list[str]]:
+        """The leaves by their paths, and by what is left of those inside a collection."""
+        inner: dict[str, list[str]] = {}
+        for path in self._plan.cuts:
+            inner.setdefault(path.partition("/")[2] or path, []).append(path)
+        return inner | {path: [path] for path in self._plan.cuts}
+
+    def _checked_weights(self, params: PyTree) -> dict[str, Any]:
+        weights = {p: x for p, x in flatten(params).items() if p in self._shapes or is_array(x)}
+        self._check(weights)
+        return weights
+
+    def _call(self, traced: Traced, call: Any) -> ShrunkCall:
+        state = self._state.find(traced, call) if self._state else None
+        return ShrunkCall(traced, self._plan.cuts, self._plan.used, self._is_adapted, state)
 
     def _original(self, params: PyTree, weights: Mapping[str, Any]) -> PyTree:
-        shapes = self.report.shapes
-        return replace_leaves(params, {p: with_shape(w, shapes[p][0]) for p, w in weights.items()})
+        cuts = self._plan.cuts
+        return replace_leaves(params, {p: with_shape(w, cuts[p].shape) for p, w in weights.items()})
 
     def _run(
         self, fn: Callable[..., Any], original: PyTree, weights: Mapping[str, Any], call: Any
     ) -> tuple[list[Any], Skeleton]:
-        traced = trace(fn, original, call, inline=ALL_BUT_REMAT, keep_effects=True)
-        zeros = {traced.params[path]: slices for path, slices in self._plan.zeros.items()}
-        versions = new_versions(traced, returned=self._cuts_state)
-        wanted = [
-            self._plan.kept[versions[position]] if position in versions else whole(output)
-            for position, output in enumerate(traced.program.outputs)
-        ]
-        live = Liveness(channel_flow(traced.program), zeros, wanted)
-        self._plan.check(traced, live, versions)
-        inputs = [PartialArray(weights[path], self._plan.kept[path]) for path in traced.params]
-        inputs += map(PartialArray, Skeleton.split(call)[0], map(whole, traced.args))
-        return run_shrunk(live, inputs), traced.result
+        full_call = self._state.at_full_size(call) if self._state else call
+        traced = trace_call(fn, original, full_call)
+        shrunk = self._call(traced, full_call)
+        arrays = [*(weights[path] for path in traced.params), *Skeleton.split(call)[0]]
+        given = dict(zip(traced.program.inputs, arrays, strict=True))
+        shrunk.check_state(given)
+        inputs = [PartialArray(array, shrunk.held.get(v, whole(v))) for v, array in given.items()]
+        outputs = run_shrunk(shrunk.live, inputs)
+        for position, value in shrunk.unchanged.items():
+            outputs[position] = given[value]
+        return outputs, traced.result
 
 
-class ShrinkPlan:
-    """The outcome of following some masks through one call of a model, traced `with_updates`.
-
-    Attributes:
-        kept: The part of each leaf that stays.
-        zeros: The slices of each masked leaf that are zero.
-        masks: The masks of the leaves in which pruned entries stay, cut like them.
-        report: The same for users.
-    """
-
-    def __init__(self, traced: Traced, masks: Mapping[str, np.ndarray]) -> None:
-        flow, versions = channel_flow(traced.program), new_versions(traced)
-        # State updates are not liveness roots: they are cut to fit the leaves that they replace.
-        results = flow.program.outputs[: count_results(traced)]
-        dense = Liveness(flow, {}, list(map(whole, results)))
-        self._alignment = LayerAlignment(traced, flow, masks, versions)
-        masks = {path: self._alignment.reorder(path, mask) for path, mask in masks.items()}
-        live, self.kept, self.zeros = _settle(traced, dense, masks)
-        if unread := {k: p for k, p in versions.items() if traced.params[p] not in dense.needed}:
-            left = _follow_cuts(flow, {traced.params[p]: self.kept[p] for p in self.kept})
-            self.kept |= {path: left[flow.program.outputs[k]] for k, path in unread.items()}
-        cut = {path: _select(mask, self.kept[path]) for path, mask in masks.items()}
-        self.masks = {path: mask for path, mask in cut.items() if not mask.all()}
-        self.report = ShrinkReport(
-            {p: (v.shape, shape_of(self.kept[p], v.shape)) for p, v in traced.params.items()},
-            find_obstacles(traced, dense, live, self.kept),
-        )
-
-    def cut(self, path: str, leaf: Any) -> Any:
-        """What stays of a leaf, or of an array of its shape."""
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            return with_shape(leaf, shape_of(self.kept[path], leaf.shape))
-        if is_whole(self.kept[path]) and not (path in self.masks or self._alignment.moves(path)):
-            return leaf
-        require_concrete({path: leaf}, "params", "shrink")
-        array = _select(self._alignment.reorder(path, np.asarray(leaf)), self.kept[path])
-        if path in self.masks:
-            array = np.where(self.masks[path], array, np.zeros((), array.dtype))
-        return place_like(array, leaf)
-
-    def check(self, traced: Traced, live: Liveness, versions: Mapping[int, str]) -> None:
-        """Refuses another call of the model unless what stays is enough for it."""
-        self._alignment.check(traced, live.flow, versions)
-        for path, value in traced.params.items():
-            missing = list(map(count_missing, live.needed.get(value, ()), self.kept[path]))
-            if any(missing):
-                axis = missing.index(max(missing))
-                raise ValueError(
-                    f"This call needs entries of {path!r} that shrink removed, as the call that it "
-                    f"was shown did not use them: {last_reader(live, value, axis)}. "
-                    f"Shrink a function that makes both calls. {_hint(traced)}"
-                )
-
-
-def _hint(traced: Traced) -> str:
-    if not all(is_known(*value.shape) for value in traced.args):
-        return "If this one merges a symbolic size and the channels into one axis, fix that size."
-    return (
-        "If this one returns new state, such as batch statistics, use small_fn.adapt(fn), and "
-        "return it under the paths that it has in the params."
-    )
-
-
-def _settle(
-    traced: Traced, dense: Liveness, masks: Mapping[str, np.ndarray]
-) -> tuple[Liveness, dict[str, Part], dict[str, Slices]]:
-    """What is live, what stays of each leaf, and the zero slices that this was found with.
-
-    Once columns are cut, a row may have no unmasked entry left, and then more can go. The columns
-    do not count as zero themselves: another call that reads them has to be refused.
-    """
-    zeros = {path: masked_slices(mask) for path, mask in masks.items()}
-    while True:
-        live = Liveness(dense.flow, {traced.params[p]: zeros[p] for p in masks}, dense.wanted)
-        kept = {path: _kept(value, dense, live) for path, value in traced.params.items()}
-        emptied = {path: _emptied(mask, kept[path], zeros[path]) for path, mask in masks.items()}
-        if all(flags is None for slices in emptied.values() for flags in slices):
-            return live, kept, zeros
-        zeros = {path: tuple(map(_either, zeros[path], emptied[path])) for path in masks}
-
-
-def _emptied(mask: np.ndarray, kept: Part, zeros: Slices) -> Slices:
-    """The slices that stay and are not known to be zero, though all that stays of them is."""
-    found = []
-    for empty, stays, known in zip(masked_slices(mask & _as_mask(kept)), kept, zeros, strict=True):
-        if empty is not None:
-            empty = empty & (True if stays is None else stays) & (True if known is None else ~known)
-        found.append(empty if empty is not None and empty.any() else None)
-    return tuple(found)
-
-
-def _either(a: Flags, b: Flags) -> Flags:
-    return b if a is None else a if b is None else a | b
-
-
-def _follow_cuts(flow: Dataflow, kept: Mapping[Value, Part]) -> Mapping[Value, Part]:
-    """The part of each value that lies along channels which the leaves keep.
-
-    Running statistics are cut by this in training mode, where no result depends on them.
-    """
-
-    def rule(step: Step, operands: list[Part | None]) -> list[Part]:
-        stays: dict[Index, Flags] = {}
-        for axes, part in zip(step.signature.operands, operands, strict=True):
-            for axis, flags in zip(axes, part or (), strict=False):
-                for index, held in () if flags is None else axis.split(flags, np.any):
-                    if index.kind is IndexKind.FREE and (held & stays.get(index, True)).any():
-                        stays[index] = held & stays.get(index, True)
-        results = step.signature.results
-        return [tuple(simplified(a.join(stays, default=True)) for a in axes) for axes in results]
-
-    parts = flow.forward(kept, rule, lambda first, _: first)
-    return {value: whole(value) for value in flow.program.outputs} | parts
-
-
-def _kept(value: Value, dense: Liveness, live: Liveness) -> Part:
-    """What stays of a leaf: all but the entries that the masks, and not the example, made dead.
-
-    Rows of a position table beyond the example's length must stay, for instance.
-    """
-    if value not in dense.needed:
-        return whole(value)
-    if value not in live.needed:  # One entry stays, as checkpoint formats refuse empty arrays.
-        return tuple(simplified(np.arange(size) == 0) for size in value.shape)
-    return tuple(
-        now if now is None or before is None else simplified(now | ~before)
-        for now, before in zip(live.needed[value], dense.needed[value], strict=True)
-    )
-
-
-def _as_mask(part: Part) -> np.ndarray:
-    """A part as a mask that broadcasts to the array's shape."""
-    sides = (np.ones(1, bool) if flags is None else flags for flags in part)
-    return functools.reduce(np.logical_and.outer, sides, np.array(True))
-
-
-def _select(array: np.ndarray, part: Part) -> np.ndarray:
-    for axis, flags in enumerate(part):
-        array = array if flags is None else array.compress(flags, axis)
-    return array
+def _is_bookkeeping(leaf: Any) -> bool:
+    """Whether an array is a number or a random key, of which an optimizer may hold any."""
+    return leaf.shape == () or (leaf.shape == (2,) and leaf.dtype == np.uint32)

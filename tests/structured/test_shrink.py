@@ -200,11 +200,12 @@ def test_it_works_under_vmap_and_traces_once_for_each_shape():
         return mlp(p, x) * scale
 
     small_fn, small = js.shrink(fn, MLP, DEAD, X)
+    calls.clear()
     expected = mlp(js.apply_masks(MLP, DEAD), X)
     for _ in range(3):
         assert_close(small_fn(small, X, scale=2), 2 * expected)
     assert_close(jax.jit(jax.vmap(small_fn, (None, 0)))(small, X), expected)
-    assert calls == [(3, 4), (3, 4), (4,)]
+    assert calls == [(3, 4), (4,)]
 
 
 @pytest.fixture(scope="module")
