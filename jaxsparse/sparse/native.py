@@ -19,10 +19,19 @@ def products(
     outputs: tuple[int, ...], x: jax.Array, layer: jax.Array, weights: Sequence[Arrays]
 ) -> list[jax.Array]:
     """Multiplies x (..., inputs) by one layer of each weight: (..., shards, outputs) in float32."""
-    operands = []
+    operands: list[jax.Array] = []
     for arrays in weights:
         operands += arrays._replace(scales=arrays.offsets) if arrays.scales is None else arrays
-    return _mappable(outputs)(x.astype(np.float32), layer, *operands)
+    results = _mappable(outputs)(x.astype(np.float32), layer, *operands)
+    # Under shard_map, JAX takes the result of a foreign call to be the same on every device.
+    return [
+        jax.lax.pcast(y, tuple(_varying(x, layer, *arrays[:3]) - _varying(y)), to="varying")
+        for y, arrays in zip(results, weights, strict=True)
+    ]
+
+
+def _varying(*arrays: jax.Array) -> set[str]:
+    return {axis for array in arrays for axis in jax.typeof(array).manual_axis_type.varying}
 
 
 @functools.cache

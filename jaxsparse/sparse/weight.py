@@ -156,7 +156,7 @@ def to_sparse(
     rest = [axis for axis in range(dense.ndim) if axis not in axes.stack]
     layer_axes = Axes((), *(tuple(map(rest.index, group)) for group in axes[1:]))
     packing = Packing(format, shards, tuple(dense.shape[i] for i in rest), layer_axes, axes.stack)
-    return SparseWeight(*jax.device_put(arrays, sharding), packing)
+    return SparseWeight(**jax.device_put(arrays, sharding)._asdict(), packing=packing)
 
 
 def storage_dtype(own: np.dtype, asked: DTypeLike | None) -> np.dtype:
@@ -184,7 +184,7 @@ def checked_arrays(weight: SparseWeight) -> Arrays:
             "Make one with js.to_sparse."
         )
     arrays = Arrays(weight.values, weight.positions, weight.offsets, weight.scales)
-    found = [(getattr(a, "shape", ()), getattr(a, "dtype", None)) for a in arrays]
+    found: list[Any] = [(getattr(a, "shape", ()), getattr(a, "dtype", None)) for a in arrays]
     shape, dtype = found[0]
     if dtype is not None and dtype in DTYPES and shape[-2:-1] == (weight.packing.shards,):
         types = weight.packing.format.types(shape[-1])[1:]
@@ -258,7 +258,7 @@ def _placement(array: Any, axes: Axes) -> tuple[int, Any]:
 def _pack(format: Format, matrices: np.ndarray, masks: np.ndarray, dtype: np.dtype) -> Arrays:
     """Packs matrices of shape (..., outputs, inputs), with room for the fullest in each."""
     leading = masks.shape[:-2]
-    capacity = max(np.count_nonzero(masks[index]) for index in np.ndindex(leading)) + SLACK
+    capacity = max(int(np.count_nonzero(masks[index])) for index in np.ndindex(leading)) + SLACK
     if capacity >= 2**31:
         raise ValueError(
             f"The weight keeps {capacity - SLACK:,} values in one matrix, but offsets have "

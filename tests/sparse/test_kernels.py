@@ -97,6 +97,16 @@ def test_the_handler_checks_sizes_itself(kernels):
         call(normal(70), np.int32(0), *operands).block_until_ready()
 
 
+@pytest.mark.parametrize("rows", [1, 70])
+def test_the_number_of_threads_does_not_change_the_result(rows, configure):
+    x, weight = normal(rows, 300), js.to_sparse(pruned(300, 500, density=0.5))
+    results = []
+    for threads in (1, 5):
+        configure(num_threads=threads)
+        results.append(np.asarray(native_matmul(x, weight)))
+    np.testing.assert_array_equal(*results)
+
+
 def test_calls_from_several_threads(configure):
     configure(num_threads=3)
     dense = pruned(300, 500, density=0.5)

@@ -157,8 +157,10 @@ def test_plain_jax_is_exported(density):
     dense, x = pruned(20, 6, density=density), normal(2, 20)
     weight = js.to_sparse(dense)
     fn = jax.jit(lambda x: js.sparse_matmul(x, weight, implementation="xla"))
-    exported = jax.export.export(fn, platforms=["cpu", "cuda", "tpu"])(x)
-    assert_product(exported.call(x), x, dense)
+    for shape in (x.shape, jax.export.symbolic_shape("rows, 20")):
+        like = jax.ShapeDtypeStruct(shape, x.dtype)
+        exported = jax.export.export(fn, platforms=["cpu", "cuda", "tpu"])(like)
+        assert_product(exported.call(x), x, dense)
 
 
 def test_the_default_follows_the_platform_that_is_compiled_for(kernels):

@@ -68,15 +68,16 @@ def test_shardings_that_only_jit_knows():
     assert_product(run_apart(fn, x, js.to_sparse(dense)), x, dense)
 
 
-def test_under_shard_map(mesh, implementation):
+def test_under_shard_map(mesh):
     dense, x = pruned(20, 6, density=0.5), normal(8, 20)
     weight = js.to_sparse(dense)
 
-    @jax.shard_map(mesh=mesh, in_specs=(P("data"), P()), out_specs=(P("data"), P()))
+    @jax.shard_map(mesh=mesh, in_specs=(P("data"), P()), out_specs=(P("data"), P("data"), P()))
     def fn(x, weight):
-        y = js.sparse_matmul(x, weight, implementation=implementation)
-        return y, jax.lax.psum(y, "data")
+        y, pull_back = jax.vjp(lambda x: js.sparse_matmul(x, weight), x)
+        return y, pull_back(y)[0], jax.lax.psum(y, "data")
 
-    y, total = jax.jit(fn)(put(x, mesh, "data"), weight)
+    y, grad, total = jax.jit(fn)(put(x, mesh, "data"), weight)
     assert_product(y, x, dense)
+    assert_product(grad, y, dense.T)
     np.testing.assert_allclose(total, (x[:4] + x[4:]) @ dense, atol=1e-5)

@@ -20,7 +20,7 @@ _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidd
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
 _AVX512 = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vbmi2"))]
 # By the macro that a compiler defines for its target. product.cc asks the CPU for the same.
-_INSTRUCTION_SETS = {
+_INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
     "__x86_64__": {"avx2": _AVX2, "avx512": _AVX512},
     "__aarch64__": {"neon": []},
 }

@@ -62,7 +62,8 @@ void Deal(const Input& in, Scratch& scratch) {
       }
       for (int run = 0; run < kTileInputs; run += kDealt * kLanes) {
         for (int lane = 0; lane < kLanes; ++lane) {
-  UNROLL for (int phase = 0; phase < kDealt; ++phase) {
+          UNROLL
+          for (int phase = 0; phase < kDealt; ++phase) {
             to[run + phase * kLanes + lane] = from[run + lane * kDealt + phase] / kGain<T>;
           }
         }
@@ -82,7 +83,8 @@ INLINE void StoreSums(Vec a, Vec b, Vec c, Vec d, float* to, Index count) {
   float lanes[kLanes];
   Store(lanes, Fold(Fold(a, c), Fold(b, d)));
   Four sums = Read<Four>(lanes);
-  UNROLL for (int i = 4; i < kLanes; i += 4) sums += Read<Four>(lanes + i);
+  UNROLL
+  for (int i = 4; i < kLanes; i += 4) sums += Read<Four>(lanes + i);
   if (count >= 4) return void(std::memcpy(to, &sums, sizeof sums));
   for (Index i = 0; i < count; ++i) to[i] = sums[i];
 }
@@ -98,25 +100,30 @@ void ExpandProduct(const Input& in, const Weight& w, const float* x, Index row, 
     const std::uint64_t* bits = w.bits + tile * kTileOutputs;
     Prefetch(bits, kPrefetchBytes / 4);
     if (kScaled<T>) Prefetch(w.scales + tile * kTileOutputs, kPrefetchBytes / 8);
-    UNROLL for (int o = 0; o < kTileOutputs; ++o) {
+    UNROLL
+    for (int o = 0; o < kTileOutputs; ++o) {
       Prefetch(values, kPrefetchBytes);
       if (sizeof(T) == 4) Prefetch(values, kPrefetchBytes + 64);
       Vec unscaled[kRows];
       Expand(values, bits + o, [&](int j, Vec weights) INLINE_LAMBDA {
-        UNROLL for (int r = 0; r < kRows; ++r) {
+        UNROLL
+        for (int r = 0; r < kRows; ++r) {
           const Vec inputs = Widen(x + r * kTileInputs + j * kLanes);
           if constexpr (!kScaled<T>) sums[o][r] += weights * inputs;
-          if constexpr (kScaled<T>) unscaled[r] = j ? unscaled[r] + weights * inputs : weights * inputs;
+          if constexpr (kScaled<T>)
+            unscaled[r] = j ? unscaled[r] + weights * inputs : weights * inputs;
         }
       });
       if constexpr (kScaled<T>) {
         const float scale = w.scales[tile * kTileOutputs + o];
-        UNROLL for (int r = 0; r < kRows; ++r) sums[o][r] += unscaled[r] * scale;
+        UNROLL
+        for (int r = 0; r < kRows; ++r) sums[o][r] += unscaled[r] * scale;
       }
       values += Count(bits[o]);
     }
   }
-  UNROLL for (int r = 0; r < kRows; ++r) {
+  UNROLL
+  for (int r = 0; r < kRows; ++r) {
     float* y = w.y + (row + r) * w.y_stride + output;
     StoreSums(sums[0][r], sums[1][r], sums[2][r], sums[3][r], y, w.outputs - output);
   }
@@ -178,15 +185,20 @@ void Transpose(const float* from, Index from_stride, Index rows, Index columns, 
         continue;
       }
       Vec v[kLanes], zipped[kLanes];
-      UNROLL for (int a = 0; a < kLanes; ++a) v[a] = Widen(source + a * from_stride);
-      UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
-        UNROLL for (int a = 0; a < kLanes / 2; ++a) {
+      UNROLL
+      for (int a = 0; a < kLanes; ++a) v[a] = Widen(source + a * from_stride);
+      UNROLL
+      for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+        UNROLL
+        for (int a = 0; a < kLanes / 2; ++a) {
           zipped[2 * a] = Zip<0>(v[a], v[a + kLanes / 2]);
           zipped[2 * a + 1] = Zip<1>(v[a], v[a + kLanes / 2]);
         }
-        UNROLL for (int a = 0; a < kLanes; ++a) v[a] = zipped[a];
+        UNROLL
+        for (int a = 0; a < kLanes; ++a) v[a] = zipped[a];
       }
-      UNROLL for (int a = 0; a < kLanes; ++a) Store(target + a * to_stride, v[a]);
+      UNROLL
+      for (int a = 0; a < kLanes; ++a) Store(target + a * to_stride, v[a]);
     }
   }
 }
@@ -206,12 +218,15 @@ struct Sums {
 
   INLINE void Add(int set, float value, const float* rows) {
     rows = Opaque(rows);  // Intel's cores split a multiply-add whose address has an index.
-    UNROLL for (int v = 0; v < kVectors; ++v) sets[set][v] += value * Widen(rows + v * kLanes);
+    UNROLL
+    for (int v = 0; v < kVectors; ++v) sets[set][v] += value * Widen(rows + v * kLanes);
   }
   INLINE void StoreTo(float* to) const {
-    UNROLL for (int v = 0; v < kVectors; ++v) {
+    UNROLL
+    for (int v = 0; v < kVectors; ++v) {
       Vec total = sets[0][v];
-      UNROLL for (int set = 1; set < kSets; ++set) total += sets[set][v];
+      UNROLL
+      for (int set = 1; set < kSets; ++set) total += sets[set][v];
       Store(to + v * kLanes, total);
     }
   }
@@ -221,7 +236,8 @@ struct Sums {
 template <typename T, int kVectors>
 void BitmaskProduct(const Input& in, const Weight& w, Index begin, Index end, Scratch& scratch) {
   constexpr Index kWidth = kVectors * kLanes;
-  const Index columns = CeilDiv(in.inputs, kTileInputs), groups = CeilDiv(end - begin, kTileOutputs);
+  const Index columns = CeilDiv(in.inputs, kTileInputs),
+              groups = CeilDiv(end - begin, kTileOutputs);
   const Index first = begin / kTileOutputs * columns;
   const T* all = static_cast<const T*>(w.values);
   std::memset(scratch.sums, 0, groups * kTileOutputs * kWidth * sizeof(float));
@@ -246,9 +262,11 @@ void BitmaskProduct(const Input& in, const Weight& w, Index begin, Index end, Sc
         const float* kept = AsFloats(values, Count(bits), scale, buffer);
         values += Count(bits);
         Sums<kVectors> sums;
-        UNROLL for (int v = 0; v < kVectors; ++v) sums.sets[0][v] = Widen(to + v * kLanes);
+        UNROLL
+        for (int v = 0; v < kVectors; ++v) sums.sets[0][v] = Widen(to + v * kLanes);
         for (; bits; kept += sums.kSets) {
-          UNROLL for (int set = 0; set < sums.kSets; ++set) {
+          UNROLL
+          for (int set = 0; set < sums.kSets; ++set) {
             if (!bits) break;
             sums.Add(set, kept[set], x + unsigned(__builtin_ctzll(bits)) * unsigned{kWidth});
             bits &= bits - 1;
@@ -276,7 +294,8 @@ void CsrProduct(const Input& in, const Weight& w, Index begin, Index end, Scratc
       const std::uint16_t* indices = w.indices + at;
       Index i = 0;
       for (; i + sums.kSets <= count; i += sums.kSets) {
-        UNROLL for (int set = 0; set < sums.kSets; ++set) {
+        UNROLL
+        for (int set = 0; set < sums.kSets; ++set) {
           sums.Add(set, kept[i + set], x + Min(indices[i + set], last) * kWidth);
         }
       }

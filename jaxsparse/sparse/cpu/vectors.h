@@ -108,9 +108,11 @@ template <typename T, typename F>
 INLINE void Expand(const T* values, const std::uint64_t* bits, F use) {
   using Mask = std::conditional_t<sizeof(T) == 4, __mmask16,
                                   std::conditional_t<sizeof(T) == 2, __mmask32, __mmask64>>;
-  UNROLL for (int j = 0; j < int{sizeof(T)}; ++j) {
+  UNROLL
+  for (int j = 0; j < int{sizeof(T)}; ++j) {
     const Mask mask = Read<Mask>(reinterpret_cast<const char*>(bits) + j * sizeof(Mask));
-    const __m512i v = ExpandLanes(values + Count(*bits & ((1ull << j * 8 * sizeof(Mask)) - 1)), mask);
+    const __m512i v =
+        ExpandLanes(values + Count(*bits & ((1ull << j * 8 * sizeof(Mask)) - 1)), mask);
     if constexpr (std::is_same_v<T, float>) {
       use(j, Vec(v));
     } else if constexpr (std::is_same_v<T, BFloat16>) {
@@ -232,7 +234,8 @@ constexpr int kPhases = 1;
 // The portable section has no ExpandLanes: without a byte shuffle, expanding never pays.
 template <typename T, typename F>
 INLINE void Expand(const T* values, const std::uint64_t* bits, F use) {
-  UNROLL for (int j = 0; j < 64 / kLanes; ++j) {
+  UNROLL
+  for (int j = 0; j < 64 / kLanes; ++j) {
     const unsigned byte = reinterpret_cast<const std::uint8_t*>(bits)[j * kLanes / 8];
     const unsigned mask = byte >> j * kLanes % 8 & ((1 << kLanes) - 1);
     use(j, ExpandLanes(values, mask));
