@@ -77,6 +77,8 @@ def hardware() -> str:
         lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
         models = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
         name = f"{models[0] if models else platform.machine()}, {os.cpu_count()} cores"
+        flags = {flag for line in lines if line.startswith("flags") for flag in line.split()}
+        name += ", AVX-512" if "avx512f" in flags else ", AVX2" if "avx2" in flags else ""
     return f"{name}, JAX {jax.__version__}"
 
 

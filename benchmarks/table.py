@@ -18,6 +18,7 @@ SPEED = (
     "one_shot",
     "checkpoint",
     "embedding",
+    "sparse_products",
     "shrink",
     "permutation",
     "batch_norm",

@@ -1,0 +1,202 @@
+"""Sparse products against XLA's dense one, JAX's BCSR and MKL's CSR, by sparsity and rows.
+
+MKL is left out unless `sparse-dot-mkl` and `mkl` are installed, with MKL_RT set to the path of
+libmkl_rt.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+import scipy.sparse
+from jax.experimental import sparse as jax_sparse
+
+import jaxsparse as js
+from benchmarks import harness
+from jaxsparse.sparse.cpu import library
+
+SIZE, LAYERS = 4096, 6
+ROWS = (1, 8, 64, 256)
+SPARSITIES = {"50%": 0.5, "2:4": 0.5, "70%": 0.7, "90%": 0.9, "98%": 0.98}
+TARGETS = {1: (1.8, 1.8, 2.6, 5, 12), 256: (1.2, 1.2, 1.8, 3.6, 12)}
+"""Times faster than dense, for each of `SPARSITIES`."""
+MOST_BYTES = {"50%": 0.54, "90%": 0.16}
+
+CURVES = harness.RESULTS / "sparse_products_curves.json"
+PLOT = Path(__file__).parent.parent / "docs" / "images" / "sparse_products.svg"
+OURS, FULL = "jaxsparse", "jaxsparse, full mask"
+DENSE = "XLA, dense float32"
+
+METHOD = f"""\
+Six float32 layers of {SIZE}×{SIZE} in one jitted chain, so that they do not fit the cache, with \
+random masks. Times are for one layer: the median of seven runs, in turns with the dense product, \
+which is the faster of `x @ w` and `x @ w.T`. \
+Packing is `js.to_sparse` of all the matrices of a model of SmolLM2-135M's shapes, at 50%. \
+[Sparse products](sparse-products.md#speed) plots more rows, and the peers."""
+
+
+def chain(product: Callable[[Any, Any], Any]) -> Callable[[Any, list], Any]:
+    return lambda x, weights: functools.reduce(product, weights, x)
+
+
+dense_chain = jax.jit(chain(jax.numpy.matmul))
+transposed_chain = jax.jit(chain(lambda x, weight: x @ weight.T))
+sparse_chain = jax.jit(chain(js.sparse_matmul))
+# The peers get the orientation that suits CSR: the weight on the left, and x transposed.
+bcsr_chain = jax.jit(chain(lambda x, weight: weight @ x))
+
+
+def random_mask(case: str, random: np.random.Generator) -> np.ndarray:
+    """A mask as (outputs, inputs)."""
+    if case != "2:4":
+        return random.random((SIZE, SIZE), np.float32) >= SPARSITIES[case]
+    groups = np.array([group for group in np.ndindex(2, 2, 2, 2) if sum(group) == 2], bool)
+    return groups[random.integers(len(groups), size=SIZE * SIZE // 4)].reshape(SIZE, SIZE)
+
+
+def pack(weight: np.ndarray, mask: np.ndarray) -> js.SparseWeight:
+    return js.to_sparse(weight, mask, layout=js.Layout(inputs=1, outputs=0))
+
+
+@contextlib.contextmanager
+def instruction_set(name: str) -> Iterator[None]:
+    with mock.patch.dict(os.environ, JAXSPARSE_INSTRUCTION_SET=name):
+        library.configure()
+        yield
+    library.configure()
+
+
+def on_avx2(x: jax.Array, weights: list[js.SparseWeight]) -> None:
+    with instruction_set("avx2"):
+        sparse_chain(x, weights).block_until_ready()
+
+
+def peers(matrices: list[scipy.sparse.csr_array]) -> dict[str, Callable[[np.ndarray], Any]]:
+    """Each peer's chain, as a function of x transposed."""
+    bcsr = list(map(jax_sparse.BCSR.from_scipy_sparse, matrices))
+    found: dict[str, Any] = {"JAX BCSR": lambda x: bcsr_chain(x, bcsr)}
+    try:
+        from sparse_dot_mkl import dot_product_mkl
+    except ImportError as error:
+        print(f"MKL is left out: {error}")
+    else:
+        found["MKL CSR"] = lambda x: chain(lambda x, w: dot_product_mkl(w, x))(x, matrices)
+    return found
+
+
+def measure() -> tuple[list[dict[str, Any]], list[harness.Row]]:
+    """A point for each contender, sparsity and number of rows; and the rows about bytes."""
+    random = np.random.default_rng(0)
+    weights = [random.standard_normal((SIZE, SIZE), np.float32) / SIZE**0.5 for _ in range(LAYERS)]
+    dense = [jax.numpy.array(weight.T) for weight in weights]
+    by_output = list(map(jax.numpy.array, weights))
+    full = [pack(weight, np.ones(weight.shape, bool)) for weight in weights]
+    has_avx2_too = jax.default_backend() == "cpu" and "avx2" in library.instruction_sets()[1:]
+    points, sizes = [], []
+    for case in SPARSITIES:
+        masks = [random_mask(case, random) for _ in weights]
+        packed = list(map(pack, weights, masks))
+        others = peers([scipy.sparse.csr_array(w * m) for w, m in zip(weights, masks, strict=True)])
+        if case in MOST_BYTES:
+            megabytes = packed[0].nbytes / 1e6, DENSE, dense[0].nbytes / 1e6
+            sizes.append(harness.Row(f"Bytes, {case}", *megabytes, "MB", MOST_BYTES[case]))
+        # The short runs come last: for a moment after much memory is freed, everything is slower.
+        for rows in reversed(ROWS):
+            x = jax.numpy.asarray(random.standard_normal((rows, SIZE), np.float32))
+            contenders = {
+                DENSE: functools.partial(dense_chain, x, dense),
+                "transposed": functools.partial(transposed_chain, x, by_output),
+                OURS: functools.partial(sparse_chain, x, packed),
+            }
+            if has_avx2_too:
+                contenders[f"{OURS}, AVX2"] = functools.partial(on_avx2, x, packed)
+            if case == "50%":
+                contenders[FULL] = functools.partial(sparse_chain, x, full)
+            times = dict(zip(contenders, harness.race(*contenders.values(), rounds=7), strict=True))
+            times[DENSE] = min(times[DENSE], times.pop("transposed"))
+            # Apart from the rest, since MKL's threads keep the cores busy for a while afterwards.
+            transposed = np.ascontiguousarray(x.T)
+            for name, peer in others.items() if case != "2:4" else ():
+                if rows == 8:
+                    ours, theirs = np.asarray(contenders[OURS]()), np.asarray(peer(transposed)).T
+                    np.testing.assert_allclose(ours, theirs, atol=1e-2 * abs(theirs).max())
+                runs = 1 if rows * (1 - SPARSITIES[case]) > 16 else 5  # One takes seconds.
+                run = functools.partial(peer, transposed)
+                # Like ours, a peer finds the cache full of the dense weights.
+                fill_cache = functools.partial(dense_chain, x[:1], dense)
+                _, times[name] = harness.race(fill_cache, run, rounds=runs)
+            time.sleep(0.25)
+            times = {name: round(total / LAYERS, 4) for name, total in times.items()}
+            points.append({"case": case, "rows": rows, "ms": times})
+            print(points[-1], flush=True)
+    return points, sizes
+
+
+def packing() -> Iterator[harness.Row]:
+    block = [(576, 576), (576, 192), (576, 192), (576, 576), (576, 1536), (576, 1536), (1536, 576)]
+    random = np.random.default_rng(0)
+    weights = [random.standard_normal(shape, np.float32) for shape in 30 * block + [(576, 49152)]]
+    masks = [abs(weight) > 0.6745 for weight in weights]  # The median.
+    for dtype in ("float32", "int8"):
+        each = functools.partial(js.to_sparse, dtype=dtype)
+        seconds = harness.once(lambda each=each: list(map(each, weights, masks))) / 1e3
+        yield harness.Row(f"Packing 134 million weights, {dtype}", seconds, "the target", 3, "s", 1)
+
+
+def table_rows(points: list[dict[str, Any]]) -> Iterator[harness.Row]:
+    for name, suffix in ((OURS, ""), (f"{OURS}, AVX2", ", AVX2")):
+        for rows, targets in TARGETS.items():
+            own = [point for point in points if point["rows"] == rows and name in point["ms"]]
+            for point, target in zip(own, targets, strict=False):
+                case = f"{rows} row{'s' * (rows > 1)}, {point['case']}{suffix}"
+                times = point["ms"][name], DENSE, point["ms"][DENSE]
+                yield harness.Row(case, *times, target=None if suffix else 1 / target)
+
+
+def plot(points: list[dict[str, Any]]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    panels = figure.subplots(2, 2, sharex=True, sharey=True).ravel()
+    for axes, rows in zip(panels, ROWS, strict=True):
+        own = [point for point in points if point["rows"] == rows and point["case"] != "2:4"]
+        densities = [1 - SPARSITIES[point["case"]] for point in own]
+        names = [name for name in own[0]["ms"] if name not in (DENSE, FULL)]
+        for name, marker in zip(names, "osD^", strict=False):
+            speeds = [point["ms"][DENSE] / point["ms"][name] for point in own]
+            axes.plot(densities, speeds, marker=marker, label=name)
+        axes.axhline(own[0]["ms"][DENSE] / own[0]["ms"][FULL], ls=":", label=FULL)
+        axes.axhline(1, color="grey", ls="--", label=DENSE)
+        axes.set(xscale="log", yscale="log", title=f"{rows} row{'s' * (rows > 1)}")
+        axes.set_xticks(densities, [point["case"] for point in own])
+        axes.yaxis.set_major_formatter("{x:g}×")
+        axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
+        axes.grid(alpha=0.3)
+    panels[0].invert_xaxis()
+    figure.supylabel("Times faster than dense", fontsize="medium")
+    for axes in panels[2:]:
+        axes.set_xlabel("Sparsity")
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
+    harness.save_plot(figure, PLOT)
+
+
+def main() -> None:
+    points, sizes = measure()
+    rows = [*table_rows(points), *sizes, *packing()]
+    harness.record("sparse_products", "Sparse products", METHOD, rows)
+    if jax.default_backend() == "cpu":
+        CURVES.write_text(json.dumps(points, indent=1) + "\n", encoding="utf-8")
+        plot(points)
+
+
+if __name__ == "__main__":
+    main()
