@@ -63,10 +63,12 @@ from jaxsparse.storage import (
     to_bcsr,
 )
 from jaxsparse.storage.state_dicts import StateDictError, load_state_dict, state_dict
+from jaxsparse.structured.budget import Budget
 from jaxsparse.structured.fold_batch_norm import Folded, fold_batch_norm
 from jaxsparse.structured.groups import ChannelGroup, channel_groups, channel_masks
 from jaxsparse.structured.obstacles import Obstacle, RewriteWarning
 from jaxsparse.structured.permute import permute_channels
+from jaxsparse.structured.prune_channels import PruneChannelsResult, prune_channels
 from jaxsparse.structured.shrink import Shrunk, shrink
 from jaxsparse.structured.shrink_report import ShrinkReport
 from jaxsparse.structured.shrunk_files import load_shrunk, save_shrunk
@@ -101,6 +103,7 @@ __all__ = [
     "Accelerated",
     "AccelerationReport",
     "Block",
+    "Budget",
     "Channel",
     "ChannelGroup",
     "CheckResult",
@@ -121,6 +124,7 @@ __all__ = [
     "OneShotResult",
     "PackedMask",
     "Pattern",
+    "PruneChannelsResult",
     "PruneContext",
     "PruningWarning",
     "Registry",
@@ -179,6 +183,7 @@ __all__ = [
     "permute_channels",
     "plot_sparsity",
     "prune",
+    "prune_channels",
     "rebase",
     "register",
     "register_exclusion",

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.sharding import freely_sharded
 from jaxsparse.oneshot.calibration.collect import Parts, Statistics
 from jaxsparse.oneshot.solvers.base import (
     Solver,
@@ -17,6 +18,7 @@ from jaxsparse.oneshot.solvers.base import (
     ridge,
     working_dtype,
 )
+from jaxsparse.oneshot.solvers.obs import channel_ridge
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.ranked import Unstructured
 
@@ -60,13 +62,7 @@ def fit(
     path: str, weight: jax.Array, parts: Parts, pattern: Pattern, prior: Any, solver: Solver
 ) -> Fit:
     """Prunes the matrix of one layer."""
-    energies = {columns: np.asarray(_diagonal(each.gram)) for columns, each in parts.items()}
-    if not all(np.isfinite(each).all() for each in energies.values()):
-        raise ValueError(
-            f"The inputs of {path!r} hold NaN or infinity. Check the batches, and that fn gives "
-            "finite results for them. If the padding is at fault, mark it with valid=."
-        )
-    parts = {columns: each for columns, each in parts.items() if energies[columns].any()}
+    parts = with_inputs(path, parts)
     if not parts:
         mask = choose(pattern, jnp.abs(weight), prior)
         return Fit(
@@ -77,10 +73,45 @@ def fit(
     return _fit_groups(path, np.asarray(weight), parts, pattern, prior, solver)
 
 
+def with_inputs(path: str, parts: Parts) -> Parts:
+    """The parts of a layer that got something other than zeros. It refuses NaN and infinity."""
+    energies = {columns: np.asarray(_diagonal(each.gram)) for columns, each in parts.items()}
+    if not all(np.isfinite(each).all() for each in energies.values()):
+        raise ValueError(
+            f"The inputs of {path!r} hold NaN or infinity. Check the batches, and that fn gives "
+            "finite results for them. If the padding is at fault, mark it with valid=."
+        )
+    return {columns: each for columns, each in parts.items() if energies[columns].any()}
+
+
+def refit_rows(
+    path: str, weight: Any, parts: Parts, kept: np.ndarray, *, has_bias: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix that comes closest to the dense model's outputs with only the kept rows.
+
+    With it comes what to add to the layer's bias. The parts need their `sums`.
+    """
+    weight = np.asarray(weight)
+    new = np.where(kept[:, None], weight, np.zeros((), weight.dtype))
+    shift = np.zeros(weight.shape[1])
+    for key, each in with_inputs(path, parts).items():
+        columns: Any = slice(None) if len(key) == weight.shape[1] else list(key)
+        if each.residual is not None:
+            sums = *each.sums[:2], np.asarray(each.sums[2])[columns]
+            each = each._replace(residual=np.asarray(each.residual)[:, columns], sums=sums)
+        new[:, columns], shift[columns] = _refitted(weight[:, columns], each, kept, has_bias)
+    if not (np.isfinite(new).all() and np.isfinite(shift).all()):
+        raise FloatingPointError(
+            f"Refitting gave {path!r} weights that are not finite as {weight.dtype}. Run the model "
+            "in a wider dtype, or give more batches."
+        )
+    return new, shift
+
+
 def _fit_part(
     path: str, weight: Any, statistics: Statistics, pattern: Pattern, prior: Any, solver: Solver
 ) -> Fit:
-    tokens, gram, cross, residual = statistics
+    tokens, gram, cross, residual, _ = statistics
     target, mean_gram = _prepared(weight, gram, tokens)
     if cross is not None:
         target = _retarget(target, gram, cross, residual, getattr(solver, "damping", None))
@@ -170,5 +201,35 @@ def _retarget(
     """The weight that comes closest to the dense model's results, from the pruned one's inputs."""
     with jax.default_matmul_precision("highest"):
         pull = cross @ weight if residual is None else cross @ weight + residual
-        factor = cholesky(gram + jnp.diag(ridge(gram, damping)))
-        return weight + jax.scipy.linalg.cho_solve((factor, True), pull)
+        return weight + _solve(gram + jnp.diag(ridge(gram, damping)), pull)
+
+
+@jax.jit(static_argnums=3)
+def _refitted(
+    weight: jax.Array, statistics: Statistics, kept: jax.Array, has_bias: bool
+) -> tuple[jax.Array, jax.Array]:
+    """`_retarget` for some of the rows, which make up for the others too."""
+
+    def refit(weight: Any, statistics: Statistics, kept: Any) -> tuple[jax.Array, jax.Array]:
+        tokens, gram, cross, residual, (inputs, drift, stream) = statistics
+        tokens, dense = tokens.astype(gram.dtype), weight.astype(gram.dtype)
+        removed = jnp.where(kept[:, None], 0, dense)
+        pull, missing = gram @ removed, inputs @ removed
+        if cross is not None:
+            pull, missing = pull + cross @ dense, missing + drift @ dense
+        if residual is not None:
+            pull, missing = pull + residual, missing + stream
+        damped = gram + jnp.diag(channel_ridge(gram, tokens))
+        if has_bias:  # It takes the means, and leaves the weights what varies.
+            damped -= jnp.outer(inputs, inputs / tokens)
+            pull -= jnp.outer(inputs, missing / tokens)
+        damped = jnp.where(jnp.outer(kept, kept), damped, jnp.eye(len(gram), dtype=gram.dtype))
+        change = _solve(damped, jnp.where(kept[:, None], pull, 0))
+        return (dense - removed + change).astype(weight.dtype), (missing - inputs @ change) / tokens
+
+    with jax.default_matmul_precision("highest"):
+        return freely_sharded(refit, weight, statistics, kept)
+
+
+def _solve(matrix: jax.Array, right: jax.Array) -> jax.Array:
+    return jax.scipy.linalg.cho_solve((cholesky(matrix), True), right)

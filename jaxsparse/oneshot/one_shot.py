@@ -10,14 +10,12 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from flax import nnx
 
 from jaxsparse.core.messages import PruningWarning, listing
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
 from jaxsparse.core.progress import progress as progress_bar
 from jaxsparse.core.sharding import is_traced
 from jaxsparse.graph.trace_registry import read_layouts
-from jaxsparse.ir.program import Program
 from jaxsparse.masks import scores
 from jaxsparse.masks.apply import Masks, require_values, validate_masks
 from jaxsparse.masks.make import Scorer, execute
@@ -28,6 +26,7 @@ from jaxsparse.masks.rules import Spec
 from jaxsparse.oneshot.calibration.batches import read_batches
 from jaxsparse.oneshot.calibration.collect import Calibration, Options, trace_batches
 from jaxsparse.oneshot.calibration.layer_inputs import Layer
+from jaxsparse.oneshot.calibration.mistakes import warn_of_few_tokens, warn_of_mistakes
 from jaxsparse.oneshot.fitting import ReconstructionError, fit
 from jaxsparse.oneshot.report import LayerReport, OneShotResult
 from jaxsparse.oneshot.solvers.admm import ADMM
@@ -110,35 +109,13 @@ def one_shot(
     correct_drift = getattr(solver, "correct_drift", False)
     sketch = getattr(solver, "diagonal_only", False)
     calibration = Calibration(groups, views, Options(correct_drift, sketch, offload))
-    if signs := _training_signs(groups[0].traced.program, params):
-        warnings.warn(
-            f"fn seems to run the model in training mode: {', and '.join(signs)}. The weights "
-            "would be fitted to other activations than those of inference. Call model.eval() "
-            "first, or pass deterministic=True and use_running_average=True in fn.",
-            PruningWarning,
-            stacklevel=2,
-        )
-    if streams := calibration.streams():
-        warnings.warn(
-            "valid gave one mask, and it is applied to sequences that fn does not align: "
-            f"{'; '.join(' and '.join(sorted(each)) for each in streams)}. If each has its "
-            "own padding, return a dict with a mask under each of those keys of the batch.",
-            PruningWarning,
-            stacklevel=2,
-        )
+    warn_of_mistakes(groups[0].traced.program, params, calibration)
     pruner = _Pruner(plan, leaves, prior, views, calibration, solver, donate)
     reports = pruner.run(progress)
     if fallbacks := [f"{p}: {reports[p].fallback}" for p in views if reports[p].fallback]:
         message = f"one_shot could not calibrate some weights in full.{listing(fallbacks)}"
         warnings.warn(message, PruningWarning, stacklevel=2)
-    if pruner.starved:
-        warnings.warn(
-            "Some layers saw fewer tokens than they have inputs. They can fit those tokens however "
-            "they do on others, so their reported errors mean little. Give more batches."
-            + listing(pruner.starved.values(), limit=3),
-            PruningWarning,
-            stacklevel=2,
-        )
+    warn_of_few_tokens(pruner.counts)
 
     masks = {path: pruner.model.masks[path] for path in leaves if path in pruner.model.masks}
     new = {path: pruner.model.weights[path] for path in masks}
@@ -179,7 +156,7 @@ class _Pruner:
         solver: Solver,
         donate: bool,
     ) -> None:
-        self.starved: dict[str, str] = {}
+        self.counts: list[tuple[str, int, int]] = []
         self._donate = donate
         self.model = PruningState(dense, prior, views)
         self._plan, self._dense, self._prior, self._views = plan, dense, prior, views
@@ -231,9 +208,7 @@ class _Pruner:
             result = fit(layer.path, weight, statistics.pop(layer), pattern, prior, self._solver)
             self.model.put(layer, result.weight, result.mask)
             fallback = result.fallback or self._calibration.caveat(layer)
-            tokens, inputs = result.reconstruction.tokens, weight.shape[0]
-            if 0 < tokens < inputs:
-                self.starved[layer.path] = f"{layer.path}: {tokens:,} for {inputs:,} inputs"
+            self.counts.append((layer.path, result.reconstruction.tokens, len(weight)))
             seconds = shared + time.perf_counter() - start
             outcome = _SliceReport(result.reconstruction, seconds, fallback)
             self._reports.setdefault(layer.path, {})[layer.number] = outcome
@@ -268,23 +243,3 @@ def _report(by_index: Mapping[int, _SliceReport]) -> LayerReport:
     )
     errors = tuple(reconstruction.error for reconstruction in reconstructions)
     return LayerReport(whole.error, seconds, fallback or None, whole.tokens, errors)
-
-
-def _training_signs(program: Program, params: Any) -> list[str]:
-    """Why the activations may not be those of inference. An NNX model starts in training mode."""
-    signs = []
-    if draw := next((op for op in program.walk() if op.name == "random_bits"), None):
-        signs.append("it draws random numbers, as dropout does" + _place(draw.source))
-    if any(getattr(layer, "use_running_average", None) is False for layer in _layers(params)):
-        signs.append("it has a batch norm with use_running_average=False")
-    return signs
-
-
-def _place(source: str) -> str:
-    return f", at {source}" if source else ""
-
-
-def _layers(params: Any) -> list[nnx.Module]:
-    roots = jax.tree.leaves(params, lambda node: isinstance(node, nnx.Module))
-    modules = [root for root in roots if isinstance(root, nnx.Module)]
-    return [layer for module in modules for _, layer in nnx.iter_modules(module)]

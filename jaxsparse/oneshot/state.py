@@ -41,7 +41,7 @@ class PruningState:
         path, index = layer
         return take((self._dense[path], self._prior.get(path)), index, self._views[path])
 
-    def put(self, layer: Layer, weight: jax.Array, mask: jax.Array) -> None:
+    def put(self, layer: Layer, weight: Any, mask: Any) -> None:
         """Stores a layer. A stack is copied for its first, and then changed in place."""
         path, index = layer
         view, dense = self._views[path], self._dense[path]

@@ -162,6 +162,8 @@ class Liveness:
 
     def _rule(self, step: Step, needed: list[Part | None]) -> Sequence[Part | None]:
         live = self._live(step, needed)
+        summed = (flags for index, flags in live.items() if index.kind is IndexKind.SUMMED)
+        is_zero = step.kind == "product" and any(f is not None and not f.any() for f in summed)
         if step.op.name != "concatenate":  # Nothing else can do without an operand.
             for axes in step.signature.operands:
                 _keep_some(axes, live)
@@ -169,6 +171,8 @@ class Liveness:
             tuple(_part(axes, live) for axes in side)
             for side in (step.signature.operands, step.signature.results)
         )
+        if is_zero:  # A sum of no terms reads nothing, so the whole branch above it is dead.
+            operands = (None,) * len(operands)
         self.live_steps[step] = LiveStep(live, operands, results)
         return operands
 

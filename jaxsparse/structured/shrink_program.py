@@ -24,6 +24,7 @@ from jaxsparse.structured.liveness import (
     Slices,
     count_missing,
     is_whole,
+    shape_of,
     united,
     whole,
 )
@@ -113,6 +114,10 @@ def _apply(live: Liveness, step: Step, operands: list[PartialArray | None]) -> S
         return [None] * len(step.results)
     kept = live.live_steps[step]
     arrays = [array for array in take(operands, kept.operands) if array is not None]
+    if step.kind == "product" and not arrays:
+        (result,), (part,) = step.results, kept.results
+        zeros = jnp.zeros(shape_of(part or whole(result), result.shape), result.dtype)
+        return partial_arrays([zeros], [part])
     is_cut = any(flags is not None for flags in kept.live.values())
     changes = step.signature.resize(kept.size) if is_cut else {}
     return partial_arrays(step.op.bind(*arrays, **changes), kept.results)

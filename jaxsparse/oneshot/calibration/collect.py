@@ -33,11 +33,13 @@ class Options(NamedTuple):
         correct_drift: Whether the dense model runs alongside.
         sketch: Whether only the diagonal of a Gram matrix has to be exact.
         offload: Whether activations wait in host memory.
+        sums: Whether the statistics have the column sums, which a bias is fitted to.
     """
 
     correct_drift: bool
     sketch: bool
     offload: bool
+    sums: bool = False
 
 
 class Statistics(NamedTuple):
@@ -47,6 +49,7 @@ class Statistics(NamedTuple):
     gram: jax.Array
     cross: jax.Array | None
     residual: Any
+    sums: tuple[Any, Any, Any] = (None, None, None)
 
 
 Parts = dict[tuple[int, ...], Statistics]
@@ -129,7 +132,7 @@ class _BatchGroup:
     ) -> None:
         batches, traced, uses = group
         plan = self.plan = plan_calibration(traced, uses, views, residuals=options.correct_drift)
-        self._schedule, self._sketch = Schedule(plan, compiled), options.sketch
+        self._schedule, self._options = Schedule(plan, compiled), options
         self._valid = [batch.valid for batch in batches]
         self._places, self.streams = {}, []
         if batches[0].valid:
@@ -162,6 +165,7 @@ class _BatchGroup:
         segment, stage_inputs = self._schedule.advance(stage), self.plan.inputs(stage)
         pruned, dense = segment.fetch(pruned), segment.fetch(dense) if self._runs_dense else {}
         totals: dict[LayerInput, Moments] = {}
+        wanted = self._options.sketch, self._options.sums
         for (ours, theirs), valid in zip(self._activations, self._valid, strict=True):
             arrays = segment.run(ours, pruned)
             dense_arrays = segment.run(theirs, dense) if theirs else None
@@ -173,7 +177,7 @@ class _BatchGroup:
                     _sample(each, dense_arrays) if dense_arrays and each.comparable else None
                 )
                 moments = statistics.measure(
-                    each.reader, self._sketch, _sample(each, arrays), reference, real
+                    each.reader, *wanted, _sample(each, arrays), reference, real
                 )
                 totals[each] = statistics.add(totals[each], moments) if each in totals else moments
         return totals
@@ -247,7 +251,9 @@ def _arranged(
 
     own = jax.tree.map(lambda array: array[group], moments)
     gram, cross = (moved(matrix, rows, shape[0]) for matrix in (own.gram(), own.cross))
-    return Statistics(own.tokens, gram, cross, moved(own.residual, columns, shape[1]))
+    sides = zip(own.sums, (rows, rows, columns), (shape[0], *shape), strict=True)
+    sums: Any = tuple(v if v is None else scatter(v[:, None], at, n)[:, 0] for v, at, n in sides)
+    return Statistics(own.tokens, gram, cross, moved(own.residual, columns, shape[1]), sums)
 
 
 @jax.jit
@@ -255,7 +261,7 @@ def _sum(first: Statistics, second: Statistics) -> Statistics:
     def add(a: Any, b: Any) -> Any:
         return b if a is None else a if b is None else a + b
 
-    return Statistics(*map(add, first, second))
+    return jax.tree.map(add, first, second, is_leaf=lambda each: each is None)
 
 
 def _joined(layer: Layer, total: Parts, more: Parts) -> Parts:

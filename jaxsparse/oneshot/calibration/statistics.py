@@ -160,12 +160,14 @@ class Moments(NamedTuple):
         bands: XᵀX, as bands of rows that each start at the diagonal.
         cross: XᵀΔX, if drift is corrected.
         residual: XᵀΔR for the residual stream R, if there is one and drift is corrected.
+        sums: The column sums of X, ΔX and ΔR, if a bias is to be fitted. None for what is absent.
     """
 
     tokens: jax.Array
     bands: list[jax.Array]
     cross: jax.Array | None
     residual: jax.Array | None
+    sums: tuple[Any, Any, Any] = (None, None, None)
 
     def gram(self) -> jax.Array:
         """XᵀX of one group."""
@@ -174,18 +176,19 @@ class Moments(NamedTuple):
         return jnp.where(jnp.tri(width, dtype=bool), upper.T, upper)
 
 
-@jax.jit(static_argnums=(0, 1))
-def measure(reader: Reader, sketch: bool, *arrays: Any) -> Moments:
+@jax.jit(static_argnums=(0, 1, 2))
+def measure(reader: Reader, sketch: bool, sums: bool, *arrays: Any) -> Moments:
     """The moments of one batch.
 
     Args:
         reader: The layer input's reader.
         sketch: Whether a wide layer's Gram matrix may be an estimate, but for its diagonal.
+        sums: Whether to take the column sums too.
         *arrays: The pruned model's `Sample`, the dense one's or None, and a bool array that marks
             what is not padding or None.
     """
     with jax.default_matmul_precision("highest"):
-        return freely_sharded(functools.partial(_measure, reader, sketch), *arrays)
+        return freely_sharded(functools.partial(_measure, reader, sketch, sums), *arrays)
 
 
 @jax.jit(donate_argnums=0)
@@ -195,7 +198,7 @@ def add(total: Any, more: Any) -> Any:
 
 
 def _measure(
-    reader: Reader, sketch: bool, pruned: Sample, dense: Sample | None, real: Any
+    reader: Reader, sketch: bool, sums: bool, pruned: Sample, dense: Sample | None, real: Any
 ) -> Moments:
     dtype = working_dtype(pruned.activation.dtype)
 
@@ -209,17 +212,17 @@ def _measure(
         padding = jnp.broadcast_to(~real, pruned.activation.shape).astype(dtype)
         counted = ~lax.collapse(reader.read(padding), 1, 3).any(-1)
     if reader.routing is not None:
-        return _by_expert(reader, x, counted, pruned.route)
+        return _by_expert(reader, x, counted, pruned.route, sums)
     if dense is not None:
         drift = rows(dense.activation) - x
     if dense is not None and dense.residual is not None and pruned.residual is not None:
         change = dense.residual.astype(dtype) - pruned.residual.astype(dtype)
         change = jnp.where(jnp.isfinite(change), change, 0)  # Masked logits are −∞ in both models.
         residual = jnp.where(counted[..., None], reader.read_residual(change)[None], 0)
-    return _moments(x, counted, drift, residual, sketch=sketch and dense is None)
+    return _moments(x, counted, drift, residual, sketch=sketch and dense is None, sums=sums)
 
 
-def _by_expert(reader: Reader, x: jax.Array, counted: jax.Array, route: Any) -> Moments:
+def _by_expert(reader: Reader, x: jax.Array, counted: jax.Array, route: Any, sums: bool) -> Moments:
     assert reader.routing is not None
     routing, routes = reader.routing, reader.steps(route)
     groups, tokens = len(x), x.shape[1] // len(routes)
@@ -228,15 +231,17 @@ def _by_expert(reader: Reader, x: jax.Array, counted: jax.Array, route: Any) -> 
 
     def of_expert(expert: jax.Array) -> Moments:
         sent = (choices == expert).any(1) & counted.ravel()
-        return _moments(lax.collapse(x, 0, 2), sent, None, None)
+        return _moments(lax.collapse(x, 0, 2), sent, None, None, sketch=False, sums=sums)
 
     return lax.map(of_expert, jnp.arange(routing.experts))
 
 
 def _moments(
-    x: jax.Array, counted: jax.Array, drift: Any, residual: Any, *, sketch: bool = False
+    x: jax.Array, counted: jax.Array, drift: Any, residual: Any, *, sketch: bool, sums: bool
 ) -> Moments:
     x = jnp.where(counted[..., None], x, 0)
+    summed = (x, drift, residual) if sums else (None, None, None)
+    totals = jax.tree.map(lambda rows: jnp.where(counted[..., None], rows, 0).sum(-2), summed)
     if sketch and x.shape[-1] > _WIDEST_EXACT and x.shape[-2] >= _SKETCH_RATIO**2:
         x = _sketched(x)
     # XᵀX is symmetric, so the bands spare almost half of the work.
@@ -245,7 +250,7 @@ def _moments(
     edges = itertools.pairwise(width * index // count for index in range(count + 1))
     bands = [x[..., start:stop].mT @ x[..., start:] for start, stop in edges]
     cross, residual = jax.tree.map(lambda change: x.mT @ change, (drift, residual))
-    return Moments(counted.sum(-1, dtype=jnp.int32), bands, cross, residual)
+    return Moments(counted.sum(-1, dtype=jnp.int32), bands, cross, residual, totals)
 
 
 def _sketched(x: jax.Array) -> jax.Array:
