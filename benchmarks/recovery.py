@@ -2,8 +2,8 @@
 
     python -m benchmarks.recovery FOLDER [--cases ...] [--keep PRUNED]
 
-FOLDER is as for `benchmarks.perplexity`. A case takes a quarter of an hour on two cores, so each is
-saved as it finishes.
+FOLDER is as for `benchmarks.perplexity`. A case takes a quarter of an hour or more on two cores, so
+each is saved as it finishes.
 """
 
 import argparse
@@ -15,30 +15,41 @@ import numpy as np
 import jaxsparse as js
 from benchmarks import harness
 from benchmarks.perplexity import MODELS, add_rows, perplexities
+from jaxsparse.core.progress import logged_progress
 
 
 class Case(NamedTuple):
     model: str
-    pruning: js.Pattern
-    windows: int
-    steps: int
+    pruning: js.Pattern | float
+    """A pattern, or the share of the blocks' FLOPs that remains."""
     at_most: float
 
 
+WINDOWS, STEPS = 128, 256
 CASES = {
-    "distilgpt2-2-4": Case("distilgpt2", js.NM(2, 4), 128, 256, 51.5),
-    "distilgpt2-80": Case("distilgpt2", js.Unstructured(0.8), 128, 256, 63),
-    "SmolLM2-2-4": Case("SmolLM2-135M", js.NM(2, 4), 128, 256, 35),
+    "distilgpt2-2-4": Case("distilgpt2", js.NM(2, 4), 51.5),
+    "distilgpt2-80": Case("distilgpt2", js.Unstructured(0.8), 63),
+    "distilgpt2-half": Case("distilgpt2", 0.5, 56),
+    "SmolLM2-2-4": Case("SmolLM2-135M", js.NM(2, 4), 35),
 }
 METHOD = (
-    "The first 128 windows of 512 tokens of WikiText-2's validation text calibrate, and then train "
-    "for 256 steps of one window. `distill` has `mixed_precision=True`, and all else is at its "
-    "default. The baseline is the model before `distill`."
+    f"The first {WINDOWS} windows of 512 tokens of WikiText-2's validation text calibrate, and "
+    f"then train for {STEPS} steps of one window. `one_shot`, `prune_channels` and `distill` have "
+    "their defaults. The baseline is the model before `distill`."
 )
 
 
 def prune(case: Case, model: Any, dense: Any, batches: np.ndarray, kept: Path | None) -> Any:
     """The pruned model's function, params and masks."""
+    if isinstance(case.pruning, float):
+        if kept and kept.exists():
+            small_fn, small = js.load_shrunk(kept, model.hidden, dense, batches[0])
+        else:
+            result = js.prune_channels(model.hidden, dense, batches, js.Budget(flops=case.pruning))
+            small_fn, small = result.fn, result.params
+            if kept:
+                js.save_shrunk(kept, small_fn, small)
+        return small_fn.adapt(model.logits), small, None
     if kept and kept.exists():
         return model.logits, *js.load(kept)
     result = js.one_shot(model.logits, dense, batches, js.Rule(case.pruning, exclude=model.head))
@@ -50,13 +61,14 @@ def prune(case: Case, model: Any, dense: Any, batches: np.ndarray, kept: Path | 
 def measure(folder: Path, name: str, keep: Path | None) -> list[harness.Row]:
     case = CASES[name]
     model, dense = js.models.load(MODELS[case.model].name)
-    batches = model.read_windows(folder / "valid.txt", case.windows)[:, None]
-    kept = keep and keep / f"{name}-{case.windows}.safetensors"
+    batches = model.read_windows(folder / "valid.txt", WINDOWS)[:, None]
+    kept = keep and keep / f"{name}-{WINDOWS}.safetensors"
     fn, params, masks = prune(case, model, dense, batches, kept)
     before = perplexities(folder, case.model, model, fn, params)
-    options = {"masks": masks, "steps": case.steps, "mixed_precision": True}
-    params = js.distill(fn, params, batches, teacher=(model.logits, dense), **options).params
-    if not js.check(params, js.Rule(case.pruning, exclude=model.head)):
+    print(f"{name}, one shot: {before}", flush=True)
+    teacher = model.logits, dense
+    params = js.distill(fn, params, batches, teacher=teacher, masks=masks, steps=STEPS).params
+    if masks and not js.check(params, js.Rule(case.pruning, exclude=model.head)):
         raise AssertionError(f"distill did not keep {name} sparse.")
     after = perplexities(folder, case.model, model, fn, params)
     targets = {"WikiText": case.at_most / before["WikiText"]}
@@ -80,7 +92,8 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder to keep and reuse one-shot results in")
     args = parser.parse_args()
     for name in args.cases:
-        rows = measure(args.folder, name, args.keep)
+        with logged_progress():
+            rows = measure(args.folder, name, args.keep)
         add_rows("recovery", "Perplexity after distillation", METHOD, rows)
 
 

@@ -1,4 +1,4 @@
-"""The `jaxsparse` command: inspect, prune, check and decompress checkpoints on disk."""
+"""The `jaxsparse` command: prune, examine and run checkpoints on disk."""
 
 import dis
 import io
@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxsparse.cli.arguments import parser
 from jaxsparse.core.messages import printable
+from jaxsparse.core.progress import logged_progress
 
 __all__ = ["main"]
 
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = None
     try:
         args = parser().parse_args(argv)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), logged_progress():
             warnings.showwarning = _show_warning
             status = args.run(args)
         sys.stdout.flush()

@@ -13,7 +13,7 @@ def run_check(args: argparse.Namespace) -> int:
     """Lists the selected weights that break the pattern. The status is 1 if there are any."""
     offenders = {}
     with open_model(args.path, args.max_bytes) as model:
-        selection = select(model, args)
+        selection = select(model, args, args.pattern)
         tensors = {name: model.tensors[name] for name in selection.layouts}
         total = sum(tensor.nbytes for tensor in tensors.values())
         with progress("Checking", total, args.quiet, log=True, in_bytes=True) as advance:

@@ -10,17 +10,15 @@ import rich.filesize
 from jaxsparse.cli.selection import Selection, pattern_name, select
 from jaxsparse.core.messages import counted, say, some
 from jaxsparse.masks.make import make_masks
+from jaxsparse.storage.huggingface import ARRAY_SUFFIXES
 from jaxsparse.storage.model_files import open_model
 from jaxsparse.storage.model_writer import ModelWriter
 
-_ARRAY_FILES = {".safetensors", ".npz", ".sqlite", ".bin", ".pt", ".pth", ".ckpt", ".h5"}
-_ARRAY_FILES |= {".msgpack", ".onnx", ".ot", ".tflite", ".gguf", ".mlmodel", ".pdparams"}
 
-
-def run_prune(args: argparse.Namespace) -> int:
+def run_prune_by_magnitude(args: argparse.Namespace) -> int:
     """Writes a pruned copy."""
     with open_model(args.path, args.max_bytes) as model:
-        selection = select(model, args)
+        selection = select(model, args, args.pattern)
         writer = ModelWriter(
             model, args.output, masks=args.masks, compress=args.compress, force=args.force
         )
@@ -34,7 +32,7 @@ def run_prune(args: argparse.Namespace) -> int:
     )
     for line in selection.notes():
         say(line)
-    if copied := [path.name for path in writer.copies if path.suffix in _ARRAY_FILES]:
+    if copied := [path.name for path in writer.copies if path.suffix in ARRAY_SUFFIXES]:
         say(f"Copied as they are, with no weights in them pruned: {some(copied)}")
     report_files(writer)
     return 0
@@ -54,8 +52,11 @@ def run_decompress(args: argparse.Namespace) -> int:
 def report_files(writer: ModelWriter) -> None:
     """Says what was written, and what beside it is out of date."""
     left = (path.relative_to(writer.output) for path in writer.leftovers)
-    if stale := [path.as_posix() for path in left if path.suffix in _ARRAY_FILES]:
+    if stale := [path.as_posix() for path in left if path.suffix in ARRAY_SUFFIXES]:
         say(f"Left from before, and may not match the new weights: {some(stale)}")
+    if writer.omitted:
+        names = some(path.name for path in writer.omitted)
+        say(f"Not copied, as they may hold the dense weights: {names}")
     before, after = (
         rich.filesize.decimal(sum(path.stat().st_size for path in paths))
         for paths in (writer.shards, writer.shards.values())

@@ -78,20 +78,20 @@ def role_of(info: LeafInfo) -> str:
     return roles.get(info.part or "", "weight" if info.role == "unknown" and sure else info.role)
 
 
-def select(model: ModelFiles, args: argparse.Namespace) -> Selection:
-    """Works out `--pattern`, `--where`, `--exclude` and the rest."""
-    shapes, infos, rule = model.shapes, describe(model, args.layout), Rule(args.pattern)
+def select(model: ModelFiles, args: argparse.Namespace, pattern: Pattern) -> Selection:
+    """Works out `--where`, `--exclude` and the rest, for a pattern."""
+    shapes, infos, rule = model.shapes, describe(model, args.layout), Rule(pattern)
     roles = {name: role_of(info) for name, info in infos.items()}
     reasons, unjudged = _reasons(shapes, infos, args)
     copies = _keep_ties(model, reasons, [n for n in reasons if roles[n] in ("embedding", "head")])
     chosen = {name: infos[copies.get(name, name)] for name, why in reasons.items() if why is None}
-    if needs_axes(args.pattern):
+    if needs_axes(pattern):
         _refuse_doubts(chosen, shapes)
     layouts = {}
     left_dense: dict[str, list[str]] = {}
     remarks: dict[str, list[str]] = {}
     for name, why in reasons.items():
-        if not why and (why := why_unfit(args.pattern, shapes[name].shape, chosen[name].layout)):
+        if not why and (why := why_unfit(pattern, shapes[name].shape, chosen[name].layout)):
             unjudged.add(name)
         if why:
             left_dense.setdefault(why, []).append(name)
@@ -113,7 +113,7 @@ def select(model: ModelFiles, args: argparse.Namespace) -> Selection:
         why = "; ".join(f"{some(names, 2)} ({why})" for why, names in left_dense.items())
         why = why or "it has no floating weights of two or more axes"
         raise ValueError(f"{model.path} has no tensor to take: {why}.")
-    return Selection(args.pattern, layouts, left_dense, unjudged, remarks)
+    return Selection(pattern, layouts, left_dense, unjudged, remarks)
 
 
 def pattern_name(pattern: Any) -> str:

@@ -39,8 +39,8 @@ def sample_windows(
     length, c = model.window_length(length), model.config
     if model.start_token is None:
         raise ValueError(
-            f"{model.folder / 'config.json'} has no bos_token_id or eos_token_id in the "
-            "vocabulary, so the model cannot start a text. Calibrate on a file alone."
+            "config.json has no bos_token_id or eos_token_id in the vocabulary, so the model "
+            "cannot start a text. Use a file alone: --calibrate TEXT --generated 0."
         )
     window_bytes = 2 * 4 * c.depth * c.key_heads * c.head_size * length
     rounds = math.ceil(check_integer("count", count) / max(_CACHE_BYTES // window_bytes, 1))
@@ -89,7 +89,8 @@ class TextOptions:
         text: A file to calibrate on.
         windows: How many to calibrate on. Without a number, the model's own text makes up for what
             a short file lacks.
-        generated: The share of them that the model writes, beside a file.
+        generated: The share of them that the model writes, beside a file. By default none if it
+            is offloaded, since each token then takes a transfer of all the weights.
         eval_text: A file to measure on. By default, more of the kinds that calibrate.
         eval_windows: How many of each kind to measure on.
         length: The tokens in a window.
@@ -99,7 +100,7 @@ class TextOptions:
 
     text: Path | None = None
     windows: int | None = None
-    generated: float = GENERATED
+    generated: float | None = None
     eval_text: Path | None = None
     eval_windows: int | None = None
     length: int | None = None
@@ -110,9 +111,10 @@ class TextOptions:
         self, model: LanguageModel, params: PyTree, offload: bool, progress: bool
     ) -> CalibrationText:
         """Reads the files first, so that their faults show early. The model writes the rest."""
-        calibration, held_out = self._read(model)
+        share = (0 if offload else GENERATED) if self.generated is None else self.generated
+        calibration, held_out = self._read(model, share)
         missing = (self.windows or WINDOWS) - sum(map(len, calibration.values()))
-        if missing and (self.text is None or self.generated):
+        if missing and (self.text is None or share):
             extra = 0 if self.eval_text else self.eval_windows or HELD_OUT
             options = {"key": jax.random.key(self.seed), "offload": offload, "progress": progress}
             own = sample_windows(model, params, missing + extra, self.length, **options)
@@ -124,7 +126,7 @@ class TextOptions:
             )
         )
 
-    def _read(self, model: LanguageModel) -> tuple[dict, dict]:
+    def _read(self, model: LanguageModel, generated: float) -> tuple[dict, dict]:
         def read(path: Path, least: int | None) -> np.ndarray:
             return model.read_windows(path, least, self.length, self.encoding)
 
@@ -133,7 +135,7 @@ class TextOptions:
         if self.eval_text and not same:
             held_out[self.eval_text] = read(self.eval_text, self.eval_windows)[:most]
         if self.text:
-            wanted = math.ceil(round((self.windows or WINDOWS) * (1 - self.generated), 6))
+            wanted = math.ceil(round((self.windows or WINDOWS) * (1 - generated), 6))
             ids = read(self.text, None)
             spare = (self.eval_windows or min(most, math.ceil(len(ids) / 5))) if same else 0
             count = wanted if self.windows else min(wanted, max(len(ids) - spare, 1))

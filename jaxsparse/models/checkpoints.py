@@ -14,11 +14,12 @@ import numpy as np
 from flax import traverse_util
 
 from jaxsparse.core.dtypes import cast_checked, is_floating
+from jaxsparse.core.messages import printable
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.models import gpt2, llama
 from jaxsparse.models.extra import require
 from jaxsparse.models.language_model import LanguageModel
-from jaxsparse.models.settings import BLOCKS
+from jaxsparse.models.settings import BLOCKS, BlockSizes
 from jaxsparse.storage.errors import MAX_BYTES, FileFormatError, PathLike
 from jaxsparse.storage.huggingface import read_json
 from jaxsparse.storage.model_files import ModelFiles, open_model
@@ -59,13 +60,15 @@ def save(model: LanguageModel, params: PyTree, folder: PathLike) -> None:
     """Writes the model to a new or empty folder, which appears when it is whole.
 
     The weights get the files, names and dtypes that they came with, so `transformers` loads them,
-    and the config, the tokenizer and the rest are copied.
+    and the config, the tokenizer and the rest are copied. The params may have lost heads and MLP
+    units, as by `prune_channels`; the config then gets the new sizes.
     """
     folder = Path(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ValueError(f"{folder} already holds something. Choose a new or empty folder.")
+        raise _refusal(f"{folder} already holds something. Choose a new or empty folder.")
     with open_model(model.folder) as files:
-        write(ModelWriter(files, folder, other_weights=False), model, params, quiet=True)
+        writer = ModelWriter(files, folder, other_weights=False)
+        write(writer, resized(model, params), params, quiet=True)
 
 
 def read_model(files: ModelFiles) -> LanguageModel:
@@ -74,12 +77,12 @@ def read_model(files: ModelFiles) -> LanguageModel:
     settings = read_json(file)
     kind, kinds = settings.get("model_type"), ["gpt2", *llama.DEFAULTS]
     if kind not in kinds:
-        raise ValueError(
+        raise _refusal(
             f"{file} has model_type {kind!r}, and only {', '.join(kinds)} are built in. Any other "
             "model that runs in JAX can be pruned from Python: pass its function to js.one_shot."
         )
     if settings.get("quantization_config"):
-        raise ValueError(f"{files.path} is quantised. Prune the model that it was made from.")
+        raise _refusal(f"{files.path} is quantised. Prune the model that it was made from.")
     try:
         if kind == "gpt2":
             module: Module = gpt2.GPT2(gpt2.Config.from_json(settings))
@@ -104,9 +107,9 @@ def read_params(model: LanguageModel, files: ModelFiles, host: bool) -> PyTree:
         tensor = files.tensors[name]
         expected = _reorient(np.broadcast_to(0, shapes[path]), path, model).shape
         if tensor.shape != expected:
-            raise ValueError(f"{name} has shape {tensor.shape}; config.json implies {expected}.")
+            raise _refusal(f"{name} has shape {tensor.shape}; config.json implies {expected}.")
         if not is_floating(tensor.dtype):
-            raise ValueError(f"{name} is {tensor.dtype}, but weights must be floats.")
+            raise _refusal(f"{name} is {tensor.dtype}, but weights must be floats.")
         if path not in params:
             array = _reorient(tensor.load(), path, model)
             params[path] = array if host else jax.device_put(array).astype(jnp.float32)
@@ -154,6 +157,31 @@ def write(
     writer.write(makers, tensors, texts, quiet=quiet)
 
 
+def resized(model: LanguageModel, params: PyTree) -> LanguageModel:
+    """The model whose blocks have as many heads and MLP units as these params."""
+    c, shapes = model.config, {path: np.shape(leaf) for path, leaf in flatten(params).items()}
+    own = _param_shapes(model.module)
+    if shapes == own or any(len(shapes.get(path, ())) != len(own[path]) for path in own):
+        return model  # Params of another model are refused when they are stored.
+
+    def sizes(index: int) -> BlockSizes:
+        if isinstance(c, gpt2.Config):
+            heads = shapes[f"h.{index}/attn/c_proj/kernel"][0] // c.head_size
+            return BlockSizes(heads, heads, shapes[f"h.{index}/mlp/c_fc/kernel"][1])
+        names = ("self_attn/q_proj", "self_attn/k_proj", "mlp/up_proj")
+        queries, keys, units = (shapes[f"layers.{index}/{name}/kernel"][1] for name in names)
+        return BlockSizes(queries // c.head_size, keys // c.head_size, units)
+
+    blocks = tuple(map(sizes, range(c.depth)))
+    if not all(map(all, blocks)):
+        raise ValueError(
+            "A block has lost all its heads or all its MLP units, which config.json cannot "
+            "describe. Give prune_channels keep_branches=True, or use js.save_shrunk."
+        )
+    config = dataclasses.replace(c, blocks=blocks)
+    return dataclasses.replace(model, module=model.module.clone(config=config))
+
+
 def shrunk_settings(model: LanguageModel, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The config of a shrunk model, in the terms of `transformers` wherever those suffice."""
     c = model.config
@@ -182,15 +210,15 @@ def find(name: PathLike) -> Path:
     if Path(name).is_dir():
         return Path(name)
     if Path(name).exists():
-        raise ValueError(f"{name} is a file. Name the model's folder, which has its config.json.")
+        raise _refusal(f"{name} is a file. Name the model's folder, which has its config.json.")
     hub = require("huggingface_hub", "Downloading a model")
     try:
         return Path(hub.snapshot_download(str(name), allow_patterns=_DOWNLOADED))
     except hub.errors.HFValidationError:
-        raise ValueError(f"{name} is neither a folder nor a name like owner/model.") from None
+        raise _refusal(f"{name} is neither a folder nor a name like owner/model.") from None
     except OSError as error:
         cause = str(error).strip().partition("\n")[0]
-        raise ValueError(
+        raise _refusal(
             f"{name} is not a folder, and the Hugging Face Hub did not give it: {cause}"
         ) from error
 
@@ -202,12 +230,17 @@ def param_paths(model: LanguageModel, files: ModelFiles) -> dict[str, str]:
     found = {key: paths[name] for key in files.tensors if (name := _without_prefix(key)) in paths}
     for name, path in needed.items():
         if path not in found.values():
-            raise ValueError(f"{files.path} lacks {name}, which its config.json calls for.")
+            raise _refusal(f"{files.path} lacks {name}, which its config.json calls for.")
     for name in sorted(map(_without_prefix, files.tensors.keys() - found.keys())):
         # Old files also hold attention masks and rotary frequencies.
         if name.endswith((".weight", ".bias")) and not name.endswith(".attn.bias"):
-            raise ValueError(f"{files.path} holds {name}, which its config.json has no place for.")
+            raise _refusal(f"{files.path} holds {name}, which its config.json has no place for.")
     return found
+
+
+def _refusal(message: str) -> ValueError:
+    """An error that quotes the names of files or tensors, which may hold any character."""
+    return ValueError(printable(message))
 
 
 @functools.lru_cache(maxsize=4)

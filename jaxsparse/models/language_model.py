@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.checks import check_integer
+from jaxsparse.core.messages import printable
 from jaxsparse.core.paths import PyTree
 from jaxsparse.models import gpt2, llama
 from jaxsparse.models.layers import Cache
@@ -88,7 +89,7 @@ class LanguageModel:
         if len(ids) < needed * length:
             windows = "a window of {} needs" if needed == 1 else f"{needed} windows of {{}} need"
             raise ValueError(
-                f"{path} has {len(ids):,} tokens, but {windows.format(length)} "
+                f"{printable(str(path))} has {len(ids):,} tokens, but {windows.format(length)} "
                 f"{needed * length:,}. Give more text, or ask for fewer or shorter windows."
             )
         count = count or len(ids) // length

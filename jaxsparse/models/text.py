@@ -26,7 +26,7 @@ class Tokenizer:
 
     def __init__(self, path: Path, vocab: int) -> None:
         if not path.is_file():
-            raise ValueError(f"{path} is missing. Save the model's fast tokenizer in that folder.")
+            raise FileFormatError(path, "it is missing. Save the model's fast tokenizer there.")
         tokenizers, text = require("tokenizers", "Reading text"), read_text(path)
         try:
             tokenizer: Any = tokenizers.Tokenizer.from_str(text)
@@ -44,9 +44,10 @@ class Tokenizer:
         """The ids of a text. With `special_tokens`, it starts as the model's prompts do."""
         ids = list(self._tokenizer.encode(text, add_special_tokens=special_tokens).ids)
         if max(ids, default=0) >= self._vocab:
-            raise ValueError(
-                f"{self._path} gives the id {max(ids)}, but the model has only {self._vocab} "
-                "tokens. Put the model's own tokenizer.json in its folder."
+            raise FileFormatError(
+                self._path,
+                f"it gives the id {max(ids)}, but the model has only {self._vocab} tokens. Put the "
+                "model's own tokenizer.json in its folder.",
             )
         return ids
 

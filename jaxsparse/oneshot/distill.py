@@ -107,7 +107,7 @@ def distill(
         activations: The weight of the residual streams' error. Give 0 for a teacher that the
             model was not pruned from.
         mixed_precision: Whether float32 matrix products multiply in bfloat16, and sum in float32.
-            That is faster on an accelerator, and on a CPU with bfloat16 instructions.
+            Use it on hardware with bfloat16 instructions. On a CPU without them it is slower.
         progress: Whether to show a progress bar, in a terminal or a notebook.
 
     Returns:
@@ -250,7 +250,7 @@ def _train(
         loss, _, finite = objective(weights, first[0])
         if not finite:
             weights, failures = good, failures + 1
-        elif loss > first[1] + 1e-6:
+        elif loss - first[1] > abs(first[1]) + 1e-6:  # One batch may rise somewhat by chance.
             warnings.warn(
                 f"distill raised the loss on its first batch from {first[1]:.3g} to {loss:.3g}. "
                 "Give more steps or larger batches, or an optimizer with a lower rate.",

@@ -135,3 +135,29 @@ def test_a_missing_extra_is_named(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(ModuleNotFoundError, match=r"needs tokenizers.*\[hf\]"):
         js.models.load(folder)[0].tokenizer.encode("w1")
+
+
+def test_a_shrunk_model_is_saved_with_its_sizes(folder, tmp_path):
+    model, params = js.models.load(folder)
+    params = jax.tree.map(np.array, params)
+    for block in ("layers.0", "layers.1"):
+        params[block]["mlp"]["down_proj"]["kernel"][4:] = 0
+    expected = model.logits(params, IDS)
+    for block in ("layers.0", "layers.1"):
+        for name, layer in params[block]["mlp"].items():
+            layer["kernel"] = layer["kernel"][:4] if name == "down_proj" else layer["kernel"][:, :4]
+    js.models.save(model, params, tmp_path / "out")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["intermediate_size"] == 4
+    assert_logits(tmp_path / "out", expected)
+
+    params["layers.0"]["mlp"]["up_proj"]["kernel"] = np.zeros((model.config.width, 0))
+    with pytest.raises(ValueError, match="keep_branches=True"):
+        js.models.save(model, params, tmp_path / "empty")
+
+
+def test_a_tensor_with_control_characters_is_named_as_text(tmp_path):
+    folder = copy_model("qwen2", tmp_path)
+    tensors = stored(folder) | {"\x1b[2Jextra.weight": np.zeros(1, np.float32)}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=r"holds \\x1b\[2Jextra.weight"):
+        js.models.load(folder)

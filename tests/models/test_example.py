@@ -2,6 +2,7 @@
 
 import logging
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,3 +72,12 @@ def test_an_output_that_cannot_be_made_stops_the_script_before_the_work(model, c
     with pytest.raises(SystemExit):
         prune.main([str(model), str(text_file), str(text_file / "out"), *SMALL])
     assert "Perplexity" not in capsys.readouterr().out
+
+
+def test_the_example_of_the_manual_runs_on_a_tiny_model(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "language-models.md").read_text("utf-8")
+    (code,) = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    copy_model("gpt2", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("distilbert/distilgpt2", "model").replace("test.txt", "text.txt"), {})
+    assert js.check(js.models.load("sparse")[1], js.NM(2, 4))
