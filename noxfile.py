@@ -43,6 +43,15 @@ def oldest(session: nox.Session) -> None:
 
 
 @nox.session
+def recipes(session: nox.Session) -> None:
+    """Runs the manual's recipes, with the libraries that some of them need."""
+    # transformers 5 has no Flax models.
+    session.install("--editable", ".", "keras>=3", "pytest", "qwix", "transformers<5")
+    env = {"JAXSPARSE_THIRD_PARTY": "1", "HF_HUB_OFFLINE": "1"}
+    session.run("pytest", "-q", "tests/test_manual.py", "-k", "each_recipe", env=env)
+
+
+@nox.session
 def cpp(session: nox.Session) -> None:
     """Checks the format of the C++, and compiles it with warnings as errors."""
     session.install("--no-deps", "clang-format~=23.1", "jaxlib")
