@@ -23,7 +23,9 @@ METHOD = (
     "The whole of one `one_shot` call at 50% on distilgpt2, with 32 windows of 512 random tokens "
     "in batches of two, from empty caches, so with all its compilation. The baseline is the jitted "
     "blocks over the same batches, already compiled: the mean of a pass before and one after. The "
-    "depth row is ADMM on a GPT-2 of width 64, with the solver already compiled."
+    "depth row is ADMM on a GPT-2 of width 64, with the solver already compiled. Its baseline is "
+    "the straight line through the times for 2 and 24 blocks, so fixed costs count once. Each of "
+    "its times is the median of three."
 )
 
 
@@ -68,7 +70,9 @@ def against_depth() -> harness.Row:
         return seconds(model, params, batches, js.ADMM())
 
     at(2)
-    return harness.Row("96 blocks", at(96), "4 × 24 blocks", 4 * at(24), "s", 1.2)
+    few, some, many = np.median([[at(depth) for depth in (2, 24, 96)] for _ in range(3)], axis=0)
+    linear = few + (some - few) * (96 - 2) / (24 - 2)
+    return harness.Row("96 blocks", float(many), "linear growth", float(linear), "s", 1.2)
 
 
 def main() -> None:
