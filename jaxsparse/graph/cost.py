@@ -22,6 +22,7 @@ from jaxsparse.masks.apply import require_values, validate_masks
 from jaxsparse.masks.packing import unpack
 
 _KERNELS = frozenset({"ffi_call", "io_callback", "pallas_call", "pure_callback"})
+_WIDEST_NAME = 64  # A longer one, such as a place in the code, gets a line of its own.
 
 
 class LayerCost(NamedTuple):
@@ -58,10 +59,12 @@ class Cost:
         rows["in all"] = LayerCost(self.flops, self.parameters, self.bytes)
         table = [("layer", "FLOPs", "parameters", "bytes")]
         table += [(name, f"{a:,}", f"{b:,}", f"{c:,}") for name, (a, b, c) in rows.items()]
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = (
-            "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table
-        )
+        _, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+        first = max(len(row[0]) for row in table if len(row[0]) <= _WIDEST_NAME)
+        lines = []
+        for name, *numbers in table:
+            label = name.ljust(first) if len(name) <= first else f"{name}\n{' ' * first}"
+            lines.append("  ".join([label, *map(str.rjust, numbers, widths)]))
         return "\n".join(lines) + listing(self.notes, None)
 
 

@@ -102,3 +102,16 @@ def test_random_keys_are_no_parameters():
         nnx.Linear(4, 3, rngs=rngs), nnx.Dropout(0.5, deterministic=True, rngs=rngs)
     )
     assert js.cost(lambda m, x: m(x), model, shape(1, 4)).parameters == 15
+
+
+def test_a_long_name_does_not_widen_the_table():
+    long = "block/" * 20 + "kernel"
+    params = {long: jnp.ones((4, 8)), "down": jnp.ones((8, 2))}
+    table = js.cost(lambda p, x: x @ p[long] @ p["down"], params, jnp.ones((1, 4)))
+    assert str(table).splitlines() == [
+        "layer   FLOPs  parameters  bytes",
+        long,
+        "           64          32    128",
+        "down       32          16     64",
+        "in all     96          48    192",
+    ]
