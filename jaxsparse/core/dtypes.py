@@ -1,5 +1,6 @@
 """Dtypes by the names that frameworks give them, and casts that do not ruin values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -33,6 +34,19 @@ def parse_dtype(dtype: DTypeLike) -> np.dtype:
         close = [known for known in _NAMES if known.startswith(name.replace("fp", "float"))]
         raise ValueError(f"{dtype!r} does not name one dtype. Use {', '.join(close or _NAMES)}.")
     return np.dtype(getattr(jnp, name))
+
+
+def refuse_foreign_arrays(leaves: Mapping[str, Any]) -> None:
+    """Refuses the tensors of other libraries, which JAX would take for settings or fail on."""
+    for path, leaf in leaves.items():
+        if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | jax.Ref | type):
+            continue
+        if hasattr(leaf, "shape") and not isinstance(getattr(leaf, "dtype", bool), np.dtype | type):
+            raise TypeError(
+                f"The leaf {path!r} is a {type(leaf).__name__}, not a JAX or NumPy array. For "
+                "Keras, pass {v.path: v.value for v in model.trainable_variables}. Convert a "
+                "PyTorch or TensorFlow tensor with .numpy()."
+            )
 
 
 def is_floating(dtype: Any) -> bool:

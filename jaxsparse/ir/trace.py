@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsparse.core.dtypes import refuse_foreign_arrays
 from jaxsparse.core.paths import flatten, flatten_with_paths, replace_leaves
 from jaxsparse.ir.dead_code import drop_dead_code
 from jaxsparse.ir.load import ALL_CALLS, PLAIN_CALLS, load
@@ -153,6 +154,7 @@ def _traced_leaves(params: Any) -> dict[str, Any]:
     leaves = flatten(params)
     if all(map(is_array, leaves.values())):
         return leaves
+    refuse_foreign_arrays(leaves)
     paths, _, _ = flatten_with_paths(params)
     settings = {paths[position] for position, _, _ in Skeleton.split(params)[1].settings}
     return {path: leaf for path, leaf in leaves.items() if path not in settings}

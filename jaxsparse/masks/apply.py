@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.dtypes import refuse_foreign_arrays
 from jaxsparse.core.host import aligned_empty, as_unsigned, on_host
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, nearest
 from jaxsparse.core.sharding import device_batches, is_traced, place_like
@@ -112,7 +113,9 @@ def validate_masks(masks: Mapping[str, Any], params: PyTree, *, what: str = "mas
                 f"The {what} {path!r} has dtype {mask.dtype}, but a mask is bool, True where a "
                 "weight is kept. Convert it with `mask != 0`."
             )
-    require_fit(masks, flatten(params), what=what)
+    leaves = flatten(params)
+    require_fit(masks, leaves, what=what)
+    refuse_foreign_arrays({path: leaves[path] for path in masks})
 
 
 def require_flat(arrays: Mapping[str, Any], *, what: str = "mask") -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -65,6 +65,11 @@ def plot_sparsity(
         >>> float(figure.axes[0].patches[0].get_width())
         0.75
     """
+    if isinstance(file, Mapping):
+        raise TypeError(
+            "The second argument of plot_sparsity is the file to write, but it got a "
+            f"{type(file).__name__}. Pass one tree: js.plot_sparsity(masks, 'masks.png')."
+        )
     registry = registry_or_default(registry)
     leaves = flatten(tree, lambda node: isinstance(node, PackedMask))
     only_masks = all(map(_is_mask, leaves.values()))

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxsparse.core.dtypes import is_floating
+from jaxsparse.core.dtypes import is_floating, refuse_foreign_arrays
 from jaxsparse.core.layout import Shape
 from jaxsparse.core.selectors import Match, segments
 
@@ -119,6 +119,7 @@ heads: Match = _Heads()
 
 def named_leaves(leaves: Mapping[str, Any]) -> dict[str, NamedLeaf]:
     """The arrays among some leaves."""
+    refuse_foreign_arrays(leaves)
     arrays = {p: x for p, x in leaves.items() if hasattr(x, "dtype") and hasattr(x, "shape")}
     keys = {path: tuple(segments(path)) or ("",) for path in arrays}
     tree = {keys[path]: tuple(array.shape) for path, array in arrays.items()}

@@ -158,3 +158,21 @@ def test_a_registered_node():
     tree = filled(lambda: {"layer": Layer(jnp.ones((8, 3)), jnp.ones((8, 3)))})
     assert js.paths(tree) == ["layer/kernel", "layer/value"]
     assert_two_of_four(tree, {"layer/kernel": 0})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda params: js.prune(params, js.NM(2, 4)),
+        lambda params: js.summary(params),
+        lambda params: js.apply_masks(params, {"dense/kernel": jnp.ones((4, 4), bool)}),
+        lambda params: js.cost(lambda p, x: x, params, jnp.ones(4)),
+    ],
+    ids=["prune", "summary", "apply_masks", "cost"],
+)
+def test_the_tensors_of_other_libraries_are_refused(call):
+    class Variable:  # As in Keras, whose dtypes are strings.
+        shape, dtype = (4, 4), "float32"
+
+    with pytest.raises(TypeError, match=r"'dense/kernel' is a Variable, not a JAX .* v\.value"):
+        call({"dense": {"kernel": Variable()}})

@@ -122,3 +122,9 @@ def test_names_stay_text(tmp_path):
     bars = js.plot_sparsity(params, tmp_path / "p.svg").axes[0]
     assert bars.get_yticklabels()[0].get_text() == r"\x1b[2J\n\ud800<b>$\frac$/kernel"
     assert xml.dom.minidom.parse(str(tmp_path / "p.svg")).documentElement.tagName == "svg"
+
+
+def test_masks_in_the_place_of_the_plots_file_are_refused():
+    params, masks = js.prune(weights({"kernel": (4, 4)}), js.NM(2, 4))
+    with pytest.raises(TypeError, match="is the file to write, but it got a dict"):
+        js.plot_sparsity(params, masks)
