@@ -64,7 +64,7 @@ def parser() -> argparse.ArgumentParser:
         "--masks", type=_path, metavar="FILE", help="save the masks: .safetensors, .npz or .sqlite"
     )
     prune.add_argument(
-        "--compress", action="store_true", help="store only the surviving values and a bit mask"
+        "--compress", action="store_true", help="store only the non-zero weights and a bitmask"
     )
     _add_calibration(prune)
 

@@ -79,7 +79,7 @@ def prune_tables_if(
 
 
 def prune_accumulators(accumulators: PyTree, masks: Mapping[str, Any]) -> PyTree:
-    """Zeros the accumulators of pruned weights, which spares the step a conditional.
+    """Zeros the accumulators of pruned weights, so the step needs no conditional.
 
     One of shape `(rows, 1)` is left alone. It may be row-wise, and then is never reset; only a
     step, which sees the table, can tell.

@@ -21,7 +21,7 @@ class RowGrad(NamedTuple):
     """A table's gradient on some rows. It takes the place of the dense gradient in the tree.
 
     Ids may repeat. A negative id is padding, and an id past the last row is out of range: the
-    values of both are dropped, and neither wraps round or is clamped to another row.
+    values of both are dropped, and neither wraps around or is clamped to another row.
 
     Attributes:
         ids: Integers of any shape.

@@ -55,7 +55,7 @@ def effective_learning_rate(opt_state: Any, path: str, ids: jax.Array | None = N
     Args:
         opt_state: The state of `adagrad`, or any tree around it.
         path: The leaf.
-        ids: Only these rows, which spares a pass over the table. Ids outside it get 0.
+        ids: Only these rows, which avoids a pass over the table. Ids outside it get 0.
 
     Example:
         >>> tx, params = js.embedding.adagrad(0.5, eps=0.0), {"w": jnp.zeros(2)}

@@ -201,7 +201,7 @@ def _fed_arrays(found: Tag, value: Any) -> list[Any]:
         if is_array(leaves[position]) or leaves[position] != setting:
             raise ValueError(
                 f"The value fed for {found.name!r} has {leaves[position]!r} where the tagged value "
-                f"has {setting!r}. That is no array, so it is fixed when the function is traced."
+                f"has {setting!r}. It is not an array, so it is fixed when the function is traced."
             )
     arrays = [leaf for position, leaf in enumerate(leaves) if position not in settings]
     # A tree without arrays has one site all the same, which nothing reads.
@@ -300,7 +300,7 @@ def _choose(by_name: dict[str, list[Tag]], name: str, verb: str) -> Tag:
     if not found.is_whole:
         raise ValueError(
             f"{problem} JAX removed some arrays of the tagged tree as unused when it transformed "
-            "the code round the tag. Tag the arrays that you need one by one."
+            "the code around the tag. Tag the arrays that you need one by one."
         )
     for scope in dict.fromkeys(scope for site in found.sites for scope in site.scopes):
         if obstacle := _obstacle(scope, verb):

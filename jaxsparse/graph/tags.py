@@ -64,7 +64,7 @@ class TagInfo(NamedTuple):
     Attributes:
         name: Its name.
         shape: A `jax.ShapeDtypeStruct`, or a tree of them, as it would be fetched or fed.
-        inside: The calls and loops round it, outermost first, such as `("jit", "scan")`.
+        inside: The calls and loops around it, outermost first, such as `("jit", "scan")`.
     """
 
     name: str

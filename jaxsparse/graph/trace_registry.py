@@ -69,7 +69,7 @@ def trace_registry(
 def read_layouts(
     uses: ParameterUses, params: Any, registry: Registry | None = None, *, doubt_unused: bool = True
 ) -> Registry:
-    """`trace_registry` for a program at hand. Unused weights may keep their names' layouts."""
+    """`trace_registry` for a traced program. Unused weights may keep their names' layouts."""
     named = {path: info.role for path, info in Registry().describe_tree(params).items()}
     companions = _companions(uses.usages, named)
     findings = {

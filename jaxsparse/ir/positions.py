@@ -44,7 +44,7 @@ def source_axes(factors: Iterable[Factor]) -> tuple[int, ...]:
 
 
 def blend(factors: Sequence[Factor], size: int) -> Factor:
-    """One factor in the place of several that can no longer be told apart."""
+    """One factor in place of several that can no longer be told apart."""
     return Factor(source_axes(factors), size, bool(factors) and all(f.repeats for f in factors))
 
 

@@ -130,7 +130,7 @@ class Op:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Function(Op):
-    """Python code in the place of an operation. Its operands and results may be any objects."""
+    """Python code in place of an operation. Its operands and results may be any objects."""
 
     function: FlatFunction = list
 

@@ -88,7 +88,7 @@ def _free_values(body: Program) -> list[Value]:
 
 
 def substitute(program: Program, new: Mapping[Value, Value]) -> Program:
-    """The program with other values in the place of some, wherever they are read or computed."""
+    """The program with other values in place of some, wherever they are read or computed."""
 
     def swapped(values: Sequence[Value]) -> tuple[Value, ...]:
         return tuple(new.get(value, value) for value in values)

@@ -156,7 +156,7 @@ class Signature:
         return [k for k in factors if everyone or index in indices_of(self.operands[k])]
 
     def multiplies_along(self, index: Index) -> bool:
-        """Whether several factors have this index, so that a zero in one spares the others."""
+        """Whether several factors have this index, so a zero in one makes the others dead."""
         holders = [k for k in self.zero_factors if index in indices_of(self.operands[k])]
         return self.zero_if == "any" and len(holders) > 1
 

@@ -144,7 +144,7 @@ class ParameterUses:
 
     Args:
         traced: The model.
-        flow: Its steps, if they are at hand.
+        flow: Its steps, if they are already computed.
         min_ndim: The least rank of the parameters to follow.
 
     Attributes:

@@ -146,7 +146,7 @@ def require_fit(arrays: Mapping[str, Any], leaves: Mapping[str, Any], *, what: s
 
 
 def require_values(arrays: Mapping[str, Any]) -> None:
-    """Refuses shapes in the place of arrays."""
+    """Refuses shapes in place of arrays."""
     for path, array in arrays.items():
         if isinstance(array, jax.ShapeDtypeStruct):
             raise TypeError(

@@ -25,7 +25,7 @@ class CheckResult:
     Attributes:
         failures: For each weight that does not satisfy the spec, why not.
         checked: The paths of all the weights that were checked.
-        notes: What the spec asks for in vain, and which verdicts rest on a guess at the axes.
+        notes: Parts of the spec that had no effect, and results that rest on guessed axes.
         unchecked: For each leaf that may be a weight of the spec but could not be judged, why not.
     """
 
@@ -61,7 +61,7 @@ def check(
     registry: Registry | None = None,
     prior: Mapping[str, Any] | None = None,
 ) -> CheckResult:
-    """Checks that the zeros of the weights satisfy a spec. More zeros than it asks for do.
+    """Checks that the zeros of the weights satisfy a spec. Extra zeros are allowed.
 
     `prior` is the one that they were pruned with. It matters only to ERK, whose shares it moves.
 

@@ -58,10 +58,10 @@ def make_masks(
 
     Args:
         params: Any tree of arrays.
-        spec: A pattern, a `Rule`, or a list of rules, of which the first to take a leaf has it.
+        spec: A pattern, a `Rule`, or a list of rules, of which the first to match a leaf applies.
         grads: Gradients like `params`, for scores that need them.
         key: A random key, for scores that need one.
-        scores: Ready scores in the place of the rule's: a tree like `params`, or `{path: array}`.
+        scores: Precomputed scores, instead of the rule's: a tree like `params`, or `{path: array}`.
         prior: Earlier masks. What they prune stays pruned, and counts toward the sparsity.
         registry: Which leaves are weights, and their axes. By default, `default_registry()`.
 
@@ -329,7 +329,7 @@ def _ranked_masks(
 def _ramp_masks(
     targets: Sequence[Target], masks: Masks, scorer: Scorer, prior: Mapping[str, Any], ramp: Ramp
 ) -> Masks:
-    """Spares the highest of the weights that the full masks remove."""
+    """Keeps the highest of the weights that the full masks remove."""
     rankings = []
     for target in targets:
         removed = ~masks[target.path]

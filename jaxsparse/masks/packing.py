@@ -1,4 +1,4 @@
-"""Masks at one bit a weight."""
+"""Masks at one bit per weight."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from jaxsparse.core.sharding import freely_sharded
 
 @struct.dataclass
 class PackedMask:
-    """A mask with eight entries in each byte. `apply_masks` takes it in the place of a mask.
+    """A mask with eight entries in each byte. `apply_masks` takes it in place of a mask.
 
     Attributes:
         bits: uint8, as `np.packbits(mask, axis, bitorder="little")` gives.

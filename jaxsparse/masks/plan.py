@@ -1,4 +1,4 @@
-"""Which rule has which leaf, worked out from paths and shapes alone."""
+"""Which rule applies to which leaf, worked out from paths and shapes alone."""
 
 import dataclasses
 import math
@@ -174,7 +174,7 @@ def _leaves_of(params: PyTree) -> dict[str, Any]:
     leaves = flatten(params)
     if "" in leaves and not hasattr(leaves[""], "shape"):
         raise TypeError(
-            f"The params are a {type(params).__name__}, which is no tree of arrays. Pass the "
+            f"The params are a {type(params).__name__}, which is not a tree of arrays. Pass the "
             "weights first, such as model.init(...) or nnx.state(model) gives, and then the spec."
         )
     return leaves

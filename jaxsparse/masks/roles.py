@@ -114,7 +114,7 @@ class _Heads(Match):
 
 
 heads: Match = _Heads()
-"""Selects the leaves of output heads, such as `lm_head`: those that the command line spares."""
+"""Selects the leaves of output heads, such as `lm_head`: those that the command line skips."""
 
 
 def named_leaves(leaves: Mapping[str, Any]) -> dict[str, NamedLeaf]:

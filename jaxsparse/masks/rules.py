@@ -23,12 +23,12 @@ class Rule:
         pattern: What to prune them to.
         where: The leaves: any floating ones of two or more axes, embeddings and unknown names
             included, but no known non-weights. By default, the registry's weights.
-        exclude: Leaves to pass over. A later rule may take them.
+        exclude: Leaves to skip. A later rule may still match them.
         score: `score(weight, *, grad, key, layout)`; see `js.scores`.
         spread: How the leaves share the sparsity. `"uniform"` gives it to each; `"global"` ranks
             all their raw scores together; `"erk"` keeps a layer's density in proportion to the sum
             of its sides over their product (Evci et al., "Rigging the Lottery", 2020).
-        layout: The axes of these leaves, in the place of the registry's.
+        layout: The axes of these leaves, in place of the registry's.
 
     >>> js.Rule(js.Unstructured(0.9), where="mlp", spread="global")
     Rule(Unstructured(sparsity=0.9, per_output=False), where='mlp', spread='global')
@@ -87,7 +87,7 @@ class Rule:
 
 
 Spec: TypeAlias = Pattern | Rule | Sequence[Pattern | Rule]
-"""A pattern, a rule or a list of rules. The first rule that takes a leaf has it."""
+"""A pattern, a rule or a list of rules. Each leaf gets the first rule that matches it."""
 
 
 def as_rules(spec: Spec) -> tuple[Rule, ...]:

@@ -83,7 +83,7 @@ def _rough_nonzeros(array: jax.Array) -> jax.Array:
 def masks_from_zeros(
     params: PyTree, where: "Selector | None" = None, *, registry: Registry | None = None
 ) -> Masks:
-    """Takes over a sparse checkpoint: masks that keep the non-zero weights.
+    """Recovers the masks of a sparse checkpoint, which keep its non-zero weights.
 
     A leaf without zeros gets no mask. Nor does one that is all zeros, such as a new LoRA's B,
     since it could never train. Both depend on the values, so this cannot run under jit.

@@ -47,7 +47,7 @@ class Config:
     epsilon: float = 1e-5
     tied: bool = True
     blocks: tuple[BlockSizes, ...] = ()
-    """The sizes of each block of a shrunk model, in the place of those above."""
+    """The sizes of each block of a shrunk model, in place of those above."""
 
     def block(self, index: int) -> Self:
         """The config of one block."""

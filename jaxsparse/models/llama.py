@@ -1,4 +1,4 @@
-"""Llama (Touvron et al., 2023) and its kin, with the names of their Hugging Face checkpoints.
+"""Llama (Touvron et al., 2023) and its variants, named as in Hugging Face checkpoints.
 
 Mistral adds a sliding window, Qwen2 biases on queries, keys and values, and Qwen3 norms on queries
 and keys.
@@ -55,7 +55,7 @@ DEFAULTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The sizes of a Llama, and what its kin add."""
+    """The sizes of a Llama, and what its variants add."""
 
     vocab: int
     positions: int
@@ -75,7 +75,7 @@ class Config:
     windows: tuple[int | None, ...] = ()
     """The sliding window of each block, if any has one."""
     blocks: tuple[BlockSizes, ...] = ()
-    """The sizes of each block of a shrunk model, in the place of those above."""
+    """The sizes of each block of a shrunk model, in place of those above."""
 
     def block(self, index: int) -> Self:
         """The config of one block."""

@@ -46,7 +46,7 @@ def bn_add_act(
         y = act(scale · (x − mean) / √(var + epsilon) + bias + z)
 
     Batch norm is that of Ioffe and Szegedy (2015), arXiv:1502.03167. The backward pass keeps only
-    `x`, per-channel vectors and, for ReLU, one bit an element. Any other activation also keeps
+    `x`, per-channel vectors and, for ReLU, one bit per element. Any other activation also keeps
     what its own derivative needs. Forward mode and higher derivatives work.
 
     Args:

@@ -261,7 +261,7 @@ def _train(
         warnings.warn(
             f"The loss or its gradient was not finite in {failures} of "
             f"{counted(len(losses), 'step')}. Each time, distill went back to the last weights "
-            "that were sound. Check the batches and the teacher for NaN, or lower the rate.",
+            "that were finite. Check the batches and the teacher for NaN, or lower the rate.",
             RuntimeWarning,
             stacklevel=3,
         )

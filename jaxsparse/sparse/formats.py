@@ -275,7 +275,7 @@ def _quantize(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.nd
     if not np.isfinite(largest).all():
         raise ValueError(
             "The weight keeps a NaN or an infinity, which int8 cannot hold. "
-            "Mend the weight, or choose a floating dtype."
+            "Fix the weight, or choose a floating dtype."
         )
     scales = np.maximum(largest / 127, np.finfo(np.float32).tiny)
     return np.rint(values / scales.repeat(runs)).astype(np.int8), scales.reshape(counts.shape)

@@ -1,4 +1,4 @@
-"""Compressed checkpoints: the surviving values and a bit mask, in a safetensors file."""
+"""Compressed checkpoints: the non-zero weights and a bitmask, in a safetensors file."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""A pruned tensor as its surviving values and a bit mask."""
+"""A pruned tensor as its kept values and a bitmask."""
 
 import functools
 from collections.abc import Iterator

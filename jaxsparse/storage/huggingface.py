@@ -69,7 +69,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def refuse_lfs_pointer(path: PathLike, text: str) -> None:
-    """Refuses the text that Git leaves in the place of a large file."""
+    """Refuses the text that Git leaves in place of a large file."""
     if text.startswith("version https://git-lfs"):
         cause = "this is a Git LFS pointer; fetch the real file with `git lfs pull`"
         raise FileFormatError(path, cause) from None

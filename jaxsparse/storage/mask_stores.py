@@ -1,4 +1,4 @@
-"""Named masks in safetensors, npz and SQLite files, at one bit a weight."""
+"""Named masks in safetensors, npz and SQLite files, at one bit per weight."""
 
 import functools
 import math

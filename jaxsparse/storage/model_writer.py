@@ -68,9 +68,9 @@ class ModelWriter:
         held = sorted([*output.glob("[!.]*"), *output.glob("[!.]*/[!.]*")]) if folder else []
         self.leftovers = [path for path in held if realpath(path) not in written]
         loadable = huggingface.loadable_files(output, model.shards[0].tree is not None)
-        if rivals := [path.name for path in self.leftovers if path in loadable]:
+        if conflicts := [path.name for path in self.leftovers if path in loadable]:
             raise ValueError(
-                f"{output} holds {some(rivals)}, which could be loaded in the place of the new "
+                f"{output} holds {some(conflicts)}, which could be loaded in the place of the new "
                 "weights. Remove that first, or choose another folder."
             )
 
@@ -90,7 +90,7 @@ class ModelWriter:
 
         Args:
             masks: What makes the mask of each tensor that is to be pruned.
-            tensors: Arrays to write in the place of the model's, by name.
+            tensors: Arrays to write in place of the model's, by name.
             files: New content for some of a folder's other files, such as `config.json`.
             quiet: Whether to show no progress.
         """

@@ -109,7 +109,7 @@ class Folded(Rewritten):
         program = folds.folded(self._baked)
         if folds.outline() != self._outline or not weights.keys() >= set(traced.read_by(program)):
             raise ValueError(
-                "With these arguments the model normalises otherwise than when it was folded. "
+                "With these arguments the model normalises differently than when it was folded. "
                 "Only that mode, inference, can run on the folded params, and only with the scales "
                 "and shifts that were folded. Fold this call itself."
             )

@@ -89,7 +89,7 @@ def channel_masks(
             are masked too, whether they match or not.
         exclude: Leaves that keep their shape: every group that touches one is left whole.
         multiple_of: Rounds the features that each layer keeps to the nearest multiple of this.
-        scores: `{path: array}` to take the norms of, in the place of those weights.
+        scores: `{path: array}` to take the norms of, in place of those weights.
         registry: Supplies further exclusions, and tells which leaves are embeddings.
 
     Returns:

@@ -91,7 +91,7 @@ def is_whole(part: Part | None) -> bool:
 
 
 def simplified(flags: Flags) -> Flags:
-    """None in the place of flags that are all set."""
+    """None in place of flags that are all set."""
     return None if flags is None or flags.all() else flags
 
 

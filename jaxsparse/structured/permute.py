@@ -57,7 +57,7 @@ def permute_channels(
         pattern: The `NM` that you will prune to.
         where: The weights that you will prune, as in `Rule`. Others are reordered as needed.
         exclude: The weights that you will not prune, as in `Rule`.
-        scores: `{path: array}` to maximise in the place of those weights' magnitudes.
+        scores: `{path: array}` to maximise in place of those weights' magnitudes.
         effort: That of `find_permutation`, for each set of channels.
         key: Varies the search.
         registry: Says which leaves are weights. By default it is read from the program.

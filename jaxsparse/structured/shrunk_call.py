@@ -70,7 +70,7 @@ class StateArgument:
         self._cuts = [cuts, *(old for old in self._cuts if _full(old) != _full(cuts))]
 
     def at_full_size(self, call: Any) -> Any:
-        """`(args, kwargs)` with the full state's shapes in the place of a small state."""
+        """`(args, kwargs)` with the full state's shapes in place of a small state."""
         args, kwargs = call
         leaves = {path: x for path, x in flatten(self.of(args)).items() if is_array(x)}
         shapes = {path: leaf.shape for path, leaf in leaves.items()}

@@ -43,7 +43,7 @@ def save_shrunk(
         small_fn: The function that `shrink` or `prune_channels` returned. What it kept is saved,
             and none of its code.
         small: Its params, fine-tuned or not.
-        masks: Masks of `small`, such as 2:4, to save in the place of `small_fn.masks`. Pruned
+        masks: Masks of `small`, such as 2:4, to save in place of `small_fn.masks`. Pruned
             entries are left out of the file, so they must be zero.
 
     Example:
@@ -192,5 +192,5 @@ def _read_order(shape: Shape, stack: int, rows: list[Any]) -> LayerOrder:
     for axis, matrix in positions.items():
         unmoved = np.tile(np.arange(shape[axis]), (shape[stack], 1))
         if not np.array_equal(np.sort(matrix), unmoved):
-            raise ValueError(f"the order of axis {axis} is no permutation for each layer")
+            raise ValueError(f"the order of axis {axis} is not a permutation for each layer")
     return LayerOrder(stack, positions)

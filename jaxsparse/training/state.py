@@ -184,7 +184,7 @@ def _is_box(node: Any) -> bool:
 
 
 def store(mask: AnyMask, weight: Any, *, packed: bool) -> AnyMask:
-    """A copy of `mask` for a new state, so that donating the state spares the caller's mask."""
+    """A copy of `mask` for a new state, so that donating the state leaves the caller's valid."""
     placed = copy_like(unpack(mask), weight)
     return pack(placed, _packing_axis(placed.shape)) if packed else placed
 

@@ -89,7 +89,7 @@ def sparsify(
             `STE`, `ACDC`, or a `Method` of your own.
         registry: Says which leaves are weights and how they are laid out. By default the default
             registry as it is now.
-        packed: Keep one bit a weight in the state, and not one byte.
+        packed: Keep one bit per weight in the state, instead of one byte.
         boxed: Put each mask, and a method's per-weight memory, in the Flax box of its weight, such
             as `nn.Partitioned`, so that `nn.get_sharding` and its like split them too.
 
@@ -157,15 +157,15 @@ def sparsify(
 def mask_updates(
     masks: Masks, *, packed: bool = False, boxed: bool = False
 ) -> optax.GradientTransformationExtraArgs:
-    """The last link of an `optax.chain`: replaces updates by `where(mask, update, -param)`.
+    """The last step of an `optax.chain`: replaces updates by `where(mask, update, -param)`.
 
-    The links before it see dense gradients. For an optimizer that treats each weight on its own,
+    The steps before it see dense gradients. For an optimizer that treats each weight on its own,
     that equals `sparsify`; for one that mixes them (LAMB, Muon, Adafactor, clipping by the global
     norm) pruned weights influence the rest, so prefer `sparsify`.
 
     Args:
         masks: The masks to keep.
-        packed: Keep one bit a weight in the state, and not one byte.
+        packed: Keep one bit per weight in the state, instead of one byte.
         boxed: Put each mask in the Flax box of its weight, as in `sparsify`.
 
     Example:

@@ -122,7 +122,7 @@ def _expert_submatrices(
 ) -> tuple[list[Submatrix], Routing]:
     places, rows, columns = numbers
     if choice.step.scopes != use.step.scopes:
-        raise NotCalibratable(f"its expert is chosen outside the loop round {use.op.source}")
+        raise NotCalibratable(f"its expert is chosen outside the loop around {use.op.source}")
     if (rows != rows[0]).any() or (places < 0).any() or use.op.name != "dot_general":
         raise NotCalibratable(f"the product at {use.op.source} mixes its experts with others")
     submatrices = [

@@ -51,7 +51,7 @@ class MatrixView:
         return self.fold(piece)
 
     def put(self, array: jax.Array, index: Any, matrix: jax.Array) -> jax.Array:
-        """The array with this matrix in the place of one slice."""
+        """The array with this matrix in place of one slice."""
         piece = jax.lax.expand_dims(self.one_slice.unfold(matrix), self.axes.stack)
         return jax.lax.dynamic_update_slice(array, piece, self._corner(index))
 

@@ -77,7 +77,7 @@ class SparseGPT(MatrixSolver):
 def _sweep(
     step: _Step, size: int, carry: Any, weight: jax.Array, factor: jax.Array, allowed: jax.Array
 ) -> tuple[Any, tuple[jax.Array, ...]]:
-    """Hands `step` each run of `size` rows, corrected for the errors of all the earlier ones."""
+    """Passes `step` each run of `size` rows, corrected for the errors of all the earlier ones."""
 
     def run(state: Any, start: jax.Array) -> tuple[Any, tuple[jax.Array, ...]]:
         def rows(array: jax.Array) -> jax.Array:

@@ -46,7 +46,7 @@ def ffi_headers() -> Path:
 
 
 def build_library(folder: Path, flags: Sequence[str] = ()) -> Path:
-    """Builds the shared library into `folder`, in the place of any earlier one."""
+    """Builds the shared library into `folder`, in place of any earlier one."""
     library = folder / library_name()
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built = Path(scratch) / library.name

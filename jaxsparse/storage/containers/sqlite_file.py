@@ -42,7 +42,7 @@ def read(path: Path, file: BinaryIO) -> Iterator[Container]:
             with _as_corruption(path):
                 return database.execute(statement, values).fetchall()
 
-        # A view in the place of a table would run the file's own SQL.
+        # A view in place of a table would run the file's own SQL.
         if not {(table,) for table in _TABLES} <= set(query("SELECT sql FROM sqlite_master")):
             raise FileFormatError(
                 path, "its tables are corrupted, or it is from a newer release of jaxsparse"

@@ -18,7 +18,7 @@ from jaxsparse.training.methods.base import (
 
 @dataclasses.dataclass(frozen=True)
 class ACDC(FromSpec):
-    """Alternates `period` sparse and `period` dense steps from `begin`; sparse for good from `end`.
+    """Alternates `period` sparse and `period` dense steps from `begin`; stays sparse from `end`.
 
     Step t is sparse when
 
@@ -34,7 +34,7 @@ class ACDC(FromSpec):
         end: The step from which there are no more dense ones.
         period: The length of each phase.
         key: For scores that are random.
-        prior: Earlier masks to go on from. What they prune stays pruned, in the dense phases too,
+        prior: Earlier masks to start from. What they prune stays pruned, in the dense phases too,
             and counts toward the spec. The state's `memory` holds them.
 
     Example:

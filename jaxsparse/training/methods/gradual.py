@@ -37,7 +37,7 @@ class Gradual(FromSpec):
         end: The step of the last. With `end == begin`, everything goes at once.
         every: The steps between refreshes.
         key: For scores that are random.
-        prior: Earlier masks to go on from. What they prune stays pruned and counts toward the
+        prior: Earlier masks to start from. What they prune stays pruned and counts toward the
             spec, and the schedule starts at their sparsity.
 
     Example:

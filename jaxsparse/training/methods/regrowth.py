@@ -68,7 +68,7 @@ class _Regrowth(FromMasks):
 
     def advance(self, now: Snapshot, optimize: Optimize) -> StepResult:
         stored = self._refresh_if_due(now)
-        # Newcomers sit this step out, so they end it at zero and with fresh moments.
+        # Regrown weights skip this step, so they end it at zero and with fresh moments.
         staying = jax.tree.map(jnp.bitwise_and, stored, now.stored)
         return StepResult(train_subnetwork(now, optimize, staying), stored, None)
 
@@ -91,8 +91,8 @@ class RigL(_Regrowth):
         drop · (1 + cos(π t / end)) / 2
 
     (Evci et al., 2020, "Rigging the Lottery: Making All Tickets Winners"), or as many as the layer
-    has pruned, if those are fewer. Newcomers start at zero with fresh moments. Each layer's count
-    never changes. The swap is unstructured: it does not preserve N:M or blocks.
+    has pruned, if those are fewer. Regrown weights start at zero with fresh moments. Each layer's
+    count never changes. The swap is unstructured: it does not preserve N:M or blocks.
 
     Attributes:
         masks: The masks to start from, which settle each layer's count.

@@ -44,7 +44,7 @@ class STE(FromSpec):
             `init`.
         decay: Pulls pruned weights towards zero, so that masks settle. 0 is the plain estimator.
         key: For scores that are random; every step uses the same.
-        prior: Earlier masks to go on from. What they prune stays pruned, in w too, and counts
+        prior: Earlier masks to start from. What they prune stays pruned, in w too, and counts
             toward the spec. The state's `memory` is then `{"dense": w, "prior": masks}`.
 
     Example:
