@@ -1,6 +1,6 @@
 """Accuracy of the sparse-training methods on Fashion-MNIST, beside JaxPruner's.
 
-`python -m benchmarks.fashion_mnist` trains every row with three seeds, prints the table and draws
+`python -m benchmarks.fashion_mnist` trains every row with three seeds, prints the tables and draws
 the plot. `--validate` compares the candidate settings on the last 10,000 training images instead,
 and `--spread` trains the one row that depends much on its seed with seven more seeds.
 Finished rows are kept in the results file; `--resume` goes on from them.
@@ -157,13 +157,19 @@ def measure(case: Case, seed: int, train: Split, test: Split, dense: dict[int, A
     return round(100 * accuracy(MLP().apply(params, test.images), test.labels), 2)
 
 
-def table(results: dict[str, list[float]]) -> str:
-    lines = ["| Method | Sparsity | Seeds | Mean | JaxPruner |", "|---|---|---|---|---|"]
+def tables(results: dict[str, list[float]]) -> str:
+    """The cases that both libraries ran, and apart from them those that only we did."""
+    both = ["| Method | Sparsity | Seeds | Mean | JaxPruner's mean |", "|---|---|---|---|---|"]
+    alone = ["| Method | Sparsity | Seeds | Mean |", "|---|---|---|---|"]
     for case in CASES:
-        seeds, theirs = results[case.name], case.jaxpruner or ""
+        seeds = results[case.name]
         each, mean = " ".join(f"{x:.2f}" for x in seeds), statistics.mean(seeds)
-        lines.append(f"| {case.method} | {case.sparsity:.0%} | {each} | {mean:.2f} | {theirs} |")
-    return "\n".join(lines)
+        line = f"| {case.method} | {case.sparsity:.0%} | {each} | {mean:.2f} |"
+        if case.jaxpruner is None:
+            alone.append(line)
+        else:
+            both.append(f"{line} {case.jaxpruner:.2f} |")
+    return "\n".join([*both, "", *alone])
 
 
 def plot(results: dict[str, list[float]]) -> None:
@@ -219,7 +225,7 @@ def main() -> None:
         RESULTS.write_text(json.dumps(saved, indent=1) + "\n")
     if part == "test":
         results = {name: row["accuracies"] for name, row in rows.items()}
-        print(table(results))
+        print(tables(results))
         plot(results)
 
 

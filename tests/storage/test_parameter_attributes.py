@@ -12,7 +12,7 @@ import pytest
 import jaxsparse as js
 from tests.storage.helpers import random_mask
 
-PAGE = Path(__file__).parents[2] / "docs" / "storage.md"
+PAGE = Path(__file__).parents[2] / "docs" / "migrating.md"
 SHAPES = {"body/kernel": (4, 3), "body/bias": (3,), "head/kernel": (3, 2), "head/bias": (2,)}
 
 
