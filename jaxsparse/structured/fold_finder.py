@@ -164,7 +164,7 @@ class FoldFinder:
         terms += [term for fold in self.found.values() for term in fold.terms]
         explained = self._flow.ancestors(term.vector for term in terms)
         reason = (
-            "belongs to a normalisation that does not directly follow a product whose result "
+            "belongs to a normalisation that does not follow directly on a product whose result "
             "nothing else reads"
         )
         roots = (step for step in self._roots_of_statistics() if step.results[0] not in explained)
