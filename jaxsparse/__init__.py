@@ -64,8 +64,9 @@ from jaxsparse.storage import (
 )
 from jaxsparse.storage.state_dicts import StateDictError, load_state_dict, state_dict
 from jaxsparse.structured.budget import Budget
+from jaxsparse.structured.channel_masks import channel_masks
 from jaxsparse.structured.fold_batch_norm import Folded, fold_batch_norm
-from jaxsparse.structured.groups import ChannelGroup, channel_groups, channel_masks
+from jaxsparse.structured.groups import ChannelGroup, channel_groups
 from jaxsparse.structured.obstacles import Obstacle, RewriteWarning
 from jaxsparse.structured.permute import permute_channels
 from jaxsparse.structured.prune_channels import PruneChannelsResult, prune_channels

@@ -5,16 +5,18 @@ single positions of different classes, and the positions that end up connected a
 Channels that run through the same classes are interchangeable, and are `CoupledChannels`.
 """
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from jaxsparse.ir.dataflow import Dataflow, Step
-from jaxsparse.ir.program import Value
+from jaxsparse.ir.program import Op, Value
 from jaxsparse.ir.signature import Axis, Index, IndexKind
 from jaxsparse.ir.trace import Traced
 from jaxsparse.structured.obstacles import Obstacle, what_it_does
@@ -26,8 +28,11 @@ Place = tuple[Value, int] | Index
 Constraint = tuple[Place, Obstacle]
 """A place whose positions must stay as they are, and why."""
 
-NOT_CHOSEN = Obstacle("a nested axis", "is changed instead, as heads are and not their insides")
-_NESTED = Obstacle("a reshape", "merges the channels into an axis that has to stay as it is")
+NOT_CHOSEN = "has these channels on one axis with others, and only those can be removed"
+"""The reason that the features of a head stay, for one."""
+
+_MERGED = "merges the channels into an axis that has to stay as it is"
+_OUTER = Obstacle("an outer index", "is a channel already")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,13 +43,15 @@ class CoupledChannels:
         size: How many there are.
         leaves: For each axis of a parameter that they run along, a matrix whose row i holds the
             positions of channel i.
-        widths: For each index that was asked about, how many of its positions a channel takes.
+        places: The same matrix for every axis and index of the program that they run along.
+        regrouped_by: The operations that split or join them, and then those that reshape them.
         obstacles: What keeps them as they are. If there is nothing, they are free.
     """
 
     size: int
     leaves: Mapping[LeafAxis, np.ndarray]
-    widths: Mapping[Index, int]
+    places: Mapping[Place, np.ndarray]
+    regrouped_by: tuple[Op, ...]
     obstacles: tuple[Obstacle, ...]
 
 
@@ -53,12 +60,12 @@ def find_couplings(
     params: Mapping[str, Value],
     constraints: Iterable[Constraint],
     *,
-    indices: Iterable[Index],
+    through: Iterable[Place],
     sibling_indices: Iterable[Sequence[Index]] = (),
     prefer_slowest: bool,
     ignored: Collection[Value] = (),
 ) -> list[CoupledChannels]:
-    """The couplings of channels that run through any of `indices`.
+    """The couplings of channels that run through some places.
 
     Of the indices that are nested in one axis, only one can be a channel; the rest are fixed.
 
@@ -66,7 +73,7 @@ def find_couplings(
         flow: The program.
         params: Its parameters.
         constraints: What must not change.
-        indices: The indices of interest.
+        through: The places of interest.
         sibling_indices: Further sets of indices, slowest first, of which one can be a channel.
         prefer_slowest: Whether to choose heads rather than the features of a head, if both can be.
         ignored: Values that tie nothing, as each reader may take its own channels of them.
@@ -75,7 +82,29 @@ def find_couplings(
     for place, obstacle in constraints:
         graph.constrain(place, obstacle)
     graph.choose(sibling_indices, prefer_slowest)
-    return list(graph.couplings(params, list(indices)))
+    return list(graph.couplings(params, through))
+
+
+def find_outer_and_inner(
+    flow: Dataflow, params: Mapping[str, Value], constraints: Iterable[Constraint], **options: Any
+) -> tuple[list[CoupledChannels], list[CoupledChannels]]:
+    """The couplings of the slowest indices, and then those of the next slowest.
+
+    The first has the groups of a convolution or of grouped-query attention, and the second has the
+    channels or the query heads inside those. The options are those of `find_couplings`.
+    """
+    constraints = list(constraints)
+    outer = find_couplings(flow, params, constraints, prefer_slowest=True, **options)
+    free = [(c.size, p, at) for c in outer if not c.obstacles for p, at in c.places.items()]
+    if all(at.shape[1] == 1 for *_, at in free):
+        return outer, []
+    constraints += [(place, _OUTER) for size, place, _ in free if _length(place) == size]
+    inner = find_couplings(flow, params, constraints, prefer_slowest=True, **options)
+    return outer, [coupled for coupled in inner if _OUTER not in coupled.obstacles]
+
+
+def _length(place: Place) -> int:
+    return place.size if isinstance(place, Index) else place[0].shape[place[1]]
 
 
 def untied_axes(flow: Dataflow, ignored: Collection[Value] = ()) -> set[tuple[Value, int]]:
@@ -110,27 +139,49 @@ class _Graph:
     ) -> None:
         self._parent: dict[Hashable, Hashable] = {}
         self._composite: list[tuple[Place, Axis]] = []
-        sizes: dict[Place, int] = {(v, k): n for v in params for k, n in enumerate(v.shape)}
+        self._ops = {index: step.op for step in flow.steps for index in step.signature.indices}
+        places: list[Place] = [(value, k) for value in params for k in range(value.ndim)]
         for step in flow.steps:
             for value, axes in itertools.chain(step.reads(), step.writes()):
                 for k, axis in enumerate(axes):
-                    sizes[value, k] = value.shape[k]
-                    sizes.update((index, index.size) for index in axis.indices)
+                    places += [(value, k), *axis.indices]
                     if (value, k) in untied:
                         continue
                     if axis.is_plain:
-                        self._parent[self._root(axis.indices[0])] = self._root((value, k))
+                        self._unite(axis.indices[0], (value, k))
                     else:
                         self._composite.append(((value, k), axis))
-        roots = {self._root(place): size for place, size in sizes.items()}
-        numbers = {root: number for number, root in enumerate(roots)}
-        self._class = {place: numbers[self._root(place)] for place in sizes}
-        self._starts = np.cumsum([0, *roots.values()])
+        self._nested = [(place, axis) for place, axis in self._composite if not axis.joined]
+        self._unite_factors()
+        members = collections.defaultdict(list)
+        for place in dict.fromkeys(places):
+            members[self._root(place)].append(place)
+        self._members = list(members.values())
+        self._class = {place: number for number, own in enumerate(self._members) for place in own}
+        self._starts = np.cumsum([0, *(_length(own[0]) for own in self._members)])
         self._constraints: dict[int, list[Obstacle]] = {}
         self._ties = [np.zeros((2, 0), int)]
         for place, axis in self._composite:
             if axis.joined:
                 self._tie(place, axis, axis.indices)
+
+    def _unite(self, a: Hashable, b: Hashable) -> bool:
+        """Puts two places in one class, and says whether they were apart."""
+        a, b = self._root(a), self._root(b)
+        self._parent[a] = b
+        return a != b
+
+    def _unite_factors(self) -> None:
+        """A batch that is merged with the heads is the same batch once it is split off again."""
+        has_changed = True
+        while has_changed:
+            has_changed, first = False, {}  # type: ignore[var-annotated]
+            for place, axis in self._nested:
+                stride = 1
+                for index in axis.indices[::-1]:
+                    factor = self._root(place), stride, index.size
+                    has_changed |= self._unite(index, first.setdefault(factor, index))
+                    stride *= index.size
 
     def _root(self, place: Hashable) -> Hashable:
         while (parent := self._parent.setdefault(place, place)) != place:
@@ -161,51 +212,63 @@ class _Graph:
     def choose(self, sibling_indices: Iterable[Sequence[Index]], prefer_slowest: bool) -> None:
         """Ties each nested axis to one of its indices, if possible one that is not constrained."""
         channels = self._channels()
-        fixed_nodes = np.zeros(len(channels), bool)
+        fixed_by = np.full(len(channels), -1)  # For each channel, a class with a constraint.
         for number in self._constraints:
-            fixed_nodes[channels[self._starts[number] : self._starts[number + 1]]] = True
+            fixed_by[channels[self._starts[number] : self._starts[number + 1]]] = number
 
         def is_fixed(place: Place) -> bool:
-            return bool(fixed_nodes[channels[self._nodes(place)]].all())
+            return bool((fixed_by[channels[self._nodes(place)]] >= 0).all())
+
+        def causes(place: Place) -> list[Obstacle]:
+            return self._constraints[fixed_by[channels[self._nodes(place)][0]]][:2]
+
+        def fix(place: Place, *obstacles: Obstacle) -> None:
+            for obstacle in obstacles:
+                self.constrain(place, obstacle)
+            fixed_by[channels[self._nodes(place)]] = self._class[place]
 
         def choose_one(indices: Sequence[Index]) -> Index:
             ordered = [i for i in indices[:: 1 if prefer_slowest else -1] if i.size > 1]
             chosen = next((index for index in ordered if not is_fixed(index)), ordered[0])
-            obstacle = _NESTED if is_fixed(chosen) else NOT_CHOSEN
-            for index in ordered:
+            for index in () if is_fixed(chosen) else ordered:
                 if index is not chosen:
-                    self.constrain(index, obstacle)
-                    fixed_nodes[channels[self._nodes(index)]] = True
+                    fix(index, Obstacle(self._ops[index].place, NOT_CHOSEN))
             return chosen
 
-        nested = [(place, axis) for place, axis in self._composite if not axis.joined]
         # A constraint further on should inform an earlier choice, so spread the constraints first.
-        while spread := [
-            member
-            for place, axis in nested
+        while uneven := [
+            (place, axis)
+            for place, axis in self._nested
             if is_fixed(place) != all(map(is_fixed, axis.indices))
-            for member in (place, *axis.indices)
         ]:
-            for other in spread:
-                fixed_nodes[channels[self._nodes(other)]] = True
+            for place, axis in uneven:
+                if not is_fixed(place):
+                    fix(place, *causes(axis.indices[0]))
+                for index in itertools.filterfalse(is_fixed, axis.indices):
+                    fix(index, *causes(place), Obstacle(self._ops[index].place, _MERGED))
         for indices in sibling_indices:
             choose_one(indices)
-        for place, axis in nested:
+        for place, axis in self._nested:
             self._tie(place, axis, [choose_one(axis.indices)])
 
     def couplings(
-        self, params: Mapping[str, Value], indices: list[Index]
+        self, params: Mapping[str, Value], through: Iterable[Place]
     ) -> Iterator[CoupledChannels]:
         channels = self._channels()
         classes = np.repeat(np.arange(len(self._starts) - 1), np.diff(self._starts))
         order = np.argsort(channels, kind="stable")
         bounds = np.cumsum([0, *np.bincount(channels)])
-        asked = (c for index in indices for c in channels[self._nodes(index)].tolist())
+        asked = (c for place in through for c in channels[self._nodes(place)].tolist())
         by_route: dict[bytes, list[np.ndarray]] = {}
         for channel in dict.fromkeys(asked):
             nodes = order[bounds[channel] : bounds[channel + 1]]
             by_route.setdefault(classes[nodes].tobytes(), []).append(nodes)
         leaf_axes = {(p, k): self._class[v, k] for p, v in params.items() for k in range(v.ndim)}
+        joined = [(place, axis) for place, axis in self._composite if axis.joined]
+        regroupings = [
+            (self._class[place], self._ops[axis.indices[0]])
+            for place, axis in joined + self._nested
+        ]
         for rows in by_route.values():
             nodes = np.stack(sorted(rows, key=lambda row: row[0]))
             route = classes[nodes[0]]
@@ -215,17 +278,14 @@ class _Graph:
             yield CoupledChannels(
                 len(nodes),
                 {leaf: positions[c] for leaf, c in leaf_axes.items() if c in positions},
-                {
-                    i: positions[self._class[i]].shape[1]
-                    for i in indices
-                    if self._class[i] in positions
-                },
+                {place: at for c, at in positions.items() for place in self._members[c]},
+                tuple(op for c, op in regroupings if c in positions),
                 tuple(dict.fromkeys(o for c in positions for o in self._constraints.get(c, ()))),
             )
 
 
 CLOSED_OVER = "uses a closed-over or computed array in the place of a leaf of the params"
-"""The one reason that users can remove, and so the one that they are warned of."""
+"""A reason that users can remove, by passing every weight in the params."""
 
 # These make arrays from nothing, so unread channels of their results cost next to nothing.
 _GENERATORS = frozenset({"iota", "random_bits"})

@@ -1,37 +1,39 @@
-"""Masks that prune coupled channels together, so that `shrink` can remove them."""
+"""The groups of channels that can be pruned together, and why the others cannot."""
 
+import collections
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.core.checks import check_fraction, check_integer
-from jaxsparse.core.messages import listing
+from jaxsparse.core.messages import some
 from jaxsparse.core.paths import PyTree, flatten
-from jaxsparse.core.selectors import Selector, selected_paths
-from jaxsparse.core.sharding import place_like
+from jaxsparse.core.selectors import Selector, match, selected_paths
 from jaxsparse.ir.load import ALL_BUT_REMAT
-from jaxsparse.ir.trace import trace
+from jaxsparse.ir.signature import IndexKind
+from jaxsparse.ir.trace import Traced, trace
 from jaxsparse.ir.uses import ParameterUses
-from jaxsparse.masks.apply import Masks, require_fit, require_flat
 from jaxsparse.masks.conventions import can_be_pruned
 from jaxsparse.masks.registry import Registry, registry_or_default
 from jaxsparse.structured.coupling import (
-    CLOSED_OVER,
     NOT_CHOSEN,
     CoupledChannels,
-    find_couplings,
+    find_outer_and_inner,
     removal_constraints,
 )
-from jaxsparse.structured.obstacles import Obstacle, require_concrete, require_some_used, warn
-from jaxsparse.structured.scanned_layers import ScannedLayers, along
+from jaxsparse.structured.lora import is_first_factor
+from jaxsparse.structured.obstacles import MIXES, Obstacle
+from jaxsparse.structured.orders import Reorderings, channel_labels
 from jaxsparse.structured.slices import channel_flow
-from jaxsparse.structured.weight_axes import LeafAxis, WeightAxis, weight_axes
+from jaxsparse.structured.weight_axes import LeafAxis, WeightAxis, lost_axes, weight_axes
+
+_EXCLUDED = "is excluded"
+_EMBEDDING = "is an embedding that `where` does not name"
+_LORA = "makes the rank of a LoRA that `where` does not name"
+_UNMATCHED = "does not match `where`"
+_CHOICES = (_EXCLUDED, _EMBEDDING, _LORA, _UNMATCHED)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +47,13 @@ class ChannelGroup:
         weights: For each `(path, axis)` to mask, a matrix whose row i holds channel i's positions.
         obstacles: Why the channels are not pruned. Empty if they are.
         stacks: If each layer of a scan ranks its own channels, the scanned axis of each weight.
+        readers: The `(path, axis)` among the weights that sum over the channels.
+        labels: For each of the weights, an array that broadcasts to its shape. It holds
+            `copy * size + channel`, or -1, where each layer, group or expert that may rank its
+            own channels is a copy.
+        within: For query heads, the key and value heads that they share. For the channels inside
+            the groups of a convolution, those groups. Each of those has `size` of these channels.
+        split_by: The operations that part these channels from others of the same weights.
     """
 
     size: int
@@ -53,88 +62,36 @@ class ChannelGroup:
     weights: Mapping[LeafAxis, np.ndarray]
     obstacles: tuple[Obstacle, ...]
     stacks: Mapping[str, int]
+    readers: tuple[LeafAxis, ...] = ()
+    labels: Mapping[LeafAxis, np.ndarray] = dataclasses.field(default_factory=dict)
+    within: "ChannelGroup | None" = None
+    split_by: str | None = None
+
+    @property
+    def name(self) -> str:
+        """How many channels, and of which weights."""
+        channels = f"{self.size}{f' × {self.width}' if self.width > 1 else ''} channels"
+        inside = f" in each of {self.within.size} groups" if self.within else ""
+        apart = f", split from the others by {self.split_by}" if self.split_by else ""
+        return f"{channels}{inside} of {some(self.producers, 3)}{apart}"
 
     def __repr__(self) -> str:
-        channels = f"{self.size}{f' × {self.width}' if self.width > 1 else ''} channels"
         verdict = f"left whole, as {self.obstacles[0]}" if self.obstacles else "can be pruned"
-        others = f" and {len(self.producers) - 3} more" if len(self.producers) > 3 else ""
-        return f"{channels} of {', '.join(self.producers[:3])}{others}: {verdict}"
+        return f"{self.name}: {verdict}"
 
 
-def channel_masks(
-    fn: Callable[..., Any],
-    params: PyTree,
-    *args: Any,
-    sparsity: float,
-    where: "Selector | None" = None,
-    exclude: "Selector | None" = None,
-    multiple_of: int = 1,
-    scores: Mapping[str, Any] | None = None,
-    registry: Registry | None = None,
-) -> Masks:
-    """Prunes whole channels, each in every weight that it runs through.
+def is_unexpectedly_whole(group: ChannelGroup) -> bool:
+    """Whether a group is left whole though it is a hidden layer that the user asked to prune.
 
-    The program says which channels must go together: those of a residual stream, the two halves of
-    a gated MLP, all of an attention head. In each group that `channel_groups` lists, the
-    `round(sparsity * size)` channels with the smallest L2 norm over all their weights are pruned,
-    as in Fang et al., "DepGraph" (2023). One always stays. The model's inputs and outputs are left
-    alone, and so are channels that an operation mixes, as LayerNorm does.
-
-    Args:
-        fn: The model, as `fn(params, *args)`.
-        params: All its variables, batch statistics too.
-        *args: Example arguments. Only their shapes and dtypes matter.
-        sparsity: The share of each group to prune, from 0 to 1.
-        where: Prunes only the groups whose producing weights all match. The layers that read them
-            are masked too, whether they match or not.
-        exclude: Leaves that keep their shape: every group that touches one is left whole.
-        multiple_of: Rounds the features that each layer keeps to the nearest multiple of this.
-        scores: `{path: array}` to take the norms of, in place of those weights.
-        registry: Supplies further exclusions, and tells which leaves are embeddings.
-
-    Returns:
-        Masks for the kernels that write or read the channels. Biases and norms need none.
-
-    Raises:
-        ValueError: No group can be pruned. The message gives the reason for each.
-
-    Warns:
-        RewriteWarning: A group is left whole only because a weight is not in `params`.
-
-    Example:
-        >>> fn = lambda p, x: jax.nn.relu(x @ p["up"]) @ p["down"]
-        >>> params = {"up": jnp.array([[1.0, 3.0]]), "down": jnp.array([[1.0], [2.0]])}
-        >>> masks = js.channel_masks(fn, params, jnp.ones((5, 1)), sparsity=0.5)
-        >>> masks["up"].tolist(), masks["down"].tolist()
-        ([[False, True]], [[False], [True]])
+    Nobody expects inputs, outputs, a softmax's logits or a normalised residual stream to shrink.
     """
-    sparsity = check_fraction("sparsity", sparsity)
-    multiple_of = check_integer("multiple_of", multiple_of)
-    leaves = flatten(params)
-    require_flat(scores or {}, what="score")
-    require_fit(scores or {}, leaves, what="score")
-    groups = channel_groups(fn, params, *args, where=where, exclude=exclude, registry=registry)
-    free = [group for group in groups if not group.obstacles]
-    if not free:
-        raise ValueError(
-            "channel_masks found no channels that it may prune. They have to be written by one "
-            f"weight in the params and read by another.{listing(groups)}"
-        )
-    if lost := [g for g in groups if {o.reason for o in g.obstacles} == {CLOSED_OVER}]:
-        warn("channel_masks left some channels whole. Pass every weight in the params.", lost)
-
-    ranked = {p: (scores or {}).get(p, leaves[p]) for group in free for p, _ in group.weights}
-    require_some_used(scores, ranked, "write or read the channels that may be pruned")
-    squares = _squared_norms(ranked, tuple(dict.fromkeys(s for g in free for s in _slicings(g))))
-    keep = {slicing: np.ones(sums.shape, bool) for slicing, sums in squares.items()}
-    for group in free:
-        places = _slicings(group)
-        norms = np.sum([squares[s][:, places[s]].sum(axis=2) for s in places], axis=0)
-        order = np.argsort(-norms, axis=1, kind="stable")
-        for layer, pruned in enumerate(order[:, _count_kept(group, sparsity, multiple_of) :]):
-            for slicing in places:
-                keep[slicing][layer, places[slicing][pruned]] = False
-    return {path: _mask(path, leaf, keep) for path, leaf in leaves.items() if path in ranked}
+    reasons = {obstacle.reason for obstacle in group.obstacles}
+    if group.within or not reasons.isdisjoint(_CHOICES):
+        return False
+    if any(obstacle.place == "fn" for obstacle in group.obstacles):
+        return False
+    is_hidden = bool(group.readers) and len(group.producers) == 1
+    return is_hidden if MIXES in reasons else bool(reasons)
 
 
 def channel_groups(
@@ -156,129 +113,202 @@ def channel_groups(
         8 channels of up: can be pruned
         3 channels of down: left whole, as fn returns these channels
     """
-    infos = registry_or_default(registry).describe_tree(params)
-    leaves = flatten(params)
-    selection = _Selection(
-        requested=None if where is None else set(selected_paths(params, where)),
-        excluded={path for path, info in infos.items() if info.excluded}.union(
+    return find_groups(fn, params, args, Selection(params, where, exclude, registry))
+
+
+class Selection:
+    """What the user asked to prune, and to leave alone.
+
+    Args:
+        params: The model's variables.
+        where: As for `channel_masks`.
+        exclude: Likewise.
+        registry: Likewise.
+        named: Further selectors, which ask for embeddings or LoRAs if they match nothing else.
+    """
+
+    def __init__(
+        self,
+        params: PyTree,
+        where: "Selector | None",
+        exclude: "Selector | None",
+        registry: Registry | None,
+        named: Sequence[Selector] = (),
+    ) -> None:
+        infos = registry_or_default(registry).describe_tree(params)
+        self._requested = None if where is None else set(selected_paths(params, where))
+        self._excluded = {path for path, info in infos.items() if info.excluded}.union(
             () if exclude is None else selected_paths(params, exclude, "exclude")
-        ),
-        embeddings={path for path, info in infos.items() if info.role == "embedding"},
-    )
-    traced = trace(fn, params, *args, inline=ALL_BUT_REMAT, keep_effects=True)
-    flow = channel_flow(traced.program)
-    uses = ParameterUses(traced, flow)
-    weights = {path: value for path, value in traced.params.items() if can_be_pruned(leaves[path])}
-    weight_uses = weight_axes(uses, weights)
-    couplings = find_couplings(
-        flow,
-        traced.params,
-        removal_constraints(
-            traced, flow, uses.data, {m.index for m in weight_uses if m.side == "reads"}
-        ),
-        indices=[m.index for m in sorted(weight_uses, key=lambda m: m.side == "reads")],
-        sibling_indices=[m.sibling_indices for m in weight_uses if len(m.sibling_indices) > 1],
-        prefer_slowest=True,
-        ignored=flow.readers.keys() - flow.descendants(flow.program.inputs),
-    )
-    stacks = ScannedLayers(traced, flow, {})
-    groups = (
-        _group(f, [m for m in weight_uses if m.index in f.widths], selection, stacks)
-        for f in couplings
-    )
-    return [group for group in groups if group.producers and NOT_CHOSEN not in group.obstacles]
+        )
+        selectors = [*named, *([] if where is None else [where])]
+        self._named = [
+            set(selected_paths(params, part))
+            for each in selectors
+            for part in match(each).alternatives()
+        ]
+        tables = {path for path, info in infos.items() if info.role == "embedding"}
+        self._spared_tables = self._unnamed(tables) - (self._requested or set())
 
-
-@dataclasses.dataclass(frozen=True)
-class _Selection:
-    requested: set[str] | None
-    excluded: set[str]
-    embeddings: set[str]
+    def _unnamed(self, paths: set[str]) -> set[str]:
+        """Those of some leaves that no selector picks out from all other kinds of leaf."""
+        return paths.difference(*(own for own in self._named if own <= paths))
 
     def obstacles(
-        self, coupled: CoupledChannels, producers: list[str], masked: list[str]
-    ) -> list[Obstacle]:
-        asked = self.requested or set()
-        touched = dict.fromkeys(path for path, _ in coupled.leaves)
-        unasked = [] if self.requested is None else [p for p in producers if p not in asked]
-        tables = [p for p in producers + masked if p in self.embeddings and p not in asked]
-        return [
-            *(Obstacle(path, "is excluded") for path in touched if path in self.excluded),
-            *(Obstacle(path, "does not match `where`") for path in unasked),
-            *(Obstacle(path, "is an embedding that `where` does not name") for path in tables),
-        ]
+        self, group: ChannelGroup, touched: Collection[str], loras: set[str]
+    ) -> Iterator[Obstacle]:
+        """Why the user wants a group whole, given the leaves that it touches.
+
+        If the group is the rank of a LoRA, `loras` has the factors of all LoRAs.
+        """
+        yield from (Obstacle(path, _EXCLUDED) for path in touched if path in self._excluded)
+        for path in group.producers:
+            if self._requested is not None and path not in self._requested:
+                yield Obstacle(path, _UNMATCHED)
+        for path in dict.fromkeys([*group.producers, *(path for path, _ in group.weights)]):
+            if path in self._spared_tables:
+                yield Obstacle(path, _EMBEDDING)
+        if not self._unnamed(loras).isdisjoint(group.producers):
+            yield Obstacle(group.producers[0], _LORA)
 
 
-def _group(
-    coupled: CoupledChannels,
-    weight_uses: list[WeightAxis],
-    selection: _Selection,
-    stacks: ScannedLayers,
-) -> ChannelGroup:
-    def axes(*sides: str) -> list[LeafAxis]:
-        found = (axis for m in weight_uses if m.side in sides for axis in sorted(m.sources))
-        return [axis for axis in dict.fromkeys(found) if axis in coupled.leaves]
-
-    # A table needs no mask where a layer writes the same channels: `shrink` cuts it anyway.
-    creating = axes("writes") or axes("looks up")
-    producers = list(dict.fromkeys(path for path, _ in creating))
-    weights = {axis: coupled.leaves[axis] for axis in creating + axes("reads", "passes")}
-    refusals = selection.obstacles(coupled, producers, [path for path, _ in weights])
-    width = math.gcd(
-        *(
-            coupled.widths[m.index] * math.prod(i.size for i in m.sibling_indices) // m.index.size
-            for m in weight_uses
-            if m.side != "passes"
+def find_groups(
+    fn: Callable[..., Any], params: PyTree, args: Sequence[Any], selection: Selection
+) -> list[ChannelGroup]:
+    """The groups of a model. Each that lies within another comes after it."""
+    traced = trace(fn, params, *args, inline=ALL_BUT_REMAT, keep_effects=True)
+    finder = _Finder(traced, flatten(params))
+    ranks = [each for each in finder.groups if finder.is_lora_rank(each)]
+    loras = {path for each in ranks for path, _ in finder.couplings[each].leaves}
+    chosen: dict[ChannelGroup | None, ChannelGroup] = {}
+    for group in finder.groups:
+        touched = dict.fromkeys(path for path, _ in finder.couplings[group].leaves)
+        refusals = selection.obstacles(group, touched, loras if group in ranks else set())
+        obstacles = (*group.obstacles, *refusals)
+        chosen[group] = dataclasses.replace(
+            group, obstacles=obstacles, within=chosen.get(group.within)
         )
-    )
-    scanned = {p: stacks.axes[p] for p, _ in weights} if stacks.is_private(coupled.leaves) else {}
-    obstacles = (*coupled.obstacles, *refusals)
-    return ChannelGroup(coupled.size, width, tuple(producers), weights, obstacles, scanned)
+    return list(chosen.values())
 
 
-def _count_kept(group: ChannelGroup, sparsity: float, multiple_of: int) -> int:
-    kept = group.size - round(sparsity * group.size)
-    step = multiple_of // math.gcd(multiple_of, group.width)
-    if kept == group.size or step > group.size:
-        return group.size
-    return min(max((kept + step // 2) // step, 1), group.size // step) * step
+class _Finder:
+    """The groups as the program has them, whatever the user asks for.
+
+    Attributes:
+        groups: In the order of the layers that produce them.
+        couplings: The channels of each.
+    """
+
+    def __init__(self, traced: Traced, leaves: Mapping[str, Any]) -> None:
+        flow, self._params = channel_flow(traced.program), traced.params
+        self._uses = ParameterUses(traced, flow)
+        weights = {p: value for p, value in traced.params.items() if can_be_pruned(leaves[p])}
+        self._axes = weight_axes(self._uses, weights)
+        self._lost = list(lost_axes(self._uses, weights, {m.index for m in self._axes}))
+        readers = {m.index for m in self._axes if m.side == "reads"}
+        unread = [lost for lost in self._lost if lost.index.kind is IndexKind.SUMMED]
+        by_side = sorted(self._axes, key=lambda m: m.side == "reads")
+        outer, inner = find_outer_and_inner(
+            flow,
+            traced.params,
+            [
+                *((lost.index, lost.obstacle) for lost in unread),
+                *removal_constraints(traced, flow, self._uses.data, readers),
+            ],
+            through=[each.index for each in (*by_side, *self._lost)],
+            sibling_indices=[m.sibling_indices for m in self._axes if len(m.sibling_indices) > 1],
+            ignored=flow.readers.keys() - flow.descendants(flow.program.inputs),
+        )
+        self._reorderings = Reorderings(traced, flow, weights, {})
+        self.couplings: dict[ChannelGroup, CoupledChannels] = {}
+        self.groups = self._merged(self._groups(outer), self._groups(inner))
+
+    def is_lora_rank(self, group: ChannelGroup) -> bool:
+        return len(group.producers) == 1 and is_first_factor(self._uses, group.producers[0])
+
+    def _groups(self, couplings: Sequence[CoupledChannels]) -> list[ChannelGroup]:
+        pieces = collections.Counter(frozenset(coupled.leaves) for coupled in couplings)
+        groups = (self._group(each, pieces[frozenset(each.leaves)] > 1) for each in couplings)
+        return [group for group in groups if group.producers]
+
+    def _group(self, coupled: CoupledChannels, is_piece: bool) -> ChannelGroup:
+        met = [m for m in self._axes if m.index in coupled.places]
+
+        def axes(*sides: str) -> list[LeafAxis]:
+            found = (axis for m in met if m.side in sides for axis in sorted(m.sources))
+            return [axis for axis in dict.fromkeys(found) if axis in coupled.leaves]
+
+        # A table needs no mask where a layer writes the same channels: `shrink` cuts it anyway.
+        creating = axes("writes") or axes("looks up")
+        producers, obstacles = [path for path, _ in creating], list(coupled.obstacles)
+        for lost in () if creating else self._lost:
+            if lost.index in coupled.places and lost.index.kind is IndexKind.FREE:
+                producers += lost.paths
+                obstacles.append(lost.obstacle)
+        regroupings = some(dict.fromkeys(op.place for op in coupled.regrouped_by), 2)
+        if coupled.size == 1 and regroupings:
+            obstacles.append(
+                Obstacle(f"regrouping by {regroupings}", "leaves one, which must stay")
+            )
+        weights = {axis: coupled.leaves[axis] for axis in creating + axes("reads", "passes")}
+        copies = self._reorderings.of(coupled)
+        labels = {
+            (path, k): channel_labels(at, k, self._params[path].shape)
+            for (path, k), at in weights.items()
+        }
+        group = ChannelGroup(
+            size=coupled.size,
+            width=math.gcd(*(_features(m, coupled) for m in met if m.side != "passes")) or 1,
+            producers=tuple(dict.fromkeys(producers)),
+            weights=weights,
+            obstacles=tuple(dict.fromkeys(obstacles)),
+            stacks={p: copies.stacks[p] for p, _ in weights} if copies and copies.stacks else {},
+            readers=tuple(axes("reads")),
+            labels={axis: copies.labels[axis] for axis in weights} if copies else labels,
+            split_by=regroupings if is_piece and regroupings and coupled.size > 1 else None,
+        )
+        self.couplings[group] = coupled
+        return group
+
+    def _merged(self, outer: list[ChannelGroup], inner: list[ChannelGroup]) -> list[ChannelGroup]:
+        """Both levels, without the features of heads, which are never pruned one by one."""
+        groups = [group for group in outer if not _is_passed_over(group)]
+        for group in (each for each in inner if not _is_passed_over(each)):
+            hosts = [host for host in groups if not host.within and _overlaps(host, group)]
+            if not hosts:  # Two layers' channels that a flattened weight has on one axis.
+                groups.append(group)
+            elif len(hosts) == 1 and not hosts[0].obstacles and self._is_inside(group, hosts[0]):
+                width = max(group.width // hosts[0].size, 1)
+                nested = dataclasses.replace(group, width=width, within=hosts[0])
+                self.couplings[nested] = self.couplings[group]
+                last = max(k for k, each in enumerate(groups) if hosts[0] in (each, each.within))
+                groups.insert(last + 1, nested)
+        return groups + [g for g in outer if not any(_overlaps(host, g) for host in groups)]
+
+    def _is_inside(self, group: ChannelGroup, host: ChannelGroup) -> bool:
+        """Whether these are whole heads, or the channels that a grouped layer reads or writes."""
+        if group.width > host.size and not group.obstacles:
+            return True
+
+        def paths(of: ChannelGroup, *sides: str) -> set[str]:
+            met = (m for m in self._axes if m.index in self.couplings[of].places)
+            return {path for m in met if m.side in sides for path, _ in m.sources}
+
+        return not paths(host, "passes").isdisjoint(paths(group, "reads", "writes"))
 
 
-class _Slicing(NamedTuple):
-    """The slices along one axis of a weight, those of each layer apart if there is a `stack`."""
-
-    path: str
-    axis: int
-    stack: int | None
+def _features(axis: WeightAxis, coupled: CoupledChannels) -> int:
+    """How many of the features on one side of a layer a channel is."""
+    features = math.prod(index.size for index in axis.sibling_indices)
+    return coupled.places[axis.index].shape[1] * features // axis.index.size
 
 
-def _slicings(group: ChannelGroup) -> dict[_Slicing, np.ndarray]:
-    return {_Slicing(p, k, group.stacks.get(p)): at for (p, k), at in group.weights.items()}
+def _is_passed_over(group: ChannelGroup) -> bool:
+    return any(obstacle.reason == NOT_CHOSEN for obstacle in group.obstacles)
 
 
-def _squared_norms(
-    arrays: Mapping[str, Any], slicings: tuple[_Slicing, ...]
-) -> dict[_Slicing, np.ndarray]:
-    """The sum of squares of each slice, as a `(layers, positions)` matrix."""
-    require_concrete(arrays, "weights", "channel_masks")
-    sums = dict(zip(slicings, jax.device_get(_sum_squares(dict(arrays), slicings)), strict=True))
-    for slicing, values in sums.items():
-        if np.isnan(values).any():
-            raise ValueError(f"{slicing.path!r} holds NaN, so its channels cannot be ranked.")
-    return {slicing: values.astype(np.float64) for slicing, values in sums.items()}
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _sum_squares(arrays: Mapping[str, jax.Array], slicings: tuple[_Slicing, ...]) -> list[Any]:
-    def matrix(array: jax.Array, axis: int, stack: int | None) -> jax.Array:
-        squares = jnp.square(jnp.abs(array).astype(jnp.float32))
-        sums = squares.sum([k for k in range(array.ndim) if k not in (axis, stack)])
-        return sums[None] if stack is None else sums if stack < axis else sums.T
-
-    return [matrix(arrays[path], axis, stack) for path, axis, stack in slicings]
-
-
-def _mask(path: str, leaf: Any, keep: Mapping[_Slicing, np.ndarray]) -> jax.Array:
-    sides = (along(keep[s], s.stack, s.axis, leaf.ndim) for s in keep if s.path == path)
-    mask = functools.reduce(np.logical_and, sides, np.ones(leaf.shape, bool))
-    return jnp.asarray(place_like(mask, leaf))
+def _overlaps(a: ChannelGroup, b: ChannelGroup) -> bool:
+    """Whether some outputs of a weight belong to both groups."""
+    ours, theirs = (group.weights.keys() - group.readers for group in (a, b))
+    if common := ours & theirs:
+        return any(np.isin(a.weights[axis], b.weights[axis]).any() for axis in common)
+    return not {*a.producers, *(path for path, _ in ours)}.isdisjoint(b.producers)

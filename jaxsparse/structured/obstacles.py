@@ -32,6 +32,10 @@ class Obstacle(NamedTuple):
         return f"{self.place} {self.reason}"
 
 
+MIXES = "mixes the channels"
+"""The reason that a normalisation, a softmax or any other reduction gives."""
+
+
 def warn(summary: str, items: Iterable[object]) -> None:
     """Warns on behalf of the public function that calls this."""
     warnings.warn(summary + listing(items), RewriteWarning, stacklevel=3)
@@ -43,7 +47,7 @@ def what_it_does(step: Step, index: Index) -> str:
         return "is an operation whose use of channels is not known"
     if index.kind is IndexKind.FIXED:
         return "depends on the position of each channel"
-    return "mixes the channels"
+    return MIXES
 
 
 def require_concrete(arrays: Mapping[str, Any], what: str, caller: str) -> None:

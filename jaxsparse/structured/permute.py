@@ -127,7 +127,7 @@ def _couplings(
     weight_uses = weight_axes(uses, weights)
     read = [axis.index for axis in weight_uses if axis.side == "reads"]
     constraints = reordering_constraints(traced, uses.flow)
-    return find_couplings(uses.flow, traced.params, constraints, indices=read, prefer_slowest=False)
+    return find_couplings(uses.flow, traced.params, constraints, through=read, prefer_slowest=False)
 
 
 def _left_alone(

@@ -29,8 +29,7 @@ from jaxsparse.oneshot.state import beside
 from jaxsparse.structured.budget import TOLERANCE, Allocation, Budget, limits_of, size_step
 from jaxsparse.structured.channel_costs import ChannelCosts
 from jaxsparse.structured.channel_readers import Readers, reader_views
-from jaxsparse.structured.coupling import CLOSED_OVER
-from jaxsparse.structured.groups import ChannelGroup, channel_groups
+from jaxsparse.structured.groups import ChannelGroup, channel_groups, is_unexpectedly_whole
 from jaxsparse.structured.obstacles import Obstacle
 from jaxsparse.structured.scanned_layers import along
 from jaxsparse.structured.shrink import Shrunk, shrink
@@ -198,7 +197,7 @@ def prune_channels(
     before, after = cost(fn, full, example), cost(small_fn, small, example)
     notes += _landing(before, after, budget, small_fn)
     notes += [f"{path}: {caveat}" for path, caveat in readers.caveats.items()]
-    notes += [str(g) for g in every if {each.reason for each in g.obstacles} == {CLOSED_OVER}]
+    notes += [str(g) for g in every if is_unexpectedly_whole(g)]
     if notes:
         message = f"prune_channels could not do all that was asked.{listing(notes)}"
         warnings.warn(message, PruningWarning, stacklevel=2)

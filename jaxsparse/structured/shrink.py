@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -19,6 +20,7 @@ from jaxsparse.masks.packing import PackedMask, pack, unpack
 from jaxsparse.structured.direct_call import first_difference
 from jaxsparse.structured.liveness import whole
 from jaxsparse.structured.obstacles import require_concrete, warn
+from jaxsparse.structured.shardings import misfit_axes
 from jaxsparse.structured.shrink_plan import ShrinkPlan, make_plan
 from jaxsparse.structured.shrink_program import PartialArray, run_shrunk
 from jaxsparse.structured.shrunk_call import ShrunkCall, StateArgument
@@ -47,6 +49,7 @@ def shrink(
     Warns:
         RewriteWarning: Nothing could be removed, although something is masked. Or
             `fn(small_params, *args)` itself would run, but compute something else than `small_fn`.
+            Or a sharded axis no longer divides among its devices.
 
     Example:
         >>> fn = lambda p, x: jnp.tanh(x @ p["up"] + p["bias"]) @ p["down"]
@@ -75,10 +78,27 @@ def shrink(
                 "params too, and compute something else.",
                 [difference],
             )
+    elif plan.report.obstacles and plan.masks:
+        warn("shrink removed nothing.", plan.report.obstacles)
     elif plan.masks:
         summary = "shrink removed nothing, as the masks leave no whole channel dead. "
-        warn(summary + "js.channel_masks makes masks that do.", plan.report.obstacles)
+        warn(summary + "js.channel_masks makes masks that do.", ())
+    if replicated := _no_longer_split(leaves, small):
+        warn(
+            "Some small weights no longer divide among their devices, so each device holds and "
+            "computes all of that axis. Prune with a `multiple_of` that the mesh divides.",
+            replicated,
+        )
     return small_fn, small_params
+
+
+def _no_longer_split(leaves: Mapping[str, Any], small: Mapping[str, Any]) -> list[str]:
+    shardings = {path: getattr(leaves[path], "sharding", None) for path in small}
+    return [
+        f"{path} has shape {small[path].shape}, and was split as {sharding.spec}"
+        for path, sharding in shardings.items()
+        if isinstance(sharding, jax.NamedSharding) and misfit_axes(sharding, small[path].shape)
+    ]
 
 
 def trace_call(fn: Callable[..., Any], params: PyTree, *args: Any) -> Traced:
@@ -121,7 +141,8 @@ class Shrunk(Rewritten):
     def kept(self) -> dict[str, tuple[np.ndarray, ...]]:
         """For each leaf, the indices that stay along each of its axes.
 
-        Where each layer of a `scan` keeps its own channels, an axis has a row for each layer.
+        Where each layer of a `scan` or each expert keeps its own channels, an axis has a row for
+        each. The input axis of a grouped convolution's kernel may have a row for each output.
         """
         return {path: cut.indices() for path, cut in self._plan.cuts.items()}
 

@@ -28,7 +28,7 @@ from jaxsparse.structured.liveness import (
     whole,
 )
 from jaxsparse.structured.obstacles import require_concrete
-from jaxsparse.structured.scanned_layers import LayerOrder, ScannedLayers
+from jaxsparse.structured.orders import ChannelOrder, Reorderings
 from jaxsparse.structured.shrink_report import ShrinkReport, find_obstacles
 from jaxsparse.structured.slices import channel_flow
 
@@ -41,25 +41,30 @@ class LeafCut:
         shape: Its full shape.
         kept: The part that stays, in the new order.
         zeros: The slices that masks have made zero, in the new order; empty if it has no mask.
-        order: The new order of each scanned layer's channels, if any moves.
+        order: The new order of its channels, if any moves.
     """
 
     shape: Shape
     kept: Part
     zeros: Slices = ()
-    order: LayerOrder | None = None
+    order: ChannelOrder | None = None
 
     @property
     def small_shape(self) -> Shape:
         return shape_of(self.kept, self.shape)
 
     def indices(self) -> tuple[np.ndarray, ...]:
-        """The old positions that stay along each axis, in a row for each layer if they differ."""
-        moved = self.order.positions if self.order else {}
-        return tuple(
-            moved.get(axis, np.arange(size))[..., slice(None) if flags is None else flags]
-            for axis, (size, flags) in enumerate(zip(self.shape, self.kept, strict=True))
-        )
+        """The old positions that stay along each axis, in several rows where they differ."""
+
+        def of_axis(axis: int) -> np.ndarray:
+            if not self.order or axis not in self.order.positions:
+                return _select(np.arange(self.shape[axis]), self.kept[axis : axis + 1])
+            old = self.order.positions[axis]
+            part = tuple(f if n > 1 else None for f, n in zip(self.kept, old.shape, strict=True))
+            rows = np.moveaxis(_select(old, part), axis, -1)
+            return rows.squeeze(tuple(np.flatnonzero(np.delete(old.shape, axis) == 1)))
+
+        return tuple(map(of_axis, range(len(self.shape))))
 
     def apply(self, leaf: Any, mask: np.ndarray | None = None) -> Any:
         """What stays of an array of the full shape, with zeros where a small mask prunes."""
@@ -103,7 +108,9 @@ class ShrinkPlan:
         kept = {path: cut.kept for path, cut in cuts.items()}
         report = ShrinkReport(
             {path: (cut.shape, cut.small_shape) for path, cut in cuts.items()},
-            find_obstacles(traced, dense or Liveness(live.flow, {}, live.wanted), live, kept),
+            find_obstacles(
+                traced, dense or Liveness(live.flow, {}, live.wanted), live, kept, masks
+            ),
         )
         return cls(cuts, masks, leaves_read(traced, live.flow), report)
 
@@ -120,7 +127,7 @@ def make_plan(traced: Traced, masks: Mapping[str, np.ndarray]) -> tuple[ShrinkPl
     # State updates are not liveness roots: they are cut to fit the leaves that they replace.
     results = flow.program.outputs[: count_results(traced)]
     dense = Liveness(flow, {}, list(map(whole, results)))
-    orders = ScannedLayers(traced, flow, versions).masked_last(masks)
+    orders = Reorderings(traced, flow, masks, versions).masked_last(masks)
     masks = {p: orders[p].apply(mask) if p in orders else mask for p, mask in masks.items()}
     live, kept, zeros = _settle(traced, dense, masks)
     if unread := {k: p for k, p in versions.items() if traced.params[p] not in dense.needed}:

@@ -29,6 +29,7 @@ from jaxsparse.structured.liveness import (
     whole,
 )
 from jaxsparse.structured.obstacles import RewriteWarning
+from jaxsparse.structured.shardings import bind_resized, with_whole_axis
 from jaxsparse.structured.slices import channel_flow
 
 Parts = Sequence[Part | None]
@@ -48,7 +49,8 @@ class PartialArray(NamedTuple):
         array = self.array
         for axis, (held, flags) in enumerate(zip(self.part, wanted, strict=True)):
             if held is not None or flags is not None:
-                array = _take_along(array, axis, held, flags)
+                take = functools.partial(_take_along, axis=axis, held=held, wanted=flags)
+                array = with_whole_axis(take, array, axis)
         return array
 
 
@@ -120,7 +122,8 @@ def _apply(live: Liveness, step: Step, operands: list[PartialArray | None]) -> S
         return partial_arrays([zeros], [part])
     is_cut = any(flags is not None for flags in kept.live.values())
     changes = step.signature.resize(kept.size) if is_cut else {}
-    return partial_arrays(step.op.bind(*arrays, **changes), kept.results)
+    bind = functools.partial(bind_resized, step.op, kept) if is_cut else step.op.bind
+    return partial_arrays(bind(*arrays, **changes), kept.results)
 
 
 def _apply_call(live: Liveness, op: Call, operands: list[PartialArray | None]) -> Sequence[Any]:

@@ -4,14 +4,19 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 
-from jaxsparse.core.layout import Shape
+import numpy as np
+
+from jaxsparse.core.layout import Shape, other_axes
 from jaxsparse.core.messages import listing
 from jaxsparse.ir.dataflow import Step
 from jaxsparse.ir.program import Value
 from jaxsparse.ir.signature import Axis, IndexKind
 from jaxsparse.ir.trace import Traced
-from jaxsparse.structured.liveness import Liveness, Part, count_missing, is_whole, shape_of
+from jaxsparse.structured.liveness import Liveness, Part, count_missing, is_whole, shape_of, whole
 from jaxsparse.structured.obstacles import Obstacle, what_it_does
+from jaxsparse.structured.scanned_layers import ScannedLayers
+
+_WHOLE_GROUPS = "can lose only whole groups of channels, or the same ones in every group"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,10 +46,14 @@ class ShrinkReport:
 
 
 def find_obstacles(
-    traced: Traced, dense: Liveness, live: Liveness, kept: Mapping[str, Part]
+    traced: Traced,
+    dense: Liveness,
+    live: Liveness,
+    kept: Mapping[str, Part],
+    small_masks: Mapping[str, np.ndarray],
 ) -> tuple[Obstacle, ...]:
     """The places where the masked program computes or stores channels that it might have lost."""
-    found = [*_masked_but_stored(traced, live, kept)]
+    found = [*_masked_but_stored(traced, live, kept), *_uneven_layers(traced, live, small_masks)]
     for step in sorted(live.live_steps, key=lambda step: -step.number):
         if step in dense.live_steps:
             found += [*_computed_in_vain(step, dense, live), *_read_by_others(step, dense, live)]
@@ -58,10 +67,68 @@ def _masked_but_stored(
         for axis, zeros in enumerate(live.zeros.slices.get(value, ())):
             count = 0 if zeros is None else count_missing(kept[path][axis], ~zeros)
             if count and shape_of(kept[path], value.shape)[axis] > 1:
+                cause = _end_of_zeros(live, value, axis)
+                yield Obstacle(path, f"keeps {count} masked channels on axis {axis}, as {cause}")
+
+
+def _end_of_zeros(live: Liveness, value: Value, place: int) -> Obstacle:
+    """Follows zero slices that are computed nonetheless, to the step that needs them."""
+
+    def takes_zeros(value: Value, place: int, part: Part | None) -> bool:
+        zeros = live.zeros.slices.get(value, whole(value))[place]
+        return part is not None and zeros is not None and count_missing(part[place], ~zeros) > 0
+
+    while reader := next(
+        (
+            (step, position)
+            for step, position in live.flow.readers.get(value, ())
+            if step in live.live_steps
+            and takes_zeros(value, place, live.live_steps[step].operands[position])
+        ),
+        None,
+    ):
+        step, axis = reader[0], reader[0].signature.operands[reader[1]][place]
+        onward = [
+            (result, k)
+            for result, axes in step.writes()
+            for k, other in enumerate(axes)
+            if _continues(axis, other) and not step.is_loop_state
+            if takes_zeros(result, k, live.needed.get(result))
+        ]
+        if not onward:
+            return Obstacle(step.op.place, _why_zeros_end(step, axis))
+        value, place = onward[0]
+    if value in live.flow.program.outputs:
+        return Obstacle("fn", "returns them")
+    if value in live.flow.writers:
+        return Obstacle(live.flow.writers[value].op.place, _WHOLE_GROUPS)
+    return Obstacle("this call", "does not read them, and one with other shapes may")
+
+
+def _why_zeros_end(step: Step, axis: Axis) -> str:
+    if ends := [i for i in axis.indices if i.kind in (IndexKind.FIXED, IndexKind.POOLED)]:
+        return what_it_does(step, ends[0])
+    if not (axis.is_plain or axis.joined):
+        return _WHOLE_GROUPS
+    if step.kind == "elementwise":
+        return "may make them non-zero, as a bias or an activation does, and later layers read them"
+    return "is not known to keep them zero, and later layers read them"
+
+
+def _uneven_layers(
+    traced: Traced, live: Liveness, small_masks: Mapping[str, np.ndarray]
+) -> Iterator[Obstacle]:
+    """Slices that stay although some layers of a scan, but not all, have them masked."""
+    stacks = ScannedLayers(live.flow, {path: traced.params[path] for path in small_masks}).axes
+    for path, stack in stacks.items():
+        mask = small_masks[path]
+        for axis in other_axes(mask.ndim, [stack]) if mask.ndim > 2 else ():
+            empty = ~mask.any(other_axes(mask.ndim, [stack, axis]), keepdims=True)
+            if count := int((empty.any(stack) & ~empty.all(stack)).sum()):
                 yield Obstacle(
                     path,
-                    f"keeps {count} masked channels on axis {axis}, as a later layer still reads "
-                    "them: a bias or an activation may have made them non-zero",
+                    f"keeps {count} channels on axis {axis} that only some of its layers mask, as "
+                    "the layers of a scan share one program",
                 )
 
 
@@ -135,7 +202,7 @@ def _continues(axis: Axis, other: Axis) -> bool:
 def _why(step: Step, axis: Axis) -> str:
     index = next((index for index in axis.indices if index.kind is not IndexKind.FREE), None)
     if index is None:
-        return "can lose only whole groups of channels, or the same ones in every group"
+        return _WHOLE_GROUPS
     if index.kind is IndexKind.SUMMED and len(step.operands) > 1:
         return "has unmasked weights for channels that are masked elsewhere"
     return what_it_does(step, index)

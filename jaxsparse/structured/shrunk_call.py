@@ -1,10 +1,11 @@
 """Running any call of a model on what `shrink` kept: what it needs, and what it can return."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxsparse.core.layout import Shape
+from jaxsparse.core.messages import some
 from jaxsparse.core.paths import PyTree, flatten, flatten_with_paths, replace_leaves
 from jaxsparse.core.sharding import with_shape
 from jaxsparse.ir.program import Value
@@ -20,7 +21,7 @@ from jaxsparse.structured.liveness import (
     united,
     whole,
 )
-from jaxsparse.structured.scanned_layers import LayerOrder, ScannedLayers
+from jaxsparse.structured.orders import ChannelOrder, Reorderings
 from jaxsparse.structured.shrink_plan import (
     LeafCut,
     follow_cuts,
@@ -287,8 +288,8 @@ class ShrunkCall:
             "small_fn.adapt(fn), and return state under the paths that it has in the params."
         )
 
-    def _orders(self) -> Mapping[str, LayerOrder]:
-        """Each scanned leaf's order. Refuses a call that could tell that channels have moved."""
+    def _orders(self) -> Mapping[str, ChannelOrder]:
+        """Each reordered leaf's order. Refuses a call that could tell that channels have moved."""
         read = leaves_read(self._traced, self._flow)
         given = {p: cut.order for p, cut in self._cuts.items() if cut.order and p in read}
         if not given:
@@ -296,16 +297,17 @@ class ShrunkCall:
         if self._is_symbolic:  # Positions along a symbolic axis cannot be listed.
             orders, is_safe = given, read <= self._used
         else:
-            orders = self._scanned_layers().matching(given)
+            orders = self._reorderings(given).matching(given)
             is_safe = given == {p: o for p, o in orders.items() if p in self._traced.params}
         if not is_safe:
             raise ValueError(
-                "shrink has reordered channels within each scanned layer, and this call ties them "
-                "to other arrays than the call that it was shown. Shrink this call itself."
+                "shrink has reordered channels within each scanned layer, group or expert of "
+                f"{some(given)}, and this call ties them to other arrays than the call that it was "
+                "shown. Shrink this call itself."
             )
         return orders
 
-    def _scanned_layers(self) -> ScannedLayers:
+    def _reorderings(self, paths: Iterable[str]) -> Reorderings:
         """Those of a program in which the state counts among the params."""
         state = {_state_name(path): value for path, value in self._inputs.items()}
         args = tuple(value for value in self._traced.args if value not in state.values())
@@ -315,7 +317,7 @@ class ShrunkCall:
         versions = self._versions | {k: _state_name(path) for path, k in self._updates.items()}
         cut = [k for k in self._results() if not is_whole(self.live.wanted[k])]
         # Dropout is as good in one order as in another.
-        return ScannedLayers(traced, self._flow, versions, noise=False, movable=cut)
+        return Reorderings(traced, self._flow, paths, versions, noise=False, movable=cut)
 
 
 def _state_name(path: str) -> str:

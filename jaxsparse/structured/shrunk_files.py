@@ -27,7 +27,7 @@ from jaxsparse.storage.mask_stores import masks_in_memory
 from jaxsparse.storage.state_dicts import StateDictError, load_state_dict, state_dict
 from jaxsparse.storage.streams import in_memory
 from jaxsparse.structured.liveness import simplified
-from jaxsparse.structured.scanned_layers import LayerOrder
+from jaxsparse.structured.orders import ChannelOrder
 from jaxsparse.structured.shrink import Shrunk, placed, trace_call
 from jaxsparse.structured.shrink_plan import LeafCut, ShrinkPlan
 from jaxsparse.structured.shrunk_call import ShrunkCall
@@ -137,7 +137,7 @@ def _describe(cut: LeafCut) -> dict[str, Any]:
         about["zeros"] = list(map(_to_hex, cut.zeros))
     if cut.order:
         rows = {axis: matrix.tolist() for axis, matrix in cut.order.positions.items()}
-        about |= {"stack": cut.order.stack, "order": list(map(rows.get, range(len(cut.shape))))}
+        about["order"] = list(map(rows.get, range(len(cut.shape))))
     return about
 
 
@@ -171,7 +171,7 @@ def _read_cut(path: Path, name: str, shape: Shape, about: Mapping[str, Any]) -> 
 
     with as_corruption(path, f"the cut of {name!r} does not fit its shape {shape}"):
         kept = tuple(map(simplified, flags("kept")))
-        order = _read_order(shape, about["stack"], about["order"]) if "order" in about else None
+        order = _read_order(shape, about["order"]) if "order" in about else None
         cut = LeafCut(shape, kept, flags("zeros") if "zeros" in about else (), order)
         if math.prod(shape) and not math.prod(cut.small_shape):
             raise ValueError("it keeps nothing")
@@ -187,10 +187,10 @@ def _from_hex(text: str | None, size: int) -> Flags:
     return np.unpackbits(data, count=size, bitorder="little").astype(bool)
 
 
-def _read_order(shape: Shape, stack: int, rows: list[Any]) -> LayerOrder:
-    positions = {axis: np.array(matrix, int) for axis, matrix in enumerate(rows) if matrix}
-    for axis, matrix in positions.items():
-        unmoved = np.tile(np.arange(shape[axis]), (shape[stack], 1))
-        if not np.array_equal(np.sort(matrix), unmoved):
-            raise ValueError(f"the order of axis {axis} is not a permutation for each layer")
-    return LayerOrder(stack, positions)
+def _read_order(shape: Shape, arrays: list[Any]) -> ChannelOrder:
+    positions = {axis: np.array(array, int) for axis, array in enumerate(arrays) if array}
+    for axis, old in positions.items():
+        fits = all(n in (1, size) for n, size in zip(old.shape, shape, strict=True))
+        if not fits or (np.sort(old.swapaxes(axis, -1)) != np.arange(shape[axis])).any():
+            raise ValueError(f"the order of axis {axis} is not a permutation of it")
+    return ChannelOrder(positions)

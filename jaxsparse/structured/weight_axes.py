@@ -1,13 +1,14 @@
 """Which axes of which parameters meet each index of a program's products and lookups."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
-from jaxsparse.ir.dataflow import Step
+from jaxsparse.ir.dataflow import Dataflow, Step
 from jaxsparse.ir.program import Value
 from jaxsparse.ir.signature import Index, IndexKind, Subscripts, indices_of
 from jaxsparse.ir.uses import ParameterUses
+from jaxsparse.structured.obstacles import Obstacle, what_it_does
 
 LeafAxis = tuple[str, int]
 """A parameter's path, and one of its axes."""
@@ -58,6 +59,57 @@ def weight_axes(uses: ParameterUses, weights: Mapping[str, Value]) -> list[Weigh
     own = {v: tuple(frozenset({(p, k)}) for k in range(v.ndim)) for p, v in weights.items()}
     uses.flow.forward(own, rule)
     return [axis for place in sorted(found) for axis in found[place]]
+
+
+class LostAxis(NamedTuple):
+    """An index of a layer that is made from weights, but that no mask of theirs can reach."""
+
+    index: Index
+    paths: tuple[str, ...]
+    obstacle: Obstacle
+
+
+def lost_axes(
+    uses: ParameterUses, weights: Mapping[str, Value], found: Collection[Index]
+) -> Iterator[LostAxis]:
+    """The indices of layers, other than those `found`, with the place where each was lost."""
+    flow = uses.flow
+    derived = flow.descendants(weights.values()) - uses.data
+    for step in flow.steps:
+        if step.kind != "product" or uses.data.isdisjoint(step.operands):
+            continue
+        for value, axes in step.reads():
+            for k, axis in enumerate(axes if value in derived else ()):
+                for index in axis.indices:
+                    if index in found or index.kind is IndexKind.FIXED or index.size == 1:
+                        continue
+                    if obstacle := _where_lost(flow, derived, value, k):
+                        before = flow.ancestors([value])
+                        paths = tuple(path for path in weights if weights[path] in before)
+                        yield LostAxis(index, paths, obstacle)
+
+
+def _where_lost(
+    flow: Dataflow, derived: Collection[Value], value: Value, k: int
+) -> Obstacle | None:
+    """Follows an axis of a computed weight back to a step that masked slices do not pass."""
+    while step := flow.writers.get(value):
+        own = step.signature.results[step.results.index(value)][k].indices
+        holders = [
+            (operand, place)
+            for operand, axes in step.reads()
+            for place, axis in enumerate(axes)
+            if not set(own).isdisjoint(axis.indices)
+        ]
+        if fixed := [i for i in own if i.kind is IndexKind.FIXED and i.size > 1]:
+            return Obstacle(step.op.place, what_it_does(step, fixed[0]))
+        if not (onward := [holder for holder in holders if holder[0] in derived]):
+            return None
+        adds_more = step.signature.zero_if != "any" and len(step.operands) > 1
+        if step.kind == "product" or step.signature.zero_if == "never" or adds_more:
+            return Obstacle(step.op.place, "computes a weight in which masked entries are not zero")
+        value, k = onward[0]
+    return None
 
 
 def _by_index(axes: Subscripts, sources: _ByAxis) -> dict[Index, Sources]:

@@ -16,6 +16,7 @@ from tests.structured.helper import (
     assert_close,
     init,
     normal,
+    quietly,
     randomized,
     shapes,
     shrunk,
@@ -75,7 +76,7 @@ def test_ties_keep_the_lower_index_and_scores_replace_weights():
     ],
 )
 def test_counts(sparsity, multiple_of, widths):
-    mask = js.channel_masks(deep, DEEP, X, sparsity=sparsity, multiple_of=multiple_of)["b"]
+    mask = quietly(js.channel_masks, deep, DEEP, X, sparsity=sparsity, multiple_of=multiple_of)["b"]
     assert [len(kept(mask, 0)), len(kept(mask, 1))] == widths
 
 

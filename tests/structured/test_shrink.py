@@ -18,6 +18,7 @@ from tests.structured.helper import (
     init,
     normal,
     operations,
+    quietly,
     shapes,
     shrunk,
     weights,
@@ -95,7 +96,7 @@ IN_THE_WAY = {
 @pytest.mark.parametrize("name", IN_THE_WAY)
 def test_what_mixes_channels_keeps_its_input_and_is_reported(name):
     middle, reason = IN_THE_WAY[name]
-    small_fn, small = shrunk(through(middle), MLP, {"down": drop(MLP["down"], 0, [1, 6])}, X)
+    small_fn, small = shrunk(through(middle), MLP, {"down": drop(MLP["down"], 0, [1, 2])}, X)
     assert shapes(small) == {"up": (4, 8), "bias": (8,), "down": (6, 2)}
     assert re.search(reason, str(small_fn.report))
 
@@ -158,7 +159,7 @@ def test_a_row_that_feeds_only_dead_columns_is_dead():
 
 
 def test_a_layer_that_is_masked_entirely():
-    assert shrunk(mlp, MLP, {"down": np.zeros((8, 2), bool)}, X)[1]["up"].shape == (4, 1)
+    assert shrunk(mlp, MLP, {"down": np.zeros((8, 2), bool)}, X)[1]["up"].shape == (1, 1)
 
 
 def test_a_dead_branch_of_a_concatenation_is_not_computed():
@@ -420,3 +421,37 @@ def test_bad_input_is_refused():
         small_fn({**small, "extra": X}, X)
     with pytest.raises(ValueError, match="has shape"):
         small_fn.cut(small)
+
+
+@pytest.mark.parametrize("masked", [[1, 2, 6], [0, 1]])
+def test_a_width_that_does_not_divide_an_explicit_mesh_is_replicated(masked):
+    def fn(p, x):
+        h = jnp.dot(x, p["up"], out_sharding=jax.P("data", "model")) + p["bias"][None]
+        y = jnp.dot(jnp.cos(h), p["down"], out_sharding=jax.P("data"))
+        return y, jnp.dot(h, p["other"], out_sharding=jax.P("data"))
+
+    specs = {"up": (None, "model"), "bias": ("model",), "down": ("model",), "other": ("model",)}
+    masks = {"down": drop(MLP["down"], 0, masked), "other": drop(MLP["down"], 0, [0, 1, 2, 6])}
+    with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"), (AxisType.Explicit,) * 2)):
+        params = {k: jax.device_put(MLP.get(k, MLP["down"]), jax.P(*specs[k])) for k in specs}
+        x = jax.device_put(normal(4, 4), jax.P("data"))
+        with pytest.warns(js.RewriteWarning, match="(?s)no longer divide.*multiple_of.*up has"):
+            small_fn, small = shrunk(fn, params, masks, x)
+        assert small["up"].shape == (4, 8 - len(masked))
+        assert small["other"].sharding == params["other"].sharding
+        assert jax.typeof(small_fn(small, x)[0]).sharding.spec == jax.P("data", None)
+
+
+def test_heads_that_do_not_divide_an_explicit_mesh_can_be_trained():
+    def fn(p, x):
+        heads = jax.nn.softmax((x @ p["up"]).reshape(3, 4, 2))
+        return jnp.dot(heads.reshape(3, 8), p["down"], out_sharding=jax.P())
+
+    masks = {"down": drop(MLP["down"], 0, [0, 1, 6, 7])}
+    with jax.set_mesh(jax.make_mesh((4,), ("model",), (AxisType.Explicit,))):
+        specs = {"up": jax.P(None, "model"), "down": jax.P("model")}
+        params = {path: jax.device_put(MLP[path], spec) for path, spec in specs.items()}
+        small_fn, small = quietly(shrunk, fn, params, masks, X)
+        grads = jax.jit(jax.grad(lambda p: jnp.sin(small_fn(p, X)).sum()))(small)
+        full = jax.jit(jax.grad(lambda p: jnp.sin(fn(js.apply_masks(p, masks), X)).sum()))(params)
+    assert_close(grads["up"], np.asarray(full["up"])[:, 2:6])

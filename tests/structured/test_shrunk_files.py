@@ -63,8 +63,7 @@ def test_the_cuts_are_as_specified(file):
     assert cuts["up"] == {
         "shape": [2, 3, 4],
         "kept": [None, None, "03"],
-        "stack": 0,
-        "order": [None, None, [[0, 2, 1, 3], [1, 3, 0, 2]]],
+        "order": [None, None, [[[0, 2, 1, 3]], [[1, 3, 0, 2]]]],
     }
 
 
@@ -125,7 +124,8 @@ def test_a_file_that_does_not_fit_names_the_place(file, fn, like, message):
         {"kept": ["00"]},
         {"kept": []},
         {"kept": [None], "zeros": [7]},
-        {"kept": [None], "stack": 0, "order": [[[0, 0], [0, 1]]]},
+        {"kept": [None], "order": [[0, 0]]},
+        {"kept": [None], "order": [[[0, 1], [1, 0]]]},
     ],
 )
 def test_impossible_cuts_are_corruption(tmp_path, cut):
@@ -153,3 +153,16 @@ def test_a_refused_save_leaves_the_old_file(file):
     with pytest.raises(ValueError, match="non-zero weight"):
         js.save_shrunk(file, small_fn, {**small, "head": np.ones((2, 2), np.float32)})
     assert file.read_bytes() == before
+
+
+def test_a_loaded_model_is_pruned_to_2_4_and_accelerated(tmp_path):
+    fn, params = lambda p, x: jnp.cos(x @ p["a"]) @ p["b"], weights(a=(4, 16), b=(16, 4))
+    x = normal(3, 4)
+    masks = js.channel_masks(fn, params, x, sparsity=0.4, multiple_of=4)
+    js.save_shrunk(tmp_path / "f", *js.shrink(fn, params, masks, x))
+    small_fn, small = js.load_shrunk(tmp_path / "f", fn, params, x)
+    small, masks = js.prune(small, js.NM(2, 4), registry=js.trace_registry(small_fn, small, x))
+    options = {"only_if_faster": False, "implementation": "xla"}
+    fast_fn, fast = js.accelerate(small_fn, small, masks, x, **options)
+    assert [(w.shape, w.density) for w in fast.values()] == [((4, 12), 0.5), ((12, 4), 0.5)]
+    assert_close(fast_fn(fast, x[:2]), np.cos(x[:2] @ small["a"]) @ small["b"])
