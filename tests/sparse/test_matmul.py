@@ -36,6 +36,15 @@ def test_every_instruction_set_on_random_shapes(rows, configure):
             assert_product(y, x, dense, dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_outputs_that_keep_every_weight_beside_those_that_lose_one(dtype, configure):
+    x, dense = normal(1, 192), normal(192, 18)
+    dense[0, 4] = dense[191, 11] = 0
+    for name in library.instruction_sets():
+        configure(instruction_set=name)
+        assert_product(js.sparse_matmul(x, js.to_sparse(dense, dtype=dtype)), x, dense, dtype)
+
+
 @pytest.mark.parametrize("rows", [1, 4, 9])
 def test_plain_jax_on_random_shapes(rows):
     random = np.random.default_rng(rows)

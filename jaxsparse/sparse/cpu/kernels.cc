@@ -12,6 +12,7 @@ namespace {
 constexpr int kMaxVectors = kLanes == 16 ? 4 : 8;
 constexpr int kMaxExpandRows = kRegisters == 32 ? 4 : 2;
 constexpr Index kPrefetchBytes = 2048;
+constexpr std::uint64_t kFullTile[kTileOutputs] = {~0ull, ~0ull, ~0ull, ~0ull};
 
 template <typename T>
 constexpr bool kScaled = std::is_same_v<T, Int8>;
@@ -89,21 +90,25 @@ INLINE void StoreSums(Vec a, Vec b, Vec c, Vec d, float* to, Index count) {
   for (Index i = 0; i < count; ++i) to[i] = sums[i];
 }
 
-// Multiplies kRows rows, from `row` on, by the four outputs from `output` on.
-template <typename T, int kRows>
+// Multiplies kRows rows, from `row` on, by the four outputs from `output` on. With kFull the
+// masks are constants, so most of the work of expanding is compiled away.
+template <typename T, int kRows, bool kFull>
 void ExpandProduct(const Input& in, const Weight& w, const float* x, Index row, Index output) {
   const Index tiles = CeilDiv(in.inputs, kTileInputs), first = output / kTileOutputs * tiles;
   Vec sums[kTileOutputs][kRows] = {};
   x += row * kTileInputs;
   for (Index tile = first; tile < first + tiles; ++tile, x += in.rows * kTileInputs) {
     const T* values = static_cast<const T*>(w.values) + Offset(w, tile);
-    const std::uint64_t* bits = w.bits + tile * kTileOutputs;
-    Prefetch(bits, kPrefetchBytes / 4);
+    const std::uint64_t* bits = kFull ? kFullTile : w.bits + tile * kTileOutputs;
+    if (!kFull) Prefetch(bits, kPrefetchBytes / 4);
     if (kScaled<T>) Prefetch(w.scales + tile * kTileOutputs, kPrefetchBytes / 8);
     UNROLL
     for (int o = 0; o < kTileOutputs; ++o) {
       Prefetch(values, kPrefetchBytes);
-      if (sizeof(T) == 4) Prefetch(values, kPrefetchBytes + 64);
+      UNROLL
+      for (int line = 1; line < int{sizeof(T)} / (kFull ? 1 : 2); ++line) {
+        Prefetch(values, kPrefetchBytes + 64 * line);
+      }
       Vec unscaled[kRows];
       Expand(values, bits + o, [&](int j, Vec weights) INLINE_LAMBDA {
         UNROLL
@@ -307,6 +312,13 @@ void CsrProduct(const Input& in, const Weight& w, Index begin, Index end, Scratc
 
 // The choice of kernel.
 
+// Whether a run of tiles prunes nothing, as in an output layer that is only quantized.
+INLINE bool KeepsAll(const Weight& w, Index first, Index tiles) {
+  const Index last = first + tiles - 1;
+  return Offset(w, last) - Offset(w, first) == (tiles - 1) * kTileInputs * kTileOutputs &&
+         !std::memcmp(w.bits + last * kTileOutputs, kFullTile, sizeof kFullTile);
+}
+
 // Multiplies by expanding, zeros and all, and returns true, if that is the quicker way.
 template <typename T>
 bool TryExpanding(const Input& in, const Weight& w, Index begin, Index end, Scratch& scratch) {
@@ -315,10 +327,15 @@ bool TryExpanding(const Input& in, const Weight& w, Index begin, Index end, Scra
   if (!Holds(scratch, in, kDealtFor + int(w.dtype))) Deal<T>(in, scratch);
   // A pruned weight must not meet a NaN or an infinity, and the other kernels skip it.
   if (!scratch.finite) return false;
+  const Index tiles = CeilDiv(in.inputs, kTileInputs);
   for (Index output = begin; output < end; output += kTileOutputs) {
+    if (in.rows == 1 && KeepsAll(w, output / kTileOutputs * tiles, tiles)) {
+      ExpandProduct<T, 1, true>(in, w, scratch.x, 0, output);
+      continue;
+    }
     for (Index row = 0; row < in.rows; row += kMaxExpandRows) {
       WithConstant<kMaxExpandRows>(Min(in.rows - row, kMaxExpandRows), [&](auto rows) {
-        ExpandProduct<T, decltype(rows)::value>(in, w, scratch.x, row, output);
+        ExpandProduct<T, decltype(rows)::value, false>(in, w, scratch.x, row, output);
       });
     }
   }

@@ -147,9 +147,13 @@ INLINE Vec Widen(const Int8* values) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Read<long long>(values))));
 }
 
+// Eight loads are quicker than the gather instruction, which Zen 3 and older run as microcode.
 INLINE Vec Gather(const float* x, const std::uint16_t* indices, std::uint16_t last) {
   const __m128i inside = _mm_min_epu16(Read<__m128i>(indices), _mm_set1_epi16(last));
-  return _mm256_i32gather_ps(x, _mm256_cvtepu16_epi32(inside), 4);
+  const auto four = [&](std::uint64_t at) INLINE_LAMBDA {
+    return __m128{x[at & 0xffff], x[std::uint32_t(at) >> 16], x[at >> 32 & 0xffff], x[at >> 48]};
+  };
+  return _mm256_set_m128(four(_mm_extract_epi64(inside, 1)), four(_mm_cvtsi128_si64(inside)));
 }
 
 INLINE Vec ExpandLanes(const float* values, unsigned mask) {
