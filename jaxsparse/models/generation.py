@@ -13,6 +13,8 @@ from jaxsparse.core.paths import PyTree
 from jaxsparse.models.layers import Cache
 
 Decode = Callable[[Any, jax.Array, Cache, jax.Array], tuple[jax.Array, Cache]]
+_State = tuple[Any, Cache, Any]
+"""The ids to read next, the cache, and the position of the first of those ids."""
 
 
 def generate(
@@ -40,9 +42,8 @@ def generate(
         key: A PRNG key, for sampling.
         offload: Whether NumPy params visit the device one at a time, in every step. It is slow.
     """
-    steps = stream(
-        decode, params, prompt, cache, tokens, temperature=temperature, key=key, offload=offload
-    )
+    options: dict[str, Any] = {"temperature": temperature, "key": key, "offload": offload}
+    steps = stream(decode, params, prompt, cache, tokens, chunk=tokens, **options)
     return np.stack(list(steps), axis=1)
 
 
@@ -56,9 +57,14 @@ def stream(
     temperature: float = 0.0,
     key: jax.Array | None = None,
     offload: bool = False,
+    chunk: int = 8,
 ) -> Iterator[np.ndarray]:
-    """As `generate`, but yields the ids of each step, as `(batch,)`, as soon as they are known."""
+    """As `generate`, but yields the ids of each step, as `(batch,)`, while it goes on.
+
+    One compiled loop takes `chunk` steps at a time, since a call from Python costs milliseconds.
+    """
     check_integer("tokens", tokens)
+    check_integer("chunk", chunk)
     check_number("temperature", temperature)
     check_key(key, "Sampling at a temperature above 0" if temperature else None)
     ids = np.asarray(prompt)
@@ -74,25 +80,37 @@ def stream(
             f"empty_cache({len(ids)}, {ids.shape[1] + tokens})."
         )
     sampling = (key, np.float32(temperature)) if temperature else None
-    run, params = (_step, params) if offload else (_compiled_step, jax.device_put(params))
-    step = functools.partial(run, decode, params, sampling)
-    return _steps(step, ids.astype(np.int32), cache, tokens)
+    state = ids.astype(np.int32), jax.tree.map(jnp.copy, cache), np.int32(0)
+    if offload:
+        return _eager_steps(decode, params, sampling, state, tokens)
+    return _compiled_steps(decode, jax.device_put(params), sampling, state, tokens, chunk)
 
 
-def _steps(step: Callable[..., Any], ids: Any, cache: Cache, tokens: int) -> Iterator[np.ndarray]:
-    cache, position = jax.tree.map(jnp.copy, cache), np.int32(0)
-    ids, cache, position = step(ids, cache, position)
-    for _ in range(tokens - 1):
-        # The next step is under way while the caller looks at this one.
-        last = ids
-        ids, cache, position = step(ids, cache, position)
-        yield np.asarray(last)[:, 0]
-    yield np.asarray(ids)[:, 0]
+def _eager_steps(
+    decode: Decode, params: PyTree, sampling: Any, state: _State, tokens: int
+) -> Iterator[np.ndarray]:
+    for _ in range(tokens):
+        state = _step(decode, params, sampling, *state)
+        yield np.asarray(state[0])[:, 0]
+
+
+def _compiled_steps(
+    decode: Decode, params: PyTree, sampling: Any, state: _State, tokens: int, chunk: int
+) -> Iterator[np.ndarray]:
+    state = _compiled_step(decode, params, sampling, *state)
+    known, count = jnp.copy(state[0].T), 1  # The state is donated.
+    for done in range(1, tokens, chunk):
+        # The next chunk is under way while the caller looks at this one.
+        steps = min(chunk, tokens - done)
+        coming, state = _loop(decode, params, sampling, state, steps)
+        yield from np.asarray(known)[:count]
+        known, count = coming, steps
+    yield from np.asarray(known)[:count]
 
 
 def _step(
     decode: Decode, params: PyTree, sampling: Any, ids: jax.Array, cache: Cache, position: jax.Array
-) -> tuple[jax.Array, Cache, jax.Array]:
+) -> _State:
     logits, cache = decode(params, ids, cache, position)
     if sampling is None:
         chosen = jnp.argmax(logits, axis=-1)
@@ -103,6 +121,20 @@ def _step(
 
 
 _compiled_step = jax.jit(_step, static_argnums=0, donate_argnums=4)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _loop(
+    decode: Decode, params: PyTree, sampling: Any, state: _State, steps: int
+) -> tuple[jax.Array, _State]:
+    """The ids of the next `steps` steps, as the first rows of an array, and the state after."""
+
+    def body(index: jax.Array, carry: tuple[jax.Array, _State]) -> tuple[jax.Array, _State]:
+        state = _step(decode, params, sampling, *carry[1])
+        return carry[0].at[index].set(state[0][:, 0]), state
+
+    batch, _, room, _ = jax.tree.leaves(state[1])[0].shape
+    return jax.lax.fori_loop(0, steps, body, (jnp.zeros((room, batch), jnp.int32), state))
 
 
 def _sample(key: jax.Array, logits: jax.Array) -> jax.Array:

@@ -25,6 +25,12 @@ class Embed(nn.Embed):
         # `dtype=` would convert the whole table.
         return super().__call__(inputs).astype(jnp.float32)
 
+    def attend(self, query: jax.Array) -> jax.Array:
+        if query.ndim != 2:
+            return super().attend(query)
+        # For a decoding step, XLA's CPU product is three times faster with the table on the left.
+        return (self.embedding.astype(query.dtype) @ query.T).T
+
 
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, past: Past | None, window: int | None = None
@@ -44,13 +50,16 @@ def attend(
         jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), past.position, axis=2)
         for old, new in [(past.keys, k), (past.values, v)]
     )
+    # Fused into its readers, each update would be done twice, on copies of the cache.
+    keys, values = map(jax.lax.optimization_barrier, (keys, values))
     age = past.position + jnp.arange(length)[:, None] - jnp.arange(keys.shape[2])[None]
     visible = (age >= 0) & (age < window) if window else age >= 0
     grouped = q.reshape(batch, length, k.shape[2], heads // k.shape[2], size)
     scores = jnp.einsum("btkgh,bksh->bkgts", grouped * size**-0.5, keys)
     weights = jax.nn.softmax(jnp.where(visible[None, None, None], scores, -jnp.inf))
-    mixed = jnp.einsum("bkgts,bksh->btkgh", weights, values)
-    return mixed.reshape(batch, length, -1), (keys, values)
+    # `einsum` would put the values on the left, and XLA would then transpose them in every step.
+    mixed = jax.lax.dot_general(weights, values, (((4,), (2,)), ((0, 1), (0, 1))))
+    return jnp.moveaxis(mixed, 3, 1).reshape(batch, length, -1), (keys, values)
 
 
 def pasts(cache: Cache | None, position: jax.Array | int, depth: int) -> list[Past | None]:

@@ -29,6 +29,16 @@ def test_greedy_generation_takes_the_likeliest_token_of_a_full_pass():
     assert not np.asarray(cache).any()
 
 
+def test_the_size_of_a_chunk_does_not_change_the_tokens():
+    model, params = js.models.load(DATA / "gpt2")
+    args = model.decode, params, IDS[:, :1], model.empty_cache(len(IDS), 12), 12
+    options = {"temperature": 1.0, "key": jax.random.key(0)}
+    expected = np.stack(list(js.models.stream(*args, chunk=1, **options)), axis=1)
+    assert len(np.unique(expected)) > 6
+    np.testing.assert_array_equal(js.models.generate(*args, **options), expected)
+    np.testing.assert_array_equal(list(js.models.stream(*args, chunk=5, **options)), expected.T)
+
+
 def test_offloaded_params_give_the_same_results():
     model, params = js.models.load(DATA / "llama", host=True)
     new = js.models.generate(model.decode, params, IDS, model.empty_cache(2, 16), 1, offload=True)
