@@ -38,7 +38,7 @@ DENSE = "XLA, dense float32"
 METHOD = f"""\
 Six float32 layers of {SIZE}×{SIZE} in one jitted chain, so that they do not fit the cache, with \
 random masks. Times are for one layer: the median of seven runs, in turns with the dense product, \
-which is the faster of `x @ w` and `x @ w.T`. \
+which is the faster of `x @ w` and, with the weight stored transposed, `(w @ x.T).T`. \
 Packing is `js.to_sparse` of all the matrices of a model of SmolLM2-135M's shapes, at 50%. \
 [Sparse products](sparse-products.md#speed) plots more rows, and the peers."""
 
@@ -48,10 +48,9 @@ def chain(product: Callable[[Any, Any], Any]) -> Callable[[Any, list], Any]:
 
 
 dense_chain = jax.jit(chain(jax.numpy.matmul))
-transposed_chain = jax.jit(chain(lambda x, weight: x @ weight.T))
 sparse_chain = jax.jit(chain(js.sparse_matmul))
-# The peers get the orientation that suits CSR: the weight on the left, and x transposed.
-bcsr_chain = jax.jit(chain(lambda x, weight: weight @ x))
+# The weight on the left, and x transposed. That suits CSR, and XLA's dense product of few rows.
+left_chain = jax.jit(chain(lambda x, weight: weight @ x))
 
 
 def random_mask(case: str, random: np.random.Generator) -> np.ndarray:
@@ -82,7 +81,7 @@ def on_avx2(x: jax.Array, weights: list[js.SparseWeight]) -> None:
 def peers(matrices: list[scipy.sparse.csr_array]) -> dict[str, Callable[[np.ndarray], Any]]:
     """Each peer's chain, as a function of x transposed."""
     bcsr = list(map(jax_sparse.BCSR.from_scipy_sparse, matrices))
-    found: dict[str, Any] = {"JAX BCSR": lambda x: bcsr_chain(x, bcsr)}
+    found: dict[str, Any] = {"JAX BCSR": lambda x: left_chain(x, bcsr)}
     try:
         from sparse_dot_mkl import dot_product_mkl
     except ImportError as error:
@@ -113,7 +112,7 @@ def measure() -> tuple[list[dict[str, Any]], list[harness.Row]]:
             x = jax.numpy.asarray(random.standard_normal((rows, SIZE), np.float32))
             contenders = {
                 DENSE: functools.partial(dense_chain, x, dense),
-                "transposed": functools.partial(transposed_chain, x, by_output),
+                "transposed": functools.partial(left_chain, x.T, by_output),
                 OURS: functools.partial(sparse_chain, x, packed),
             }
             if has_avx2_too:
