@@ -96,7 +96,9 @@ int Check(unsigned seed) {
   int wrong = 0;
   for (const Index rows : {1, 2, 3, 5, 11, 19, 37, 70}) {
     for (int kind = 0; kind < 8; ++kind) {
-      const Index inputs = 1 + random() % 200, outputs = 1 + random() % (rows < 4 ? 600 : 70);
+      // Whole tiles may be full, and CSR takes many inputs in several passes.
+      const Index widths[] = {Index(1 + random() % 200), 128, rows > 30 ? 1100 : 63};
+      const Index inputs = widths[random() % 4 % 3], outputs = 1 + random() % (rows < 4 ? 600 : 70);
       const double densities[] = {0, 0.05, 0.5, 0.5, 1}, density = densities[random() % 5];
       Packed weight(Dtype(kind % 4), kind < 4, inputs, outputs, density, random);
       std::vector<float> x(rows * inputs);

@@ -45,6 +45,13 @@ def test_outputs_that_keep_every_weight_beside_those_that_lose_one(dtype, config
         assert_product(js.sparse_matmul(x, js.to_sparse(dense, dtype=dtype)), x, dense, dtype)
 
 
+def test_csr_in_several_passes_over_many_inputs(configure):
+    x, dense = normal(70, 3000), pruned(3000, 20, density=0.1)
+    for name in library.instruction_sets():
+        configure(instruction_set=name)
+        assert_product(js.sparse_matmul(x, js.to_sparse(dense)), x, dense)
+
+
 @pytest.mark.parametrize("rows", [1, 4, 9])
 def test_plain_jax_on_random_shapes(rows):
     random = np.random.default_rng(rows)

@@ -10,8 +10,10 @@ namespace jaxsparse {
 namespace {
 
 constexpr int kMaxVectors = kLanes == 16 ? 4 : 8;
-constexpr int kMaxExpandRows = kRegisters == 32 ? 4 : 2;
+constexpr int kMaxExpandRows = kLanes == 8 ? 8 : 4;
 constexpr Index kPrefetchBytes = 2048;
+// A pass of CsrProduct reads this much of x, unless an output would have too few values in it.
+constexpr Index kPassBytes = 64 << 10, kPassValues = 24;
 constexpr std::uint64_t kFullTile[kTileOutputs] = {~0ull, ~0ull, ~0ull, ~0ull};
 
 template <typename T>
@@ -221,6 +223,10 @@ struct Sums {
   static constexpr int kSets = kVectors <= 2 ? 4 : kVectors <= 4 ? 2 : 1;
   Vec sets[kSets][kVectors] = {};
 
+  INLINE explicit Sums(const float* so_far) {
+    UNROLL
+    for (int v = 0; v < kVectors; ++v) sets[0][v] = Widen(so_far + v * kLanes);
+  }
   INLINE void Add(int set, float value, const float* rows) {
     rows = Opaque(rows);  // Intel's cores split a multiply-add whose address has an index.
     UNROLL
@@ -266,9 +272,7 @@ void BitmaskProduct(const Input& in, const Weight& w, Index begin, Index end, Sc
         const float scale = kScaled<T> ? w.scales[tile * kTileOutputs + o] : 1;
         const float* kept = AsFloats(values, Count(bits), scale, buffer);
         values += Count(bits);
-        Sums<kVectors> sums;
-        UNROLL
-        for (int v = 0; v < kVectors; ++v) sums.sets[0][v] = Widen(to + v * kLanes);
+        Sums<kVectors> sums(to);
         for (; bits; kept += sums.kSets) {
           UNROLL
           for (int set = 0; set < sums.kSets; ++set) {
@@ -283,30 +287,40 @@ void BitmaskProduct(const Input& in, const Weight& w, Index begin, Index end, Sc
   }
 }
 
+// Takes a part of every output's values in each pass. Indices are sorted, so a pass reads about the
+// same inputs for all outputs, and their rows stay in the L2 cache.
 template <typename T, int kVectors>
 void CsrProduct(const Input& in, const Weight& w, Index begin, Index end, Scratch& scratch) {
   constexpr Index kWidth = kVectors * kLanes;
-  const Index last = in.inputs - 1;
+  const Index last = in.inputs - 1, most_passes = CeilDiv(w.capacity, w.outputs * kPassValues);
+  const Index passes = Min(CeilDiv(in.inputs * kWidth * sizeof(float), kPassBytes), most_passes);
   const float* x = scratch.x;
-  for (Index output = begin; output < end; ++output) {
-    Sums<kVectors> sums;
-    const Index stop = Offset(w, output + 1);
-    for (Index at = Offset(w, output); at < stop; at += 64) {
-      const Index count = Min(64, stop - at);
-      float buffer[64];
-      const float scale = kScaled<T> ? w.scales[output] : 1;
-      const float* kept = AsFloats(static_cast<const T*>(w.values) + at, count, scale, buffer);
-      const std::uint16_t* indices = w.indices + at;
-      Index i = 0;
-      for (; i + sums.kSets <= count; i += sums.kSets) {
-        UNROLL
-        for (int set = 0; set < sums.kSets; ++set) {
-          sums.Add(set, kept[i + set], x + Min(indices[i + set], last) * kWidth);
+  std::memset(scratch.sums, 0, (end - begin) * kWidth * sizeof(float));
+  for (Index pass = 0; pass < passes; ++pass) {
+    for (Index output = begin; output < end; ++output) {
+      float* to = scratch.sums + (output - begin) * kWidth;
+      Sums<kVectors> sums(to);
+      const Index first = Offset(w, output), stop = Offset(w, output + 1);
+      if (stop <= first) continue;
+      const Index part = CeilDiv(stop - first, passes), from = first + pass * part;
+      const Index until = Min(from + part, stop);
+      for (Index at = from; at < until; at += 64) {
+        const Index count = Min(64, until - at);
+        float buffer[64];
+        const float scale = kScaled<T> ? w.scales[output] : 1;
+        const float* kept = AsFloats(static_cast<const T*>(w.values) + at, count, scale, buffer);
+        const std::uint16_t* indices = w.indices + at;
+        Index i = 0;
+        for (; i + sums.kSets <= count; i += sums.kSets) {
+          UNROLL
+          for (int set = 0; set < sums.kSets; ++set) {
+            sums.Add(set, kept[i + set], x + Min(indices[i + set], last) * kWidth);
+          }
         }
+        for (; i < count; ++i) sums.Add(0, kept[i], x + Min(indices[i], last) * kWidth);
       }
-      for (; i < count; ++i) sums.Add(0, kept[i], x + Min(indices[i], last) * kWidth);
+      sums.StoreTo(to);
     }
-    sums.StoreTo(scratch.sums + (output - begin) * kWidth);
   }
 }
 
@@ -323,7 +337,7 @@ INLINE bool KeepsAll(const Weight& w, Index first, Index tiles) {
 template <typename T>
 bool TryExpanding(const Input& in, const Weight& w, Index begin, Index end, Scratch& scratch) {
   const double density = double(w.capacity - kSlack) / double(in.inputs * w.outputs);
-  if (in.rows > kLanes * (0.4 + 1.7 * density)) return false;  // Measured on Zen 4.
+  if (in.rows > 6.4 + 27 * density) return false;  // Measured on Zen 3 and Zen 4.
   if (!Holds(scratch, in, kDealtFor + int(w.dtype))) Deal<T>(in, scratch);
   // A pruned weight must not meet a NaN or an infinity, and the other kernels skip it.
   if (!scratch.finite) return false;

@@ -74,7 +74,7 @@ constexpr Shuffles<kMaskBits, kFrom, kTo> kShuffles;
 
 #if defined(JAXSPARSE_AVX512)
 
-constexpr int kLanes = 16, kRegisters = 32;
+constexpr int kLanes = 16;
 using Vec = float __attribute__((vector_size(64)));
 
 INLINE Vec Widen(const BFloat16* values) {
@@ -136,7 +136,7 @@ INLINE void Expand(const T* values, const std::uint64_t* bits, F use) {
 
 #if defined(JAXSPARSE_AVX2)
 
-constexpr int kLanes = 8, kRegisters = 16;
+constexpr int kLanes = 8;
 using Vec = float __attribute__((vector_size(32)));
 
 INLINE Vec Widen(const BFloat16* values) {
@@ -177,7 +177,7 @@ INLINE Vec ExpandLanes(const Int8* values, unsigned mask) {
 
 #elif defined(JAXSPARSE_NEON)
 
-constexpr int kLanes = 4, kRegisters = 32;
+constexpr int kLanes = 4;
 using Vec = float __attribute__((vector_size(16)));
 
 template <typename T>
@@ -201,7 +201,7 @@ INLINE Vec Widen(const T* values) {
 
 #else
 
-constexpr int kLanes = 4, kRegisters = 16;
+constexpr int kLanes = 4;
 using Vec = float __attribute__((vector_size(16)));
 
 INLINE float ToFloat(float value) { return value; }
