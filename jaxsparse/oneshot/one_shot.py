@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
-from jaxsparse.core.messages import PruningWarning, listing
+from jaxsparse.core.messages import PruningWarning, listing, printable
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
 from jaxsparse.core.progress import progress as progress_bar
 from jaxsparse.core.sharding import is_traced
@@ -213,7 +213,8 @@ class _Pruner:
             outcome = _SliceReport(result.reconstruction, seconds, fallback)
             self._reports.setdefault(layer.path, {})[layer.number] = outcome
             error = math.nan if result.reconstruction.error is None else result.reconstruction.error
-            _log.info("%s, slice %d: error %.3g in %.1f s", *layer, error, seconds)
+            name = printable(layer.path)
+            _log.info("%s, slice %d: error %.3g in %.1f s", name, layer.number, error, seconds)
 
     def _pattern(self, target: Target, index: int) -> Pattern:
         view = self._views[target.path]

@@ -32,13 +32,13 @@ class _Labels(NamedTuple):
     """The layer, the input and the output of the weight that each entry of a value holds.
 
     Attributes:
-        index: The step, if any, that picks the layer as the program runs.
+        selection: The step, if any, that picks the layer as the program runs.
     """
 
     layers: np.ndarray
     rows: np.ndarray
     columns: np.ndarray
-    index: Step | None
+    selection: Step | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -223,8 +223,10 @@ def _product(use: Use, axes: Axes, shape: Sequence[int]) -> Product:
     columns = np.broadcast_to(along(labels.columns, [loops + 2]), extent(use.weight.shape, outputs))
     if not np.array_equal(np.sort(rows), np.arange(extent(shape, axes.inputs))):
         raise _NeedsDense(f"the {op.place} sums over other axes, or only some of its inputs")
-    if labels.index or not axes.stack:
-        return Product(use, rows, columns, labels.layers if labels.index else None, labels.index)
+    if labels.selection or not axes.stack:
+        return Product(
+            use, rows, columns, labels.layers if labels.selection else None, labels.selection
+        )
     layers = along(labels.layers, range(loops + 1))
     if layers.shape[-1] == 1:
         return Product(use, rows, columns, layers[..., 0], None)
