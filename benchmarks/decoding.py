@@ -1,6 +1,6 @@
 """Decoding one sequence with SmolLM2-135M at 50% sparsity, beside dense JAX and llama.cpp.
 
-    jaxsparse prune HuggingFaceTB/SmolLM2-135M -o PRUNED --pattern 50% --calibrate FOLDER/valid.txt
+    jaxsparse prune HuggingFaceTB/SmolLM2-135M -o PRUNED --pattern 50% --calibrate
     python -m benchmarks.decoding FOLDER PRUNED
 
 FOLDER is as for `benchmarks.perplexity`. llama.cpp needs `llama-bench` on PATH, and `gguf`.
@@ -146,7 +146,7 @@ def plot(rows: list[harness.Row]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds test.txt")
     parser.add_argument("pruned", type=Path, help="the output of `jaxsparse prune`")
     args = parser.parse_args()

@@ -14,7 +14,7 @@ from benchmarks import harness
 
 WIDTH, HEADS, TOKENS = 256, 4, 64
 DEPTH = 48
-ROUNDS = 7
+ROUNDS = 3
 
 
 def norm(params: Any, x: jax.Array) -> jax.Array:
@@ -98,8 +98,7 @@ def main() -> None:
         f"An unrolled transformer in plain `jax.numpy`, median of {3 * ROUNDS} uncached runs "
         f"({ROUNDS} at {10 * DEPTH} blocks). Each figure includes tracing the model. "
         "That of `subgraph` is the first call of one that keeps "
-        "every operation, under `jax.make_jaxpr`, so it includes replaying them all too. "
-        "Ours pause Python's cycle collector while they trace; the baseline does not.",
+        "every operation, under `jax.make_jaxpr`, so it includes replaying them all too.",
         rows,
     )
 

@@ -23,7 +23,9 @@ SPEED = (
     "permutation",
     "batch_norm",
 )
-"""The modules that time something, in the page's order."""
+"""The modules that time something and need no arguments."""
+
+SECTIONS = ("decoding", *SPEED)
 
 INTRODUCTION = """\
 # Benchmarks
@@ -33,9 +35,12 @@ baseline, and the target is the most that we aim for. Accuracy is under
 [sparse training](sparse-training.md), and perplexity under [one-shot pruning](one-shot.md).
 
 ```sh
-nox -s benchmarks               # all of them; it rewrites this page
+nox -s benchmarks               # all but decoding; it rewrites this page
 nox -s benchmarks -- masks      # one
+python -m benchmarks.decoding   # it takes a pruned model and a text; see --help
 ```
+
+The machines are shared, so ratios move by up to a third from run to run.
 
 The PyTorch baselines need `TORCH_PYTHON` set to an interpreter that has `torch`; these figures are
 from PyTorch 2.13.0. jaxsparse itself never imports it.
@@ -70,7 +75,7 @@ def section(name: str, result: dict[str, Any]) -> str:
 
 
 def render() -> str:
-    results = {name: (harness.RESULTS / f"{name}.json").read_text("utf-8") for name in SPEED}
+    results = {name: (harness.RESULTS / f"{name}.json").read_text("utf-8") for name in SECTIONS}
     return "\n".join([INTRODUCTION, *(section(n, json.loads(text)) for n, text in results.items())])
 
 
