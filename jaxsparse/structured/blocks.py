@@ -3,11 +3,12 @@
 A program treats position 0 of every group alike, so they are one coupled channel. But if nothing
 ever combines position 0 of one group with position 0 of another, each group may have its own order.
 That is so when every array that holds the channels also has an axis, or a factor of one, that
-tells the blocks apart, and every step keeps the two together.
+tells the blocks apart, and every step keeps the two together. Between the layers of routed experts,
+the tokens tell them apart.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from jaxsparse.ir.positions import NONE
 from jaxsparse.ir.program import Value
 from jaxsparse.ir.signature import Index, IndexKind, Subscripts, indices_of
 from jaxsparse.structured.coupling import CoupledChannels, Place
+from jaxsparse.structured.routing import choose_alike, routing_of
 
 Blocks = Mapping[Place, np.ndarray]
 """For some axes and indices, the block at each position, or `NONE`."""
@@ -38,11 +40,11 @@ def find_blocks(flow: Dataflow, coupled: CoupledChannels) -> Blocks | None:
     tried: set[Place] = set()
     for index in _candidates(arrays, coupled):
         if index not in tried:
-            blocks = _spread(index, list(itertools.chain(*arrays.values())))
+            blocks = _spread([index], list(itertools.chain(*arrays.values())))
             if all(_keeps_apart(own, coupled, blocks) for own in arrays.values()):
                 return blocks
             tried.update(blocks)
-    return None
+    return _routed_experts(flow, arrays, coupled)
 
 
 def block_axis(blocks: Blocks, value: Value, axis: int) -> int | None:
@@ -69,9 +71,35 @@ def _candidates(arrays: Mapping[Step, _Arrays], coupled: CoupledChannels) -> Ite
         yield from (index for index in found if index.size > 1 and index not in coupled.places)
 
 
-def _spread(start: Index, arrays: _Arrays) -> Blocks:
-    """Numbers the positions of an index, and passes the numbers on among these arrays."""
-    blocks: dict[Place, np.ndarray] = {start: np.arange(start.size)}
+def _routed_experts(
+    flow: Dataflow, arrays: Mapping[Step, _Arrays], coupled: CoupledChannels
+) -> Blocks | None:
+    """The experts, if a token's channels stay with it, and meet no expert but the one it chose."""
+    routings = {step: routing for step in arrays if (routing := routing_of(step))}
+    if not routings or not choose_alike(flow, list(routings)):
+        return None
+
+    def blocks_among(values: Collection[Value], starts: Sequence[Index]) -> Blocks | None:
+        own = [[pair for pair in pairs if pair[0] in values] for pairs in arrays.values()]
+        blocks = _spread(starts, list(itertools.chain(*own)))
+        return blocks if all(_keeps_apart(each, coupled, blocks) for each in own) else None
+
+    routed = flow.descendants(step.results[0] for step in routings)
+    weights = {value for pairs in arrays.values() for value, _ in pairs} - routed
+    for step, pairs in arrays.items():  # Only at a routing do weights meet what tokens carry.
+        held = {value for value, _ in pairs}
+        allowed = [{routings[step].weights}] if step in routings else [held, set()]
+        if held & weights not in allowed or step.is_loop_state:  # The next turn may choose anew.
+            return None
+    for tokens in zip(*(routing.tokens for routing in routings.values()), strict=True):
+        if tokens[0].size > 1 and not blocks_among(routed, tokens):
+            return None
+    return blocks_among(weights, [routing.experts for routing in routings.values()])
+
+
+def _spread(starts: Sequence[Index], arrays: _Arrays) -> Blocks:
+    """Numbers the positions of some indices, and passes the numbers on among these arrays."""
+    blocks: dict[Place, np.ndarray] = {start: np.arange(start.size) for start in starts}
 
     def learn(place: Place, new: np.ndarray) -> bool:
         old = blocks.get(place, np.full(len(new), NONE))

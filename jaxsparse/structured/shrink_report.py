@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -54,9 +54,12 @@ def find_obstacles(
 ) -> tuple[Obstacle, ...]:
     """The places where the masked program computes or stores channels that it might have lost."""
     found = [*_masked_but_stored(traced, live, kept), *_uneven_layers(traced, live, small_masks)]
+    # What follows from constants alone, such as a head mask of ones, is no loss.
+    varying = live.flow.descendants(live.flow.program.inputs)
     for step in sorted(live.live_steps, key=lambda step: -step.number):
-        if step in dense.live_steps:
-            found += [*_computed_in_vain(step, dense, live), *_read_by_others(step, dense, live)]
+        if step in dense.live_steps and not varying.isdisjoint(step.results):
+            found += _computed_in_vain(step, dense, live)
+            found += _read_by_others(step, dense, live, varying)
     return tuple(dict.fromkeys(found))
 
 
@@ -148,12 +151,14 @@ def _computed_in_vain(step: Step, dense: Liveness, live: Liveness) -> Iterator[O
                 yield Obstacle(step.op.place, f"{_why(step, axis)}, so it computes unread ones")
 
 
-def _read_by_others(step: Step, dense: Liveness, live: Liveness) -> Iterator[Obstacle]:
+def _read_by_others(
+    step: Step, dense: Liveness, live: Liveness, varying: Collection[Value]
+) -> Iterator[Obstacle]:
     """The masks let the step do without channels of an operand, but they are computed anyway."""
     for value, now, before in zip(
         step.operands, live.live_steps[step].operands, dense.live_steps[step].operands, strict=True
     ):
-        if now is None or before is None or value.is_constant:
+        if now is None or before is None or value not in varying:
             continue
         for k, (wanted, needed) in enumerate(zip(now, live.needed[value], strict=True)):
             if wanted is None:

@@ -201,14 +201,47 @@ DISPATCHES = {
 
 
 @pytest.mark.parametrize("name", DISPATCHES)
-def test_experts_lose_hidden_units(name):
+def test_each_expert_keeps_its_own_strongest_hidden_units(name):
     product = DISPATCHES[name]
     fn = lambda p, x, ids: product(jnp.cos(product(x, p["up"], ids)), p["down"], ids)  # noqa: E731
     small_fn, small = pruned(fn, EXPERTS, normal(5, 4), CHOICES, sparsity=0.5)
     assert shapes(small) == {"up": (3, 4, 4), "down": (3, 4, 4)}
-    if name == "every expert":
-        norms = np.square(EXPERTS["up"]).sum(1) + np.square(EXPERTS["down"]).sum(2)
-        np.testing.assert_array_equal(small_fn.kept["up"][2].ravel(), strongest(norms, 4) % 8)
+    norms = np.square(EXPERTS["up"]).sum(1) + np.square(EXPERTS["down"]).sum(2)
+    np.testing.assert_array_equal(small_fn.kept["up"][2].ravel(), strongest(norms, 4) % 8)
+
+
+def two_choices(p, x, ids, middle=jnp.cos, second=lambda ids: ids):
+    hidden = middle(jnp.einsum("ti,tkio->tko", x, p["up"][ids]) + p["bias"][ids])
+    return jnp.einsum("tki,tkio->to", hidden, p["down"][second(ids)])
+
+
+@pytest.mark.parametrize(
+    ("options", "is_own"),
+    [
+        ({}, True),
+        ({"second": lambda ids: 2 - ids}, False),
+        ({"middle": lambda h: h - h.mean(0, keepdims=True)}, False),
+        ({"middle": lambda h: h * h[:, ::-1]}, False),
+    ],
+    ids=["one router", "two routers", "tokens mixed", "choices mixed"],
+)
+def test_experts_share_one_ranking_if_units_pass_from_one_to_another(options, is_own):
+    params, ids = {**EXPERTS, "bias": normal(3, 8)}, np.stack([CHOICES, CHOICES[::-1]], 1)
+    fn = lambda *args: two_choices(*args, **options)  # noqa: E731
+    small_fn, _ = pruned(fn, params, normal(5, 4), ids, sparsity=0.5)
+    assert small_fn.kept["up"][2].shape == ((3, 4) if is_own else (4,))
+
+
+def test_a_state_that_meets_another_expert_in_each_turn_is_not_reordered():
+    def fn(p, x, ids):
+        def turn(h, own):
+            y = jnp.einsum("ti,tio->to", h, p["down"][own])
+            return jnp.einsum("ti,tio->to", x, p["up"][own]), y
+
+        return lax.scan(turn, jnp.zeros((5, 8)), ids)[1]
+
+    small_fn, _ = pruned(fn, EXPERTS, normal(5, 4), np.stack([CHOICES, 2 - CHOICES]), sparsity=0.5)
+    assert small_fn.kept["up"][2].shape == (4,)
 
 
 def test_a_head_mask_of_ones_lets_each_layer_lose_other_heads():
@@ -220,5 +253,6 @@ def test_a_head_mask_of_ones_lets_each_layer_lose_other_heads():
     params = [weights(q=(6, 4), k=(6, 4), v=(6, 4), out=(4, 6)) for _ in range(2)]
     params[0]["v"][:, :2] *= 9
     params[1]["v"][:, 2:] *= 9
-    kept = pruned(fn, params, TOKENS, sparsity=0.5)[0].kept
-    assert [kept[f"{layer}/q"][1].tolist() for layer in (0, 1)] == [[0, 1], [2, 3]]
+    small_fn, _ = pruned(fn, params, TOKENS, sparsity=0.5)
+    assert not small_fn.report.obstacles
+    assert [small_fn.kept[f"{layer}/q"][1].tolist() for layer in (0, 1)] == [[0, 1], [2, 3]]
