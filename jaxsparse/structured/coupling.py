@@ -15,6 +15,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from jaxsparse.core.messages import some
 from jaxsparse.ir.dataflow import Dataflow, Step
 from jaxsparse.ir.program import Op, Value
 from jaxsparse.ir.signature import Axis, Index, IndexKind
@@ -28,7 +29,7 @@ Place = tuple[Value, int] | Index
 Constraint = tuple[Place, Obstacle]
 """A place whose positions must stay as they are, and why."""
 
-NOT_CHOSEN = "has these channels on one axis with others, and only those can be removed"
+NOT_CHOSEN = "has these channels on one axis with others, and only those can change"
 """The reason that the features of a head stay, for one."""
 
 _MERGED = "merges the channels into an axis that has to stay as it is"
@@ -53,6 +54,17 @@ class CoupledChannels:
     places: Mapping[Place, np.ndarray]
     regrouped_by: tuple[Op, ...]
     obstacles: tuple[Obstacle, ...]
+
+    @property
+    def regrouping(self) -> str:
+        """Where users can find the first few operations that regroup them."""
+        return some(dict.fromkeys(op.place for op in self.regrouped_by), 2)
+
+
+def parts_of_layers(couplings: Sequence[CoupledChannels]) -> list[CoupledChannels]:
+    """Those that the program has split from others which run through the same leaves."""
+    counts = collections.Counter(frozenset(coupled.leaves) for coupled in couplings)
+    return [each for each in couplings if counts[frozenset(each.leaves)] > 1 and each.regrouped_by]
 
 
 def find_couplings(

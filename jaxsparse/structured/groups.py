@@ -1,6 +1,5 @@
 """The groups of channels that can be pruned together, and why the others cannot."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from jaxsparse.structured.coupling import (
     NOT_CHOSEN,
     CoupledChannels,
     find_outer_and_inner,
+    parts_of_layers,
     removal_constraints,
 )
 from jaxsparse.structured.lora import is_first_factor
@@ -226,11 +226,11 @@ class _Finder:
         return len(group.producers) == 1 and is_first_factor(self._uses, group.producers[0])
 
     def _groups(self, couplings: Sequence[CoupledChannels]) -> list[ChannelGroup]:
-        pieces = collections.Counter(frozenset(coupled.leaves) for coupled in couplings)
-        groups = (self._group(each, pieces[frozenset(each.leaves)] > 1) for each in couplings)
+        parts = parts_of_layers(couplings)
+        groups = (self._group(coupled, coupled in parts) for coupled in couplings)
         return [group for group in groups if group.producers]
 
-    def _group(self, coupled: CoupledChannels, is_piece: bool) -> ChannelGroup:
+    def _group(self, coupled: CoupledChannels, is_part: bool) -> ChannelGroup:
         met = [m for m in self._axes if m.index in coupled.places]
 
         def axes(*sides: str) -> list[LeafAxis]:
@@ -244,11 +244,9 @@ class _Finder:
             if lost.index in coupled.places and lost.index.kind is IndexKind.FREE:
                 producers += lost.paths
                 obstacles.append(lost.obstacle)
-        regroupings = some(dict.fromkeys(op.place for op in coupled.regrouped_by), 2)
-        if coupled.size == 1 and regroupings:
-            obstacles.append(
-                Obstacle(f"regrouping by {regroupings}", "leaves one, which must stay")
-            )
+        if coupled.size == 1 and coupled.regrouped_by:
+            place = f"regrouping by {coupled.regrouping}"
+            obstacles.append(Obstacle(place, "leaves one, which must stay"))
         weights = {axis: coupled.leaves[axis] for axis in creating + axes("reads", "passes")}
         copies = self._reorderings.of(coupled)
         labels = {
@@ -264,7 +262,7 @@ class _Finder:
             stacks={p: copies.stacks[p] for p, _ in weights} if copies and copies.stacks else {},
             readers=tuple(axes("reads")),
             labels={axis: copies.labels[axis] for axis in weights} if copies else labels,
-            split_by=regroupings if is_piece and regroupings and coupled.size > 1 else None,
+            split_by=coupled.regrouping if is_part and coupled.size > 1 else None,
         )
         self.couplings[group] = coupled
         return group

@@ -19,9 +19,10 @@ from jaxsparse.masks.rules import Rule
 from jaxsparse.patterns import NM, Layout, Unstructured
 from jaxsparse.patterns.permutation import find_permutation, validate_search
 from jaxsparse.structured.coupling import (
-    CLOSED_OVER,
+    NOT_CHOSEN,
     CoupledChannels,
     find_couplings,
+    parts_of_layers,
     reordering_constraints,
 )
 from jaxsparse.structured.obstacles import Obstacle, require_concrete, require_some_used, warn
@@ -66,8 +67,8 @@ def permute_channels(
         A tree like `params`, with which `fn` gives the same results up to rounding.
 
     Warns:
-        RewriteWarning: No channels are free to move, a closed-over array holds some in place, or
-            `fn` does not use some leaves, which therefore keep their order.
+        RewriteWarning: No channels are free to move, an operation or a closed-over array holds some
+            in place, or `fn` does not use some leaves, which therefore keep their order.
 
     Example:
         >>> fn = lambda p, x: jax.nn.relu(x @ p["up"]["w"]) @ p["down"]["w"]
@@ -137,14 +138,24 @@ def _left_alone(
     if all(coupled.obstacles for coupled in couplings):
         nothing = Obstacle("fn", "has no channels that are both free to move and read by a weight")
         return [nothing, *(coupled.obstacles[0] for coupled in couplings)]
-    held = [f for f in couplings if {o.reason for o in f.obstacles} == {CLOSED_OVER}]
+    held = [
+        coupled.obstacles[0]
+        for coupled in couplings
+        if coupled.obstacles
+        and not any(o.place == "fn" or o.reason == NOT_CHOSEN for o in coupled.obstacles)
+    ]
+    parts = [
+        Obstacle(f"regrouping by {coupled.regrouping}", "keeps each channel in its part of a layer")
+        for coupled in parts_of_layers(couplings)
+        if not coupled.obstacles
+    ]
     used = set(traced.read_by(traced.program))
     unused = [
         Obstacle(path, "is not used by fn, so it may no longer line up with the other leaves")
         for path, value in traced.params.items()
         if any_moved and path not in used and value.ndim
     ]
-    return [coupled.obstacles[0] for coupled in held] + unused
+    return held + parts + unused
 
 
 def _reordered(path: str, array: np.ndarray, orders: Orders) -> np.ndarray:

@@ -82,8 +82,15 @@ def test_any_order_of_a_family_leaves_the_function_unchanged(seed, monkeypatch):
 
 
 def test_channels_whose_order_matters_stay():
-    new, _ = permuted(lambda p, x: deep(p, x, lambda h: jnp.cumsum(h, 1)), DEEP, X)
+    with pytest.warns(js.RewriteWarning, match="cumsum at test_permute_channels.py"):
+        new, _ = permuted(lambda p, x: deep(p, x, lambda h: jnp.cumsum(h, 1)), DEEP, X)
     np.testing.assert_array_equal(new["c"], DEEP["c"])
+
+
+def test_channels_that_can_move_only_within_a_part_of_their_layer_are_reported():
+    halves = lambda h: jnp.hstack([jnp.sin(h[:, :4]), h[:, 4:]])  # noqa: E731
+    with pytest.warns(js.RewriteWarning, match="slice at test_permute_channels.py.*in its part"):
+        permuted(lambda p, x: deep(p, x, halves), DEEP, X)
 
 
 def test_where_and_scores_choose_what_to_gain():
