@@ -18,7 +18,8 @@ def kept_counts(
     groups: Sequence[ChannelGroup], requests: Mapping[ChannelGroup, Request], multiple_of: int
 ) -> tuple[dict[ChannelGroup, int], list[str]]:
     """The count for each group that has a request, and a note wherever that falls short of it."""
-    counts, notes = {}, []
+    counts: dict[ChannelGroup, int] = {}
+    notes = []
     for outer in (group for group in groups if not group.within):
         family = [outer, *(group for group in groups if group.within is outer)]
         own = {group: requests.get(group, Request(0.0, group.size)) for group in family}

@@ -270,7 +270,8 @@ class _Graph:
         classes = np.repeat(np.arange(len(self._starts) - 1), np.diff(self._starts))
         order = np.argsort(channels, kind="stable")
         bounds = np.cumsum([0, *np.bincount(channels)])
-        asked = (c for place in through for c in channels[self._nodes(place)].tolist())
+        distinct = {self._class[place]: place for place in through}.values()
+        asked = (c for place in distinct for c in channels[self._nodes(place)].tolist())
         by_route: dict[bytes, list[np.ndarray]] = {}
         for channel in dict.fromkeys(asked):
             nodes = order[bounds[channel] : bounds[channel + 1]]

@@ -214,7 +214,7 @@ class _Finder:
                 *((lost.index, lost.obstacle) for lost in unread),
                 *removal_constraints(traced, flow, self._uses.data, readers),
             ],
-            through=[each.index for each in (*by_side, *self._lost)],
+            through=[m.index for m in by_side] + [lost.index for lost in self._lost],
             sibling_indices=[m.sibling_indices for m in self._axes if len(m.sibling_indices) > 1],
             ignored=flow.readers.keys() - flow.descendants(flow.program.inputs),
         )

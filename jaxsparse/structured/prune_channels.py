@@ -70,6 +70,7 @@ class PruneChannelsResult:
         def row(group: ChannelGroup, kept: int) -> tuple[str, ...]:
             times = f" × {group.width}" if group.width > 1 else ""
             note = f"left whole, as {some([str(group.obstacles[0])])}" if group.obstacles else ""
+            note = note or ("in each group of the layer" if group.within else "")
             note = note if kept else "the branch is gone"
             return some(group.producers, 1), f"{group.size}{times}", f"{kept}{times}", note
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from jaxsparse.ir.dataflow import Dataflow, Step
 from jaxsparse.ir.program import Value
@@ -61,7 +61,8 @@ def weight_axes(uses: ParameterUses, weights: Mapping[str, Value]) -> list[Weigh
     return [axis for place in sorted(found) for axis in found[place]]
 
 
-class LostAxis(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class LostAxis:
     """An index of a layer that is made from weights, but that no mask of theirs can reach."""
 
     index: Index
