@@ -161,3 +161,16 @@ def test_a_tensor_with_control_characters_is_named_as_text(tmp_path):
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ValueError, match=r"holds \\x1b\[2Jextra.weight"):
         js.models.load(folder)
+
+
+def test_a_llama_whose_heads_do_not_divide_its_width_is_written_as_a_mistral(folder, tmp_path):
+    model, params = js.models.load(folder)
+    for block in ("layers.0", "layers.1"):  # A third head, which adds nothing.
+        attention = params[block]["self_attn"]
+        attention["q_proj"]["kernel"] = np.pad(attention["q_proj"]["kernel"], [(0, 0), (0, 8)])
+        attention["o_proj"]["kernel"] = np.pad(attention["o_proj"]["kernel"], [(0, 8), (0, 0)])
+    js.models.save(model, params, tmp_path / "out")
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert (config["model_type"], config["num_attention_heads"]) == ("mistral", 3)
+    assert config["sliding_window"] is None
+    assert_logits(tmp_path / "out", LOGITS["llama"])
