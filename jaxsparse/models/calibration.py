@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -48,7 +49,7 @@ def sample_windows(
     steps = []
     with progress_bar("Writing text", rounds * length, not progress) as advance:
         for each in jax.random.split(key, rounds):
-            options = {"temperature": 1.0, "key": each, "offload": offload}
+            options: dict[str, Any] = {"temperature": 1.0, "key": each, "offload": offload}
             # Not held in a name, so that only the copy that the steps update stays in memory.
             for ids in stream(
                 model.decode,
@@ -116,8 +117,10 @@ class TextOptions:
         missing = (self.windows or WINDOWS) - sum(map(len, calibration.values()))
         if missing and (self.text is None or share):
             extra = 0 if self.eval_text else self.eval_windows or HELD_OUT
-            options = {"key": jax.random.key(self.seed), "offload": offload, "progress": progress}
-            own = sample_windows(model, params, missing + extra, self.length, **options)
+            count, key = missing + extra, jax.random.key(self.seed)
+            own = sample_windows(
+                model, params, count, self.length, key=key, offload=offload, progress=progress
+            )
             calibration[None], held_out[None] = np.split(own, [missing])
         return CalibrationText(
             *(

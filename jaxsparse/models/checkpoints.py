@@ -178,7 +178,12 @@ def resized(model: LanguageModel, params: PyTree) -> LanguageModel:
             "A block has lost all its heads or all its MLP units, which config.json cannot "
             "describe. Give prune_channels keep_branches=True, or use js.save_shrunk."
         )
-    config = dataclasses.replace(c, blocks=blocks)
+    return with_blocks(model, blocks)
+
+
+def with_blocks(model: LanguageModel, blocks: tuple[BlockSizes, ...]) -> LanguageModel:
+    """The same model with these sizes of its blocks."""
+    config = dataclasses.replace(model.config, blocks=blocks)
     return dataclasses.replace(model, module=model.module.clone(config=config))
 
 

@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsparse.core.paths import PyTree
 from jaxsparse.core.selectors import Match, exact
 from jaxsparse.graph.cost import cost
 from jaxsparse.masks.rules import Rule
+from jaxsparse.models import llama
 from jaxsparse.models.calibration import CalibrationText, TextOptions
-from jaxsparse.models.checkpoints import as_stored, param_paths, read_params, resized
+from jaxsparse.models.checkpoints import as_stored, param_paths, read_params, resized, with_blocks
 from jaxsparse.models.evaluation import perplexity
 from jaxsparse.models.language_model import LanguageModel
+from jaxsparse.models.settings import BlockSizes
 from jaxsparse.oneshot import ADMM, Solver, distill, one_shot
 from jaxsparse.patterns import Pattern
 from jaxsparse.storage.model_files import ModelFiles
@@ -82,6 +85,8 @@ def prune(
     if offload is None:
         offload = recipe.pattern is not None and not recipe.steps and is_large(files)
     where = exact(path for name, path in param_paths(model, files).items() if name in names)
+    if recipe.flops:
+        _check_reachable(model, recipe.flops, model.window_length(options.length))
     dense = read_params(model, files, host=offload)
     text = options.gather(model, dense, offload, progress)
     batches = text.batches()
@@ -105,7 +110,7 @@ def prune(
         masks = {}
     else:
         rule = Rule(recipe.pattern, where)
-        settings = {"offload": offload, "donate": offload, "progress": progress}
+        settings: dict[str, Any] = {"offload": offload, "donate": offload, "progress": progress}
         result = one_shot(model.logits, dense, batches, rule, solver=recipe.solver, **settings)
         small, params, masks = model, result.params, result.masks
     stages["pruned"] = measure(small, params, masks)
@@ -118,16 +123,36 @@ def prune(
     return Pruned(small, as_stored(small, params, files), masks, text, stages)
 
 
+def _check_reachable(model: LanguageModel, share: float, length: int) -> None:
+    """`prune_channels` would refuse too, but only after the model has written its text."""
+    ids, least = np.zeros((1, length), np.int32), (BlockSizes(1, 1, 1),) * model.config.depth
+
+    def flops(model: LanguageModel) -> float:
+        shapes = jax.eval_shape(model.module.init, jax.random.key(0), ids)["params"]
+        return cost(model.hidden, shapes, ids).flops
+
+    if share < (floor := flops(with_blocks(model, least)) / flops(model)):
+        raise ValueError(
+            f"{share:.1%} of the blocks' FLOPs is out of reach: with one head and one MLP unit in "
+            f"each block, {floor:.1%} remain. Give a larger share."
+        )
+
+
 def _remove_channels(
     model: LanguageModel, dense: PyTree, batches: Any, where: Match, recipe: Recipe, progress: bool
 ) -> tuple[LanguageModel, PyTree]:
     """The shrunk model as a module of its own, so that it needs no rewriting when it is loaded."""
+    c = model.config
+    # A lone value head could lose features, but a config gives keys and values one head size.
+    values = "layers.{}/self_attn/v_proj" if isinstance(c, llama.Config) else "h.{}/attn"
+    lone = [values.format(i) for i in range(c.depth) if c.block(i).key_heads == 1]
     result = prune_channels(
         model.hidden,
         dense,
         batches,
         Budget(flops=recipe.flops),
         where=where,
+        exclude=lone or None,
         uniform=recipe.uniform,
         keep_branches=True,  # A config cannot describe a block without attention or an MLP.
         progress=progress,

@@ -295,11 +295,11 @@ class _Objective:
         self, weights: Arrays, leaves: list[Arrays], skeleton: Skeleton, arrays: Any, valid: Any
     ) -> tuple[jax.Array, Arrays, jax.Array]:
         batch, (student, teacher) = skeleton.fill(arrays), self._models
-        target, target_streams = self._run(*teacher, leaves[1], batch)
+        target, target_streams = self._run(teacher, leaves[1], batch)
 
         def total(weights: Arrays) -> tuple[jax.Array, jax.Array]:
             cast = {path: weight.astype(leaves[0][path].dtype) for path, weight in weights.items()}
-            output, streams = self._run(*student, leaves[0] | cast, batch)
+            output, streams = self._run(student, leaves[0] | cast, batch)
             loss = output_loss(self._loss, output, target, batch, valid)
             errors = [
                 token_error(stream, target_streams[key], real[0])
@@ -313,8 +313,8 @@ class _Objective:
         size = sum(jnp.sum(x**2) for x in jax.tree.leaves((grads, weights)))
         return loss, grads, jnp.isfinite(whole + size)
 
-    def _run(self, fn: Any, tree: PyTree, leaves: Arrays, batch: Any) -> tuple[Any, dict]:
-        params = replace_leaves(tree, leaves)
+    def _run(self, model: tuple[Any, PyTree], leaves: Arrays, batch: Any) -> tuple[Any, dict]:
+        fn, params = model[0], replace_leaves(model[1], leaves)
         traced = trace(fn, params, batch, inline=ALL_BUT_REMAT)
         program, streams = traced.program, _residual_streams(traced) if self._activations else {}
         if self._mixed_precision:

@@ -125,6 +125,7 @@ def test_the_model_writes_what_the_files_lack(model, monkeypatch, options, calib
         ("prune model -o out", "one of the arguments --pattern --flops is required"),
         ("prune model -o out --pattern 2:4 --flops 0.5", "not allowed with"),
         ("prune model -o out --flops 50", "such as 0.5 or 50%"),
+        ("prune model -o out --flops 0.1", "10.0% of the blocks' FLOPs is out of reach"),
         ("prune model -o out --flops 0.5 --compress", "--compress goes with --pattern"),
         ("prune model -o out --pattern 2:4 --uniform", "--uniform goes with --flops"),
         ("prune model -o out --pattern 2:4 --seed 0", "no effect without --calibrate"),
@@ -192,3 +193,14 @@ def test_a_model_with_fewer_flops_is_written_with_its_sizes_and_runs(name, optio
         perplexity(run, "out", "unseen.txt"), abs=0.01
     )
     assert "with dense weights" in run("generate out --prompt w3 --tokens 2").out
+
+
+def test_a_lone_head_keeps_its_size(run, tmp_path):
+    model, params = js.models.load(copy_model("gpt2", tmp_path), host=True)
+    for attention in (params[block]["attn"] for block in ("h.0", "h.1")):
+        attention["c_attn"] = {k: v[..., :12] for k, v in attention["c_attn"].items()}
+        attention["c_proj"]["kernel"] = attention["c_proj"]["kernel"][:4]
+    js.models.save(model, params, tmp_path / "lone")
+    out = run(f"prune lone -o out --flops 0.6 --calibrate text.txt --generated 0 {SMALL}").out
+    assert "Heads left in each block: 1\n" in out
+    assert js.models.load(tmp_path / "out")[1]["h.0"]["attn"]["c_proj"]["kernel"].shape == (4, 8)
