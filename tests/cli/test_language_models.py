@@ -201,6 +201,6 @@ def test_a_lone_head_keeps_its_size(run, tmp_path):
         attention["c_attn"] = {k: v[..., :12] for k, v in attention["c_attn"].items()}
         attention["c_proj"]["kernel"] = attention["c_proj"]["kernel"][:4]
     js.models.save(model, params, tmp_path / "lone")
-    out = run(f"prune lone -o out --flops 0.6 --calibrate text.txt --generated 0 {SMALL}").out
+    out = run(f"prune lone -o out --flops 0.7 --calibrate text.txt --generated 0 {SMALL}").out
     assert "Heads left in each block: 1\n" in out
     assert js.models.load(tmp_path / "out")[1]["h.0"]["attn"]["c_proj"]["kernel"].shape == (4, 8)
