@@ -27,7 +27,7 @@ from jaxsparse.storage.errors import (
     parse_shape,
 )
 from jaxsparse.storage.manifest import Manifest, read_manifest, write_with_manifest
-from jaxsparse.storage.mask_stores import mask_key, masks_in_memory
+from jaxsparse.storage.mask_stores import mask_key, masks_in_memory, stored_mask
 from jaxsparse.storage.state_dicts import (
     Rename,
     StateDictError,
@@ -107,14 +107,14 @@ def load(
     with open_tensors(path, max_bytes) as (manifest, tensors, masked):
         if like is None:
             params = _unflatten(manifest, {name: _place(t) for name, t in tensors.items()})
-            return params, {name: _place(_mask(manifest, name)) for name in masked}
+            return params, {name: _place(stored_mask(manifest, name)) for name in masked}
         try:
             params = load_state_dict(like, tensors, rename=rename, strict=strict, cast=cast)
         except StateDictError as error:
             raise dataclasses.replace(error, source=str(path)) from None
         leaves = flatten(params)
         return params, {
-            target: _place(_mask(manifest, name), leaves[target])
+            target: _place(stored_mask(manifest, name), leaves[target])
             for target, name in entry_names(like, tensors, rename).items()
             if name in masked
         }
@@ -126,7 +126,7 @@ def open_checkpoint(
 ) -> Iterator[tuple[dict[str, LazyArray], dict[str, LazyArray]]]:
     """The dense tensors and the masks of a checkpoint, by name, of which nothing is read yet."""
     with open_tensors(path, max_bytes) as (manifest, tensors, masked):
-        yield tensors, {name: _mask(manifest, name) for name in masked}
+        yield tensors, {name: stored_mask(manifest, name) for name in masked}
 
 
 @contextlib.contextmanager
@@ -222,10 +222,6 @@ def _tensor(manifest: Manifest, name: str, expander: Expander) -> LazyArray:
     return (
         expander.expand(name, values) if "mask" in about else LazyArray(shape, dtype, values.read)
     )
-
-
-def _mask(manifest: Manifest, name: str) -> LazyArray:
-    return bits.from_bits(*bits.stored_bits(manifest, name))
 
 
 def _dtype(manifest: Manifest, name: str) -> np.dtype:

@@ -15,7 +15,7 @@ from jaxsparse.storage import bits, tiles
 from jaxsparse.storage.containers import Container, kind_of, open_container
 from jaxsparse.storage.containers.common import RESERVED
 from jaxsparse.storage.errors import MAX_BYTES, FileFormatError, PathLike, check_limit
-from jaxsparse.storage.manifest import read_manifest, write_with_manifest
+from jaxsparse.storage.manifest import Manifest, read_manifest, write_with_manifest
 from jaxsparse.storage.state_dicts import spellings
 from jaxsparse.storage.streams import LazyArray
 
@@ -126,6 +126,13 @@ def write_masks(path: PathLike, kind: str, masks: Mapping[str, LazyArray]) -> No
     write_with_manifest(path, kind, "masks", {"tensors": tensors}, arrays, blocks=blocks)
 
 
+def stored_mask(manifest: Manifest, name: str) -> LazyArray:
+    """A tensor's mask in any file of ours, of which nothing is read yet."""
+    if "tile" in manifest.tensors[name]:
+        return tiles.stored_mask(manifest, name)
+    return bits.from_bits(*bits.stored_bits(manifest, name))
+
+
 class MaskStore:
     """The masks in an open file, whoever wrote it."""
 
@@ -149,9 +156,7 @@ class MaskStore:
     def mask(self, name: str) -> LazyArray:
         """A mask, of which nothing is read yet."""
         if self.manifest is not None:
-            if "tile" in self.manifest.tensors[name]:
-                return tiles.stored_mask(self.manifest, name)
-            return bits.from_bits(*bits.stored_bits(self.manifest, name))
+            return stored_mask(self.manifest, name)
         return bits.from_numbers(
             self.container.arrays[name],
             lambda what: FileFormatError(

@@ -23,7 +23,7 @@ from jaxsparse.storage import bits
 from jaxsparse.storage.checkpoints import check_suffix, open_tensors, write_checkpoint
 from jaxsparse.storage.errors import MAX_BYTES, PathLike, as_corruption, corrupted, parse_shape
 from jaxsparse.storage.manifest import Manifest
-from jaxsparse.storage.mask_stores import masks_in_memory
+from jaxsparse.storage.mask_stores import masks_in_memory, stored_mask
 from jaxsparse.storage.state_dicts import StateDictError, load_state_dict, state_dict
 from jaxsparse.storage.streams import in_memory
 from jaxsparse.structured.liveness import simplified
@@ -109,7 +109,7 @@ def load_shrunk(
             small = load_state_dict(replace_leaves(like, template), tensors, cast=cast)
         except StateDictError as error:
             raise dataclasses.replace(error, source=str(path)) from None
-        stored = {name: bits.from_bits(*bits.stored_bits(manifest, name)) for name in masked}
+        stored = {name: stored_mask(manifest, name) for name in masked}
         masks = {name: read_whole(mask.shape, mask.read_regions) for name, mask in stored.items()}
     try:
         live = ShrunkCall(traced, cuts, used=frozenset(cuts)).live
