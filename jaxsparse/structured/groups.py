@@ -272,7 +272,7 @@ class _Finder:
         groups = [group for group in outer if not _is_passed_over(group)]
         for group in (each for each in inner if not _is_passed_over(each)):
             hosts = [host for host in groups if not host.within and _overlaps(host, group)]
-            if not hosts:  # Two layers' channels that a flattened weight has on one axis.
+            if not hosts and group.readers:  # As beside another layer's, in a flattened weight.
                 groups.append(group)
             elif len(hosts) == 1 and not hosts[0].obstacles and self._is_inside(group, hosts[0]):
                 width = max(group.width // hosts[0].size, 1)
@@ -280,7 +280,8 @@ class _Finder:
                 self.couplings[nested] = self.couplings[group]
                 last = max(k for k, each in enumerate(groups) if hosts[0] in (each, each.within))
                 groups.insert(last + 1, nested)
-        return groups + [g for g in outer if not any(_overlaps(host, g) for host in groups)]
+        rest = (group for group in outer if group.readers and _is_passed_over(group))
+        return groups + [g for g in rest if not any(_overlaps(host, g) for host in groups)]
 
     def _is_inside(self, group: ChannelGroup, host: ChannelGroup) -> bool:
         """Whether these are whole heads, or the channels that a grouped layer reads or writes."""
@@ -305,8 +306,14 @@ def _is_passed_over(group: ChannelGroup) -> bool:
 
 
 def _overlaps(a: ChannelGroup, b: ChannelGroup) -> bool:
-    """Whether some outputs of a weight belong to both groups."""
-    ours, theirs = (group.weights.keys() - group.readers for group in (a, b))
-    if common := ours & theirs:
-        return any(np.isin(a.weights[axis], b.weights[axis]).any() for axis in common)
-    return not {*a.producers, *(path for path, _ in ours)}.isdisjoint(b.producers)
+    """Whether some outputs of a weight, or some of its inputs, belong to both groups."""
+
+    def share(ours: set[LeafAxis], theirs: set[LeafAxis]) -> bool:
+        if common := ours & theirs:
+            return any(np.isin(a.weights[axis], b.weights[axis]).any() for axis in common)
+        return not {path for path, _ in ours}.isdisjoint(path for path, _ in theirs)
+
+    if not (a.weights and b.weights):
+        return not set(a.producers).isdisjoint(b.producers)
+    outputs = (group.weights.keys() - group.readers for group in (a, b))
+    return share(*outputs) or share(set(a.readers), set(b.readers))

@@ -80,6 +80,15 @@ def test_whole_groups_go_if_that_comes_as_close(options, queries, keys):
     assert (small["q"].shape[1], small["k"].shape[1]) == (queries, keys)
 
 
+@pytest.mark.parametrize("attend", [built_in, repeated])
+@pytest.mark.parametrize("out", [(8, 6), (4, 2, 6)])
+def test_one_key_and_value_head_keeps_its_features(attend, out):
+    params = weights(q=(6, 8), k=(6, 2), v=(6, 2), out=out)
+    fn = lambda p, x: attention(attend)({**p, "out": p["out"].reshape(8, 6)}, x)  # noqa: E731
+    groups = js.channel_groups(fn, params, TOKENS)
+    assert [(g.producers, g.size) for g in groups] == [(("q",), 4), (("out",), 6)]
+
+
 def test_a_prior_that_went_inside_the_groups_goes_on_there():
     prior = js.channel_masks(attention(), GQA, TOKENS, sparsity=0.25)
     masks = js.channel_masks(attention(), GQA, TOKENS, sparsity=0.5, prior=prior)
