@@ -89,17 +89,19 @@ def refit_rows(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The matrix that comes closest to the dense model's outputs with only the kept rows.
 
-    With it comes what to add to the layer's bias. The parts need their `sums`.
+    With it comes what to add to the layer's bias. `kept` is a mask that is alike in the columns of
+    each part, and the parts need their `sums`.
     """
     weight = np.asarray(weight)
-    new = np.where(kept[:, None], weight, np.zeros((), weight.dtype))
+    new = np.where(kept, weight, np.zeros((), weight.dtype))
     shift = np.zeros(weight.shape[1])
     for key, each in with_inputs(path, parts).items():
         columns: Any = slice(None) if len(key) == weight.shape[1] else list(key)
         if each.residual is not None:
             sums = *each.sums[:2], np.asarray(each.sums[2])[columns]
             each = each._replace(residual=np.asarray(each.residual)[:, columns], sums=sums)
-        new[:, columns], shift[columns] = _refitted(weight[:, columns], each, kept, has_bias)
+        rows = kept[:, key[0]]
+        new[:, columns], shift[columns] = _refitted(weight[:, columns], each, rows, has_bias)
     if not (np.isfinite(new).all() and np.isfinite(shift).all()):
         raise FloatingPointError(
             f"Refitting gave {path!r} weights that are not finite as {weight.dtype}. Run the model "

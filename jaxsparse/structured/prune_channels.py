@@ -31,7 +31,6 @@ from jaxsparse.structured.channel_costs import ChannelCosts
 from jaxsparse.structured.channel_readers import Readers, reader_views
 from jaxsparse.structured.groups import ChannelGroup, channel_groups, is_unexpectedly_whole
 from jaxsparse.structured.obstacles import Obstacle
-from jaxsparse.structured.scanned_layers import along
 from jaxsparse.structured.shrink import Shrunk, shrink
 
 
@@ -69,6 +68,7 @@ class PruneChannelsResult:
     def __repr__(self) -> str:
         def row(group: ChannelGroup, kept: int) -> tuple[str, ...]:
             times = f" × {group.width}" if group.width > 1 else ""
+            times += " in each group" if group.within else ""
             note = f"left whole, as {some([str(group.obstacles[0])])}" if group.obstacles else ""
             note = note or ("in each group of the layer" if group.within else "")
             note = note if kept else "the branch is gone"
@@ -185,14 +185,13 @@ def prune_channels(
         del calibration, gradients
         sizes = allocation.choose([ranking.damages for ranking in rankings], budget)
         removed = [r.order[:, : len(r.damages) - n] for r, n in zip(rankings, sizes, strict=True)]
-        masks = _masks(groups, removed, leaves)
-        if refit and not all(np.all(mask) for mask in masks.values()):
-            weights = readers.refit(removed, masks.__getitem__, advance)
+        if refit and any(channels.size for channels in removed):
+            weights = readers.refit(removed, advance)
             params = replace_leaves(
                 params, {p: w for p, w in weights.items() if w is not leaves[p]}
             )
 
-    masks = {path: mask for path, mask in masks.items() if not np.all(mask)}
+    masks = _masks(groups, removed, leaves)
     full = apply_masks(params, masks)
     small_fn, small = shrink(fn, full, masks, example)
     before, after = cost(fn, full, example), cost(small_fn, small, example)
@@ -269,11 +268,9 @@ def _masks(
 ) -> Masks:
     sides: dict[str, list[np.ndarray]] = {}
     for group, channels in zip(groups, removed, strict=True):
-        for (path, axis), places in group.weights.items():
-            shape = leaves[path].shape
-            keep = np.ones((len(channels), shape[axis]), bool)
-            np.put_along_axis(keep, places[channels].reshape(len(channels), -1), False, axis=1)
-            sides.setdefault(path, []).append(along(keep, group.stacks.get(path), axis, len(shape)))
+        gone = channels + group.size * np.arange(len(channels))[:, None]
+        for (path, _), labels in group.labels.items() if gone.size else ():
+            sides.setdefault(path, []).append(~np.isin(labels, gone))
     return {
         path: beside(functools.reduce(np.logical_and, sides[path], np.ones(leaf.shape, bool)), leaf)
         for path, leaf in leaves.items()

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-
-from jaxsparse.core.layout import other_axes
 from jaxsparse.ir.dataflow import Crossing, Dataflow, Step
 from jaxsparse.ir.program import Value
 from jaxsparse.structured.coupling import CoupledChannels
@@ -46,13 +43,6 @@ class ScannedLayers:
         own = {self._own.get(path) for path, _ in coupled.leaves}
         crossed -= self._returned - own
         return crossed == own and len({step.op for step in crossed}) == 1
-
-
-def along(matrix: np.ndarray, stack: int | None, axis: int, ndim: int) -> np.ndarray:
-    """A `(layers, positions)` matrix, laid along those axes of an array of this rank."""
-    if stack is None:
-        return np.expand_dims(matrix[0], other_axes(ndim, [axis]))
-    return np.expand_dims(matrix if stack < axis else matrix.T, other_axes(ndim, [stack, axis]))
 
 
 def _scan_crossing(flow: Dataflow, value: Value, crossing: Crossing) -> tuple[Step, int] | None:

@@ -1,6 +1,8 @@
 import warnings
 
+import equinox as eqx
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -219,3 +221,42 @@ class TestModels:
         assert result.masks["attention/out/kernel"][1:].sum() == 0
         assert 0.47 <= flops / (4 * 256 + 64 * 16) <= 0.5
         assert result.cost_after.flops == 2 * 512 * flops
+
+    def test_each_key_head_keeps_its_own_query_heads(self):
+        def fn(p, x):
+            q, k, v = ((x @ p[name]).reshape(32, 16, -1, 4) for name in "qkv")
+            return jax.nn.dot_product_attention(q, k, v).reshape(32, 16, -1) @ p["o"]
+
+        useful, x = np.repeat([True, False, False, True], 4), X.reshape(32, 16, 8)
+        params = {"q": normal(1, 8, 16), "k": normal(2, 8, 8), "v": normal(3, 8, 8)}
+        params["o"] = normal(4, 16, 8) * useful[:, None]
+        result = js.prune_channels(fn, params, [x], js.Budget(flops=0.58))
+        np.testing.assert_array_equal(result.masks["o"][:, 0], useful)
+        assert result.cost_after.flops / result.cost_before.flops == pytest.approx(4 / 7)
+        assert error(result, fn, params, x) < 1e-8
+
+    def test_each_group_of_a_haiku_convolution_keeps_its_own_channels(self):
+        def forward(x):
+            x = jnp.tanh(hk.Conv1D(8, 1, name="first")(x))
+            return hk.Conv1D(2, 3, feature_group_count=2, name="grouped")(x)
+
+        fn, x = hk.without_apply_rng(hk.transform(forward)).apply, X.reshape(32, 16, 8)
+        useful = np.array([[1, 0], [1, 0], [0, 1], [0, 1]], bool)
+        params = {
+            "first": {"w": normal(1, 1, 8, 8), "b": normal(2, 8)},
+            "grouped": {"w": normal(3, 3, 4, 2) * useful, "b": normal(4, 2)},
+        }
+        result = js.prune_channels(fn, params, [x], js.Budget(flops=0.5))
+        np.testing.assert_array_equal(result.masks["grouped/w"][0], useful)
+        assert error(result, fn, params, x) < 1e-8
+
+    def test_an_equinox_mlp_does_far_better_than_by_norms(self):
+        def fn(model, x):
+            return jax.vmap(model)(x)
+
+        model = eqx.nn.MLP(8, 8, 32, depth=2, key=jax.random.key(0))
+        result = js.prune_channels(fn, model, [X], js.Budget(parameters=0.5))
+        masks, new = js.channel_masks(fn, model, X, sparsity=0.35), normal(9, 512, 8)
+        by_norms = np.var(fn(js.apply_masks(model, masks), new) - fn(model, new))
+        assert 0.47 <= result.cost_after.parameters / result.cost_before.parameters <= 0.5
+        assert np.var(result.fn(result.params, new) - fn(model, new)) < by_norms / 3
