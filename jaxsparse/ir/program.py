@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxsparse.core.messages import printable
 from jaxsparse.ir import compat
 from jaxsparse.ir.batch_first import BatchFirstName, batch_first
 
@@ -109,7 +110,7 @@ class Op:
     def place(self) -> str:
         """Where the user can find it: the primitive, the layer's name if any, and the line."""
         layer = f" in {self.name_stack}" if self.name_stack else ""
-        return f"{self.name}{layer} at {self.source.rpartition(os.sep)[2]}"
+        return printable(f"{self.name}{layer} at {self.source.rpartition(os.sep)[2]}")
 
     def bind(self, *values: Any, **changes: Any) -> list[Any]:
         """Applies it to arrays or tracers; keywords replace parameters of the primitive."""

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from jaxsparse.core.messages import printable
 from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.registry import Registry
 
@@ -45,10 +46,10 @@ class OneShotResult:
     registry: Registry | None = None
 
     def __repr__(self) -> str:
-        width = max(map(len, ["path", *self.layers]))
+        width = max(map(len, ["path", *map(printable, self.layers)]))
         lines = [f"{'path':<{width}}  {'tokens':>10}  {'error':>9}  {'seconds':>8}  fallback"]
         for path, layer in self.layers.items():
             error = "" if layer.error is None else f"{layer.error:.3g}"
             cells = f"{layer.tokens:>10,}  {error:>9}  {layer.time:>8.2f}  {layer.fallback or ''}"
-            lines.append(f"{path:<{width}}  {cells}".rstrip())
+            lines.append(f"{printable(path):<{width}}  {printable(cells)}".rstrip())
         return "\n".join(lines)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxsparse.core.messages import PruningWarning, listing
+from jaxsparse.core.messages import PruningWarning, listing, printable
 from jaxsparse.ir.program import Program
 from jaxsparse.oneshot.calibration.collect import Calibration
 
@@ -23,10 +23,11 @@ def warn_of_mistakes(program: Program, params: Any, calibration: Calibration) ->
             stacklevel=3,
         )
     if streams := calibration.streams():
+        names = printable("; ".join(" and ".join(sorted(each)) for each in streams))
         warnings.warn(
             "valid gave one mask, and it is applied to sequences that fn does not align: "
-            f"{'; '.join(' and '.join(sorted(each)) for each in streams)}. If each has its "
-            "own padding, return a dict with a mask under each of those keys of the batch.",
+            f"{names}. If each has its own padding, return a dict with a mask under each of those "
+            "keys of the batch.",
             PruningWarning,
             stacklevel=3,
         )
