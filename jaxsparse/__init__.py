@@ -13,6 +13,7 @@ from jaxsparse.graph.trace_registry import trace_registry
 from jaxsparse.masks import scores
 from jaxsparse.masks.apply import Masks, apply_masks, mask_tree, rebase
 from jaxsparse.masks.check import CheckResult, check
+from jaxsparse.masks.conventions import LeafInfo
 from jaxsparse.masks.make import PruneContext, make_masks, prune
 from jaxsparse.masks.packing import PackedMask
 from jaxsparse.masks.plot import plot_sparsity
@@ -27,7 +28,7 @@ from jaxsparse.masks.registry import (
 from jaxsparse.masks.roles import heads
 from jaxsparse.masks.rules import Rule, Spec
 from jaxsparse.masks.sparsity import density, masks_from_zeros
-from jaxsparse.masks.summary import Summary, summary
+from jaxsparse.masks.summary import Summary, SummaryRow, summary
 from jaxsparse.oneshot import (
     ADMM,
     DistillResult,
@@ -69,7 +70,7 @@ from jaxsparse.structured.fold_batch_norm import Folded, fold_batch_norm
 from jaxsparse.structured.groups import ChannelGroup, channel_groups
 from jaxsparse.structured.obstacles import Obstacle, RewriteWarning
 from jaxsparse.structured.permute import permute_channels
-from jaxsparse.structured.prune_channels import PruneChannelsResult, prune_channels
+from jaxsparse.structured.prune_channels import GroupSize, PruneChannelsResult, prune_channels
 from jaxsparse.structured.shrink import Shrunk, shrink
 from jaxsparse.structured.shrink_report import ShrinkReport
 from jaxsparse.structured.shrunk_files import load_shrunk, save_shrunk
@@ -113,9 +114,11 @@ __all__ = [
     "FileFormatError",
     "Folded",
     "Gradual",
+    "GroupSize",
     "LayerCost",
     "LayerReport",
     "Layout",
+    "LeafInfo",
     "MaskHolder",
     "MaskUpdatesState",
     "Masks",
@@ -145,6 +148,7 @@ __all__ = [
     "StateDictError",
     "StepResult",
     "Summary",
+    "SummaryRow",
     "TransposableNM",
     "Unstructured",
     "Wanda",
