@@ -52,7 +52,8 @@ def as_corruption(path: Path, detail: str) -> Iterator[None]:
     except (FileFormatError, MemoryError):
         raise
     except Exception as error:
-        raise corrupted(path, f"{detail} ({error!s:.200})") from error
+        cause = str(error) or type(error).__name__
+        raise corrupted(path, f"{detail} ({cause:.200})") from error
 
 
 def truncated(path: Path, size: int, promised: int) -> FileFormatError:

@@ -215,5 +215,7 @@ class TestMsgpack:
         assert "raise --max-bytes" in refused("inspect in --max-bytes 500")
         file.write_bytes(file.read_bytes()[:-9])
         assert f"{file}: the file is corrupted" in refused("inspect in")
+        file.write_bytes(b"\xc1 is no code of msgpack")
+        assert "Flax cannot read it (FormatError)" in refused("inspect in")
         file.write_text("version https://git-lfs.github.com/spec/v1")
         assert "Git LFS pointer" in refused("inspect in")
