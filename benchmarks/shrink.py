@@ -1,4 +1,4 @@
-"""Models with half their channels removed, against the masked ones and those written small."""
+"""Models with half their channels removed, against masked and hand-written ones."""
 
 import dataclasses
 from collections.abc import Callable
@@ -53,7 +53,7 @@ def compare(
     )
     rows = [
         Row(f"{name}, shrunk", times[0], "masked", times[1], target=1 / speedup),
-        Row(f"{name}, shrunk", times[0], "written small", times[2], target=1.1),
+        Row(f"{name}, shrunk", times[0], "hand-written at that size", times[2], target=1.1),
     ]
     return rows, small_fn.report
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import rich.filesize
 
-from jaxsparse.cli.selection import Selection, pattern_name, select
+from jaxsparse.cli.selection import TensorSelection, pattern_name, select
 from jaxsparse.core.messages import counted, say, some
 from jaxsparse.masks.make import make_masks
 from jaxsparse.storage.huggingface import ARRAY_SUFFIXES
@@ -65,7 +65,7 @@ def report_files(writer: ModelWriter) -> None:
     say(f"Wrote {writer.output}: {after} of tensors, from {before}{others}.")
 
 
-def _magnitude_mask(selection: Selection, name: str, weight: np.ndarray) -> np.ndarray:
+def _magnitude_mask(selection: TensorSelection, name: str, weight: np.ndarray) -> np.ndarray:
     with jax.enable_x64(weight.dtype == np.float64):  # Or it would be ranked in float32.
         masks = make_masks({name: weight}, selection.pattern, registry=selection.registry(name))
     return np.asarray(masks[name])

@@ -25,7 +25,7 @@ _SPARED = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Selection:
+class TensorSelection:
     """What a pattern applies to.
 
     Attributes:
@@ -78,7 +78,7 @@ def role_of(info: LeafInfo) -> str:
     return roles.get(info.part or "", "weight" if info.role == "unknown" and sure else info.role)
 
 
-def select(model: ModelFiles, args: argparse.Namespace, pattern: Pattern) -> Selection:
+def select(model: ModelFiles, args: argparse.Namespace, pattern: Pattern) -> TensorSelection:
     """Works out `--where`, `--exclude` and the rest, for a pattern."""
     shapes, infos, rule = model.shapes, describe(model, args.layout), Rule(pattern)
     roles = {name: role_of(info) for name, info in infos.items()}
@@ -113,7 +113,7 @@ def select(model: ModelFiles, args: argparse.Namespace, pattern: Pattern) -> Sel
         why = "; ".join(f"{some(names, 2)} ({why})" for why, names in left_dense.items())
         why = why or "it has no floating weights of two or more axes"
         raise ValueError(f"{model.path} has no tensor to take: {why}.")
-    return Selection(pattern, layouts, left_dense, unjudged, remarks)
+    return TensorSelection(pattern, layouts, left_dense, unjudged, remarks)
 
 
 def pattern_name(pattern: Any) -> str:

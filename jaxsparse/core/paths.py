@@ -85,7 +85,8 @@ def nearest(name: str, names: Iterable[str], count: int = 3) -> str:
     return f"The nearest are {', '.join(map(repr, best))}." if best else "There are none."
 
 
-def _is_box(node: Any) -> bool:
+def is_box(node: Any) -> bool:
+    """Whether a node is Flax's wrapper round one array."""
     return isinstance(node, nnx.Variable | meta.AxisMetadata)
 
 
@@ -104,7 +105,7 @@ def _segments(keys: Iterable[Any]) -> tuple[str, ...]:
 def _nodes(tree: PyTree, is_leaf: IsLeaf) -> list[tuple[Any, Any]]:
     """The boxes and the unboxed leaves, with their keys."""
     return jax.tree.leaves_with_path(
-        tree, lambda node: _is_box(node) or bool(is_leaf and is_leaf(node))
+        tree, lambda node: is_box(node) or bool(is_leaf and is_leaf(node))
     )
 
 
@@ -117,7 +118,7 @@ def _leaf_paths(tree: PyTree, is_leaf: IsLeaf, prefix: tuple[str, ...]) -> list[
     names = []
     for keys, node in _nodes(tree, is_leaf):
         path = prefix + _segments(keys)
-        if _is_box(node) and not (is_leaf and is_leaf(node)):
+        if is_box(node) and not (is_leaf and is_leaf(node)):
             names += _leaf_paths(_content(node), is_leaf, path)
         else:
             names.append("/".join(path))
@@ -149,6 +150,6 @@ def _map_around_modules(fn: Callable[[str, Any], Any], tree: PyTree, is_leaf: Is
         return state if graph is None else nnx.merge(graph, state)
 
     def is_part(node: Any) -> bool:
-        return _is_module(node) or _is_box(node) or bool(is_leaf and is_leaf(node))
+        return _is_module(node) or is_box(node) or bool(is_leaf and is_leaf(node))
 
     return jax.tree.map_with_path(rebuild, tree, is_leaf=is_part)

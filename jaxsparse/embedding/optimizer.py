@@ -30,7 +30,7 @@ from jaxsparse.embedding.rows import (
     row_shape,
 )
 from jaxsparse.embedding.state import AdagradState
-from jaxsparse.embedding.update_rule import Settings, dense_step, row_step
+from jaxsparse.embedding.update_rule import AdagradOptions, dense_step, row_step
 from jaxsparse.embedding.updates import is_rows
 from jaxsparse.training.state import NOT_A_PARAM, is_placeholder, visible
 
@@ -112,7 +112,9 @@ def adagrad(
             "lars and weight_decay do not combine: the LARS factor is made from the gradient "
             f"without the decay. Leave weight_decay at 0, or drop lars. {_INJECTED}"
         )
-    settings = Settings(None, eps, _unless(1, decay), l2, lars, as_padding_id(padding_id), dedup)
+    settings = AdagradOptions(
+        None, eps, _unless(1, decay), l2, lars, as_padding_id(padding_id), dedup
+    )
     by_row = row_wise if isinstance(row_wise, bool) else match(row_wise)
 
     def rate_at(step: jax.Array) -> jax.Array:
@@ -209,7 +211,7 @@ def _new_accumulators(params: PyTree, row_wise: "bool | Selector", start: float)
 
 
 def _update(
-    settings: Settings, grads: PyTree, state: AdagradState, params: PyTree
+    settings: AdagradOptions, grads: PyTree, state: AdagradState, params: PyTree
 ) -> tuple[PyTree, AdagradState]:
     gradients, accumulators = flatten(grads, is_rows), flatten(state.accumulators)
     masks: dict[str, Any] = visible(state.masks)
@@ -275,7 +277,7 @@ def _check_paths(given: Mapping[str, Any], accumulators: Mapping[str, Any], what
 
 
 def _checked_gradient(
-    settings: Settings, path: str, grad: Any, weight: Any, accumulator: jax.Array
+    settings: AdagradOptions, path: str, grad: Any, weight: Any, accumulator: jax.Array
 ) -> RowGrad | jax.Array:
     """A leaf's gradient as arrays, if it suits the leaf and the options."""
     shape = _leaf_shape(path, grad, weight, accumulator)
@@ -310,7 +312,7 @@ def _leaf_shape(path: str, grad: Any, weight: Any, accumulator: jax.Array) -> Sh
     return np.shape(weight)
 
 
-def _check_options_for_rows(settings: Settings, path: str) -> None:
+def _check_options_for_rows(settings: AdagradOptions, path: str) -> None:
     """Refuses the options that need every row of a table at every step."""
     elsewhere = "give this leaf a dense gradient, or its own optimizer with js.embedding.partition"
     if settings.decay is not None:

@@ -24,7 +24,7 @@ from jaxsparse.masks.packing import PackedMask, unpack
 
 
 @struct.dataclass
-class Settings:
+class AdagradOptions:
     """The numbers of a step. None stands for an option that is off."""
 
     rate: Any
@@ -44,7 +44,7 @@ def step_size(rate: Any, accumulator: jax.Array, eps: Any) -> jax.Array:
 
 @jax.jit
 def dense_step(
-    settings: Settings,
+    settings: AdagradOptions,
     grad: jax.Array,
     weight: jax.Array | None,
     accumulator: jax.Array,
@@ -74,7 +74,7 @@ def dense_step(
 
 @jax.jit
 def row_step(
-    settings: Settings,
+    settings: AdagradOptions,
     grad: RowGrad,
     table: jax.Array | None,
     accumulator: jax.Array,
@@ -108,7 +108,11 @@ def row_step(
 
 
 def _adagrad(
-    settings: Settings, g: jax.Array, w: jax.Array | None, h: jax.Array, keep: jax.Array | None
+    settings: AdagradOptions,
+    g: jax.Array,
+    w: jax.Array | None,
+    h: jax.Array,
+    keep: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The update and the new accumulator, for the rows of a batch or for a whole array."""
     if settings.weight_decay is not None and w is not None:
@@ -146,7 +150,7 @@ def _merged(segments: Segments, dedup: str) -> jax.Array:
 
 
 def _step_repeats_by_prefix_sum(
-    settings: Settings, segments: Segments, h: jax.Array, keep: jax.Array | None
+    settings: AdagradOptions, segments: Segments, h: jax.Array, keep: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """Steps once for each repeat. A prefix sum gives the accumulator that each of them meets."""
     previous = jnp.roll(_squares(segments.values, h), 1, axis=0)
@@ -156,7 +160,7 @@ def _step_repeats_by_prefix_sum(
 
 
 def _step_repeats_by_scan(
-    settings: Settings, segments: Segments, w: jax.Array, h: jax.Array, keep: jax.Array | None
+    settings: AdagradOptions, segments: Segments, w: jax.Array, h: jax.Array, keep: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """The same with weight decay, under which each gradient depends on the step before it."""
 

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from flax.core.meta import AxisMetadata
 from jax.tree_util import DictKey, KeyPath
 
-from jaxsparse.core.paths import flatten, nearest
+from jaxsparse.core.paths import flatten, is_box, nearest
 from jaxsparse.core.sharding import copy_like
 from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.packing import PackedMask, pack, unpack
@@ -149,9 +148,9 @@ def unbox(tree: Any) -> Any:
         if isinstance(node, nnx.Variable):
             return node.get_value()
         # Not `node.unbox()`, which would add a sharding constraint.
-        return jax.tree.leaves(node, lambda part: part is not node)[0] if _is_box(node) else node
+        return jax.tree.leaves(node, lambda part: part is not node)[0] if is_box(node) else node
 
-    return jax.tree.map(content, tree, is_leaf=_is_box)
+    return jax.tree.map(content, tree, is_leaf=is_box)
 
 
 def rebox(tree: Any, like: Any) -> Any:
@@ -171,16 +170,12 @@ def owners_by_path(tree: Any, weights: Mapping[str, Any]) -> dict[KeyPath, str]:
 
 def box_like_weights(tree: Any, owners: Mapping[KeyPath, str], params: Any) -> Any:
     """Puts each leaf that has an owner, a path of the params, in a box like its owner's."""
-    boxes = flatten(params, _is_box)
+    boxes = flatten(params, is_box)
 
     def box(keys: KeyPath, leaf: Any) -> Any:
         return jax.tree.map(lambda _: leaf, boxes[owners[keys]]) if keys in owners else leaf
 
     return jax.tree.map_with_path(box, tree)
-
-
-def _is_box(node: Any) -> bool:
-    return isinstance(node, nnx.Variable | AxisMetadata)
 
 
 def store(mask: AnyMask, weight: Any, *, packed: bool) -> AnyMask:
