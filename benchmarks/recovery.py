@@ -1,6 +1,6 @@
 """Perplexity after one-shot pruning, and after `distill` on the same windows.
 
-    python -m benchmarks.recovery FOLDER [--cases ...] [--keep PRUNED]
+    python -m benchmarks.recovery FOLDER [--cases ...] [--steps N] [--keep PRUNED]
 
 FOLDER is as for `benchmarks.perplexity`. A case takes a quarter of an hour or more on two cores, so
 each is saved as it finishes.
@@ -34,8 +34,8 @@ CASES = {
 }
 METHOD = (
     f"The first {WINDOWS} windows of 512 tokens of WikiText-2's validation text calibrate, and "
-    f"then train for {STEPS} steps of one window. `one_shot`, `prune_channels` and `distill` have "
-    "their defaults. The baseline is the model before `distill`."
+    "then train, one window in each step. `one_shot`, `prune_channels` and `distill` have their "
+    f"defaults. The baseline is the model before `distill`. The targets are for {STEPS} steps."
 )
 
 
@@ -58,7 +58,7 @@ def prune(case: Case, model: Any, dense: Any, batches: np.ndarray, kept: Path | 
     return model.logits, result.params, result.masks
 
 
-def measure(folder: Path, name: str, keep: Path | None) -> list[harness.Row]:
+def measure(folder: Path, name: str, steps: int, keep: Path | None) -> list[harness.Row]:
     case = CASES[name]
     model, dense = js.models.load(MODELS[case.model].name)
     batches = model.read_windows(folder / "valid.txt", WINDOWS)[:, None]
@@ -67,14 +67,14 @@ def measure(folder: Path, name: str, keep: Path | None) -> list[harness.Row]:
     before = perplexities(folder, case.model, model, fn, params)
     print(f"{name}, one shot: {before}", flush=True)
     teacher = model.logits, dense
-    params = js.distill(fn, params, batches, teacher=teacher, masks=masks, steps=STEPS).params
+    params = js.distill(fn, params, batches, teacher=teacher, masks=masks, steps=steps).params
     if masks and not js.check(params, js.Rule(case.pruning, exclude=model.head)):
         raise AssertionError(f"distill did not keep {name} sparse.")
     after = perplexities(folder, case.model, model, fn, params)
     targets = {"WikiText": case.at_most / before["WikiText"]}
     return [
         harness.Row(
-            f"{name}, {text}",
+            f"{name}, {steps} steps, {text}",
             after[text],
             "one shot",
             before[text],
@@ -89,11 +89,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="holds the texts")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--steps", type=int, default=STEPS, help="of distillation")
     parser.add_argument("--keep", type=Path, help="a folder to keep and reuse one-shot results in")
     args = parser.parse_args()
     for name in args.cases:
         with logged_progress():
-            rows = measure(args.folder, name, args.keep)
+            rows = measure(args.folder, name, args.steps, args.keep)
         add_rows("recovery", "Perplexity after distillation", METHOD, rows)
 
 
