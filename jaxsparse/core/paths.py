@@ -28,8 +28,9 @@ def paths(tree: PyTree) -> list[str]:
 def flatten(tree: PyTree, is_leaf: IsLeaf = None) -> dict[str, Any]:
     """The leaves by path, out of their boxes."""
     names, leaves, _ = flatten_with_paths(tree, is_leaf)
-    aliases = _aliases(tree)
-    return {name: leaf for name, leaf in zip(names, leaves, strict=True) if name not in aliases}
+    aliases = tuple(f"{alias}/" for alias in _aliases(tree))
+    pairs = zip(names, leaves, strict=True)
+    return {name: leaf for name, leaf in pairs if not f"{name}/".startswith(aliases)}
 
 
 def flatten_with_paths(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[str], list[Any], Any]:
@@ -64,8 +65,7 @@ def replace_leaves(tree: PyTree, new: Mapping[str, Any]) -> PyTree:
 
 def variables(tree: PyTree) -> dict[str, nnx.Variable]:
     """The tree's own NNX variables by path, for updating them in place."""
-    found = {"/".join(_segments(keys)): node for keys, node in _nodes(tree, None)}
-    found = {path: node for path, node in found.items() if isinstance(node, nnx.Variable)}
+    found = _variable_places(tree)
     aliases = _aliases(tree) if found else set()
     return {path: variable for path, variable in found.items() if path not in aliases}
 
@@ -125,6 +125,12 @@ def _leaf_paths(tree: PyTree, is_leaf: IsLeaf, prefix: tuple[str, ...]) -> list[
     return names
 
 
+def _variable_places(tree: PyTree, prefix: Iterable[Any] = ()) -> dict[str, nnx.Variable]:
+    """The NNX variables by path. A shared one is at each of its places."""
+    nodes = ((keys, node) for keys, node in _nodes(tree, None) if isinstance(node, nnx.Variable))
+    return {"/".join(_segments((*prefix, *keys))): node for keys, node in nodes}
+
+
 def _aliases(tree: PyTree) -> set[str]:
     """The paths of each module's shared variables, but for the one that `nnx.state` gives."""
     aliases: set[str] = set()
@@ -133,8 +139,8 @@ def _aliases(tree: PyTree) -> set[str]:
             continue
         variables = [id(node) for _, node in _nodes(part, None) if isinstance(node, nnx.Variable)]
         if len(set(variables)) < len(variables):
-            own = set(_leaf_paths(nnx.state(part), None, _segments(keys)))
-            aliases |= set(_leaf_paths(part, None, _segments(keys))) - own
+            own = _variable_places(nnx.state(part), keys)
+            aliases |= _variable_places(part, keys).keys() - own.keys()
     return aliases
 
 

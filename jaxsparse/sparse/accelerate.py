@@ -254,7 +254,7 @@ class Accelerated(Rewritten):
                 stacklevel=1,
             )
         arrays = [*map(weights.get, traced.params), *Skeleton.split(call)[0]]
-        return swapped.program.run(*arrays), traced.result
+        return swapped.run(*arrays), traced.result
 
 
 def _trace(fn: Callable[..., Any], params: PyTree, *args: Any) -> Traced:

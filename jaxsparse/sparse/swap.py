@@ -17,7 +17,7 @@ from jaxsparse.ir.dataflow import Dataflow, Step
 from jaxsparse.ir.dead_code import drop_dead_code
 from jaxsparse.ir.positions import collapse, merge_axes, numbering
 from jaxsparse.ir.primitives import matrix_axes
-from jaxsparse.ir.program import Call, Function, Op, Program, Scan, Value
+from jaxsparse.ir.program import Call, Op, Program, Scan, Value
 from jaxsparse.ir.rewrite import per_step, rewrite
 from jaxsparse.ir.uses import Lineage, ParameterUses, Use
 from jaxsparse.sparse.matmul import Implementation, sparse_matmuls, take_outputs
@@ -82,7 +82,6 @@ class SparseProgram:
     """A program that takes a `SparseWeight` for each parameter whose `axes` are given.
 
     Attributes:
-        program: That program. It unpacks a weight for any operation that cannot read it sparse.
         products: The products that were swapped, by the path of their weight.
         unpacked: Why a weight is still needed dense, by path.
     """
@@ -96,9 +95,17 @@ class SparseProgram:
         self._reasons: dict[str, str] = {}
         self.products = {path: list(self._products(path)) for path in axes}
         edits = dict(self._product_edits()) | dict(self._lookup_edits())
-        swapped = drop_dead_code(rewrite(uses.flow.program, edits.get), keep_effects=True)
-        self.unpacked = dict(self._dense_readers(swapped))
-        self.program = self._with_sparse_inputs(swapped)
+        self._program = drop_dead_code(rewrite(uses.flow.program, edits.get), keep_effects=True)
+        self.unpacked = dict(self._dense_readers(self._program))
+
+    def run(self, *arrays: Any) -> list[Any]:
+        """The outputs. Weights that are read dense, if only by a derivative, are unpacked."""
+        given = dict(zip(self._program.inputs, arrays, strict=True))
+        for path, dense in self._dense.items():
+            weight = given[self._sparse[path]] = given.pop(dense)
+            if dense in self._program.values_read:
+                given[dense] = weight.todense().astype(dense.dtype)
+        return Program(tuple(given), self._program.ops, self._program.outputs).run(*given.values())
 
     def _products(self, path: str) -> Iterator[Product]:
         for use in self._uses.usages[path].uses:
@@ -146,21 +153,6 @@ class SparseProgram:
                 reader = f"the {last[path].op.place} reads it" if path in last else "fn returns it"
                 yield path, self._reasons.get(path, f"{reader} other than as a layer's matrix")
 
-    def _with_sparse_inputs(self, program: Program) -> Program:
-        """Unpacks the weights that are still read, if only by a custom derivative's rule."""
-        readers = {value: op for op in program.ops for value in op.inputs}
-        unpacking = []
-        for path, dense in self._dense.items():
-            if dense in program.values_read:
-                like = readers.get(dense) or self.products[path][0].use.op
-                unpack = functools.partial(_unpack, dense.dtype)
-                unpacking.append(
-                    Function("function", (self._sparse[path],), (dense,), like.eqn, (), unpack)
-                )
-        new = {dense: self._sparse[path] for path, dense in self._dense.items()}
-        inputs = tuple(new.get(value, value) for value in program.inputs)
-        return Program(inputs, (*unpacking, *program.ops), program.outputs)
-
 
 def _follow(step: Step, lineage: Lineage, axes: Axes) -> _Labels:
     """Takes the numbers of a weight's layers, inputs and outputs along to an operand of `step`."""
@@ -175,6 +167,7 @@ def _follow(step: Step, lineage: Lineage, axes: Axes) -> _Labels:
         for own in (axes.stack, axes.inputs, axes.outputs)
     ]
     index, table = None, None
+    chosen = extent(first.value.shape, axes.stack)  # The label of whichever layer `index` picks.
     for each in later:
         assert each.step is not None
         move, parent = each.step, next(iter(each.parents.values()))
@@ -183,7 +176,7 @@ def _follow(step: Step, lineage: Lineage, axes: Axes) -> _Labels:
         moved: Any = [each.labels_from(own) for own in known]
         if moved[0] is None and index is None and _picks_a_layer(move, known[0][parent], step):
             index, table = move, known[0][parent].ravel()
-            moved[0] = np.zeros((1,) * known[0][parent].ndim, np.int32)
+            moved[0] = np.full((1,) * known[0][parent].ndim, chosen, np.int32)
         if any(labels is None for labels in moved):
             raise _NeedsDense(f"the {move.op.place} chooses among its entries as the program runs")
         for own, labels in zip(known, moved, strict=True):
@@ -191,6 +184,8 @@ def _follow(step: Step, lineage: Lineage, axes: Axes) -> _Labels:
     layers, rows, columns = (own[lineage] for own in known)
     if min(layers.min(), rows.min(), columns.min()) < 0:
         raise _NeedsDense(f"it is joined to other arrays for the {step.op.place}")
+    if index is not None and (layers != chosen).any():
+        raise _NeedsDense(f"the {step.op.place} reads a chosen layer and a fixed one at once")
     return _Labels(layers if table is None else table, rows, columns, index)
 
 
@@ -359,7 +354,3 @@ def _look_up(op: Op, lineage: Lineage, weight: SparseWeight, *indices: Any) -> l
         if fills
         else rows
     ]
-
-
-def _unpack(dtype: Any, weight: SparseWeight) -> list[jax.Array]:
-    return [weight.todense().astype(dtype)]

@@ -107,6 +107,11 @@ def test_no_dense_weight_is_in_the_compiled_program(kernels):
     assert len(re.findall(r" custom-call\(", text)) == 3
 
 
+def layer_by_layer(pick):
+    """A scan over the numbers of three layers, which are no activations."""
+    return lambda w, x: (x @ w[0], lax.map(lambda i: x @ pick(jnp.asarray(w), i), np.arange(3)))
+
+
 STAYS_DENSE = {
     "a window": ((6, 5, 3), conv, "has a window"),
     "scaled": (
@@ -118,6 +123,16 @@ STAYS_DENSE = {
     "both ways": ((8, 8), lambda w, x: x @ w @ w.T, "sums over other axes|as one matrix"),
     "some inputs": ((9, 6), lambda w, x: x @ w[1:], "only some of its inputs"),
     "joined": ((8, 6), lambda w, x: x @ jnp.concatenate([w, jnp.ones((8, 1))], 1), "joined"),
+    "a chosen layer beside a fixed one": (
+        (3, 8, 6),
+        layer_by_layer(lambda w, i: jnp.concatenate([w[i], w[1]], 1)),
+        "a chosen layer and a fixed one",
+    ),
+    "chosen from layers and other arrays": (
+        (2, 8, 6),
+        layer_by_layer(lambda w, i: jnp.concatenate([w, jnp.ones((1, 8, 6))])[i]),
+        "the dynamic_slice at .* chooses",
+    ),
     "returned": ((8, 6), lambda w, x: (x @ w, w), "fn returns it"),
     "unused": ((8, 6), lambda w, x: x, "no matrix product"),
     "routed experts": (
@@ -230,6 +245,15 @@ def test_nnx_with_its_cache_updated_in_place():
     assert fast.cache_index[...] == 2
 
 
+def test_nnx_with_a_variable_that_two_layers_share():
+    layers = [nnx.Linear(8, 8, rngs=nnx.Rngs(seed)) for seed in range(2)]
+    layers[1].kernel = layers[0].kernel
+    fast_fn, fast, masked = accelerated(lambda m, x: m(x), nnx.Sequential(*layers), X)
+    assert fast.layers[0].kernel is fast.layers[1].kernel
+    assert isinstance(fast.layers[1].kernel.get_raw_value(), js.SparseWeight)
+    assert_close(fast_fn(fast, X), masked(X))
+
+
 def test_equinox():
     model = eqx.nn.MLP(8, 4, 16, 1, key=jax.random.key(0))
     fast_fn, fast, masked = accelerated(lambda m, x: jax.vmap(m)(x), model, X[0])
@@ -269,6 +293,8 @@ def test_another_function_runs_on_the_same_params_and_says_what_it_unpacks():
     assert_close(fast_fn.adapt(lambda p, x: x @ p["up"])(fast, X[0]), X[0] @ masked["up"])
     with pytest.warns(js.RewriteWarning, match="(?s)unpacks them.*up: the reduce_sum at"):
         assert_close(fast_fn.adapt(lambda p: p["up"].sum(0))(fast), masked["up"].sum(0))
+    with pytest.warns(js.RewriteWarning, match="up: fn returns it"):
+        assert_close(fast_fn.adapt(lambda p: p["up"])(fast), masked["up"])
 
 
 def test_a_shrunk_model_is_pruned_to_two_of_four_and_accelerated():
