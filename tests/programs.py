@@ -181,12 +181,12 @@ def folded(shape):
 
 @functools.cache
 def sparse_weight(shape, kind):
-    """A bfloat16 weight, 2:4 or with 10% kept at random."""
+    """A bfloat16 weight, 2:4 or with 50% or 90% pruned at random."""
     rng = np.random.default_rng(0)
     if kind == "2:4":
         mask = np.broadcast_to(np.arange(shape[0])[:, None] % 4 < 2, shape)
     else:
-        mask = rng.integers(10, size=shape, dtype=np.uint8) == 0
+        mask = rng.integers(10, size=shape, dtype=np.uint8) < {"50%": 5, "90%": 1}[kind]
     return js.to_sparse(np.ones(shape, jnp.bfloat16), mask)
 
 

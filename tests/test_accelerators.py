@@ -176,6 +176,20 @@ def test_subgraphs_shrinking_and_permuting():
 
 
 @pytest.mark.accelerator
+def test_channels_are_pruned_to_a_budget_refitted_and_stored(tmp_path):
+    result = js.prune_channels(mlp, PARAMS, [X], js.Budget(flops=0.5), progress=False)
+    js.save_shrunk(tmp_path / "small.safetensors", result.fn, result.params)
+    like = jax.eval_shape(lambda: PARAMS)
+    small_fn, small = js.load_shrunk(tmp_path / "small.safetensors", mlp, like, X)
+    assert js.cost(small_fn, small, X).flops == len(X) * (UP.size + DOWN.size)
+
+    hidden = np.maximum(X @ UP, 0)
+    kept, dense = hidden[:, small_fn.kept["up/kernel"][1]], hidden @ DOWN
+    least = relative_error(kept @ np.linalg.lstsq(kept, dense)[0], dense)
+    assert relative_error(jax.jit(small_fn)(small, X), dense) == pytest.approx(least, rel=0.05)
+
+
+@pytest.mark.accelerator
 def test_folding_batch_norm():
     model = nn.Sequential([nn.Dense(32, use_bias=False), nn.BatchNorm(use_running_average=True)])
     mean, var, scale, bias = abs(normal(4, 32)) + 0.5
@@ -209,9 +223,16 @@ def test_sparse_products(kind, dtype, rows):
 
 
 @pytest.mark.accelerator
-def test_an_accelerated_model():
+@pytest.mark.parametrize("loaded", [False, True], ids=["accelerate", "load_sparse"])
+def test_an_accelerated_model(loaded, tmp_path):
     masks = {"up/kernel": UP > 0, "down/kernel": top_in_groups(DOWN, 2, 4)}
-    fn, fast = js.accelerate(mlp, PARAMS, masks, X[:1], only_if_faster=False, implementation="xla")
+    if loaded:
+        file, like = tmp_path / "model.safetensors", jax.eval_shape(lambda: PARAMS)
+        js.save(file, js.apply_masks(PARAMS, masks), masks)
+        fn, fast = js.load_sparse(file, mlp, like, X[:1], only_if_faster=False)
+    else:
+        options = {"only_if_faster": False, "implementation": "xla"}
+        fn, fast = js.accelerate(mlp, PARAMS, masks, X[:1], **options)
     expected = np.maximum(X @ (UP * masks["up/kernel"]), 0) @ (DOWN * masks["down/kernel"])
     assert isinstance(fast["up"]["kernel"], js.SparseWeight)
     for rows in (1, 64):
@@ -243,3 +264,20 @@ def test_a_language_model_decodes_to_the_logits_of_transformers():
         ids, expected = reference["ids"], reference["qwen2"][:, -1]
     logits, _ = jax.jit(model.decode)(params, ids, model.empty_cache(*ids.shape), 0)
     assert_close(logits, expected)
+
+
+@pytest.mark.accelerator
+def test_a_language_models_perplexity_and_greedy_tokens():
+    folder = ROOT / "tests" / "data" / "language_models"
+    model, params = js.models.load(folder / "gpt2")
+    with np.load(folder / "logits.npz") as reference:
+        ids, logits = reference["ids"], np.float64(reference["gpt2"])[:, :-1]
+    losses = (
+        np.log(np.exp(logits).sum(-1)) - np.take_along_axis(logits, ids[:, 1:, None], 2)[..., 0]
+    )
+    perplexity = js.models.perplexity(model.logits, params, ids, progress=False)
+    assert np.log(perplexity) == pytest.approx(losses.mean(), rel=0.02)
+
+    new = js.models.generate(model.decode, params, ids[:, :2], model.empty_cache(len(ids), 6), 4)
+    logits = np.asarray(jax.jit(model.logits)(params, np.c_[ids[:, :2], new]))[:, 1:-1]
+    assert_close(np.take_along_axis(logits, new[..., None], 2)[..., 0], logits.max(-1))

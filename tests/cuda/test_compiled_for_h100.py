@@ -137,7 +137,7 @@ def test_the_error_of_one_shot_includes_rounding_to_the_weights_dtype():
 
 
 @pytest.mark.parametrize("rows", [1, 4])
-@pytest.mark.parametrize(("kind", "share"), [("2:4", 0.6), ("90%", 0.25)])
+@pytest.mark.parametrize(("kind", "share"), [("2:4", 0.6), ("50%", 0.6), ("90%", 0.25)])
 def test_a_sparse_product_of_few_rows_is_one_kernel_over_the_packed_bytes(kind, share, rows):
     program = Program(*programs.sparse_product(SHAPE, kind, rows))
     assert program.launches() == 1
