@@ -200,9 +200,11 @@ def _like(weight: jax.Array, leaf: Any) -> Any:
 def _default_optimizer(steps: int) -> optax.GradientTransformation:
     """Adam, with steps in proportion to the weights, so that one rate suits any model's scale."""
     warm_up = max(steps // 16, 1)
+    # A short run has too few steps left to undo the noise of large ones.
+    peak = RATE * min(max(steps / 256, 0.25), 1)
 
     def rate(count: jax.Array) -> jax.Array:
-        return RATE * jnp.minimum((count + 1) / warm_up, (steps - count) / max(steps - warm_up, 1))
+        return peak * jnp.minimum((count + 1) / warm_up, (steps - count) / max(steps - warm_up, 1))
 
     def scale(update: jax.Array, weight: jax.Array) -> jax.Array:
         kept = jnp.maximum(jnp.sum(weight != 0, dtype=weight.dtype), 1)
