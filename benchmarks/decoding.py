@@ -38,7 +38,8 @@ SmolLM2-135M with half of its blocks' weights pruned by `jaxsparse prune --calib
 {TOKENS} tokens with a cache of 128, in turns, after compiling. The baseline is the faster of two \
 dense forms, with the weight on the right and on the left. The tied output layer is not pruned, \
 but it is stored in the row's dtype. The unpruned row shows what int8 and our kernels give without \
-sparsity. llama.cpp multiplies the same weights dense. Perplexity is on the first \
+sparsity. llama.cpp, in conda-forge's build, multiplies the same weights dense, and is slow at \
+F16 on this CPU. Perplexity is on the first \
 {PROTOCOL.evaluation_windows} windows of 512 tokens of WikiText-2's test text."""
 
 
