@@ -94,7 +94,7 @@ from jaxsparse.training import (
     state_shardings,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ACDC",

@@ -7,16 +7,17 @@ from pathlib import Path
 import pytest
 
 import jaxsparse as js
+from tests.models.helpers import copy_model
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-RECIPES = ROOT / "docs" / "recipes.md"
+RECIPES, TUTORIAL = ROOT / "docs" / "recipes.md", ROOT / "docs" / "tutorial.md"
 THIRD_PARTY = re.compile(r"^(import|from) (keras|qwix|transformers)\b", re.MULTILINE)
 
 
-def run_examples(page, start=0, end=None):
-    text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
+def run_examples(page, start=0, end=None, edit=str):
+    text, namespace = edit(page.read_text("utf-8")), {"__name__": "__main__"}
     with js.registry_scope():
         for block in BLOCK.finditer(text[:end], start):
             padding = "\n" * text.count("\n", 0, block.start(1))  # For true line numbers.
@@ -35,12 +36,22 @@ def recipes():
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page != RECIPES and BLOCK.search(page.read_text("utf-8"))],
+    [p for p in PAGES if p not in (RECIPES, TUTORIAL) and BLOCK.search(p.read_text("utf-8"))],
     ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)
+
+
+def test_the_tutorial_runs_on_a_tiny_model(tmp_path, monkeypatch):
+    def on_a_tiny_model(text):
+        text = text.replace('"distilbert/distilgpt2", 64, 128', '"model", 8, 16')
+        return text.replace('unpruned="wte"', 'unpruned="wte", only_if_faster=False')
+
+    copy_model("gpt2", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    run_examples(TUTORIAL, edit=on_a_tiny_model)
 
 
 @pytest.mark.parametrize(("start", "end"), list(recipes()))
