@@ -68,7 +68,6 @@ class PruneChannelsResult:
     def __repr__(self) -> str:
         def row(group: ChannelGroup, kept: int) -> tuple[str, ...]:
             times = f" × {group.width}" if group.width > 1 else ""
-            times += " in each group" if group.within else ""
             note = f"left whole, as {some([str(group.obstacles[0])])}" if group.obstacles else ""
             note = note or ("in each group of the layer" if group.within else "")
             note = note if kept else "the branch is gone"
