@@ -85,9 +85,9 @@ def _addition(uses: ParameterUses, use: Use, view: MatrixView) -> _Addition | No
         if step.op.name not in SUMS:
             labels = labels if step.preserves_values else None
         elif step.operands[1 - position] not in uses.data:
-            if len(lineages := uses.lineages.get(step.operands[1 - position], ())) != 1:
+            if len(lineages := uses.lineages.get(step.operands[1 - position], [])) != 1:
                 return None
-            (lineage,) = lineages
+            lineage = next(iter(lineages))
             if not all(each.preserves_values for each in lineage.steps()):
                 return None
             shape = uses.params[lineage.path].shape
