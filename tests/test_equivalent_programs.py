@@ -19,7 +19,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 import jaxsparse as js
 from tests.oneshot.helper import Spy, assert_close, correlated, gram_of, normal, relative_error
 
-SEEDS = range(*map(int, os.environ.get("JAXSPARSE_TEST_SEEDS", "6 19").split()))
+SEEDS = range(*map(int, os.environ.get("JAXSPARSE_TEST_SEEDS", "0 15").split()))
 """A longer search sets the variable to its first seed and its limit."""
 
 

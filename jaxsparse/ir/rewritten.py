@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxsparse.core.nnx_state import Updated, with_updates
 from jaxsparse.core.paths import PyTree, flatten, flatten_with_paths, nearest
+from jaxsparse.ir.load import ALL_BUT_REMAT
 from jaxsparse.ir.program import Value
-from jaxsparse.ir.trace import Skeleton, Traced, is_array
+from jaxsparse.ir.trace import Skeleton, Traced, is_array, trace
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -32,6 +33,11 @@ class _Call:
 @dataclasses.dataclass(frozen=True)
 class _Result:
     skeleton: Skeleton
+
+
+def trace_call(fn: Callable[..., Any], params: PyTree, *args: Any) -> Traced:
+    """Traces a model as it is rewritten: with its `remat`s, prints and callbacks."""
+    return trace(fn, params, *args, inline=ALL_BUT_REMAT, keep_effects=True)
 
 
 class Rewritten(abc.ABC):

@@ -110,7 +110,7 @@ class MLP(nn.Module):
         return nn.Dense(self.config.width, name="c_proj")(hidden)
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     """Attention and an MLP, each added to the residual stream."""
 
     config: Config
@@ -142,7 +142,7 @@ class GPT2(nn.Module):
         x = words(ids) + Embed(c.positions, c.width, name="wpe")(places[None])
         new_cache = []
         for index, past in enumerate(pasts(cache, position, c.depth)):
-            x, cached = Block(c.block(index), name=f"h.{index}")(x, past)
+            x, cached = TransformerBlock(c.block(index), name=f"h.{index}")(x, past)
             new_cache.append(cached)
         x = nn.LayerNorm(c.epsilon, name="ln_f")(x if cache is None else x[:, -1])
         if head:

@@ -226,7 +226,7 @@ class MLP(nn.Module):
         return _linear(c, gate * _linear(c, x, c.mlp_width, "up_proj"), c.width, "down_proj")
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     """Attention and an MLP, each added to the residual stream."""
 
     config: Config
@@ -262,7 +262,9 @@ class Llama(nn.Module):
         new_cache = []
         for index, past in enumerate(pasts(cache, position, c.depth)):
             window = c.windows[index] if c.windows else None
-            x, cached = Block(c.block(index), window, name=f"layers.{index}")(x, rotation, past)
+            x, cached = TransformerBlock(c.block(index), window, name=f"layers.{index}")(
+                x, rotation, past
+            )
             new_cache.append(cached)
         x = nn.RMSNorm(c.epsilon, name="norm")(x if cache is None else x[:, -1])
         if head:

@@ -16,9 +16,8 @@ from jaxsparse.core.nnx_state import with_updates
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, replace_leaves
 from jaxsparse.core.selectors import Selector, selected_paths
 from jaxsparse.core.sharding import assemble, sharding_of, with_shape
-from jaxsparse.ir.load import ALL_BUT_REMAT
-from jaxsparse.ir.rewritten import Rewritten
-from jaxsparse.ir.trace import Skeleton, Traced, trace
+from jaxsparse.ir.rewritten import Rewritten, trace_call
+from jaxsparse.ir.trace import Skeleton
 from jaxsparse.ir.uses import ParameterUses
 from jaxsparse.masks.apply import apply_masks, validate_masks
 from jaxsparse.masks.packing import unpack
@@ -243,7 +242,7 @@ class Accelerated(Rewritten):
     def _run(
         self, fn: Callable[..., Any], original: PyTree, weights: Mapping[str, Any], call: Any
     ) -> tuple[list[Any], Skeleton]:
-        traced = _trace(fn, original, call)
+        traced = trace_call(fn, original, call)
         swapped = SparseProgram(ParameterUses(traced), self._axes, self._implementation)
         if swapped.unpacked:
             warnings.warn(
@@ -255,10 +254,6 @@ class Accelerated(Rewritten):
             )
         arrays = [*map(weights.get, traced.params), *Skeleton.split(call)[0]]
         return swapped.run(*arrays), traced.result
-
-
-def _trace(fn: Callable[..., Any], params: PyTree, *args: Any) -> Traced:
-    return trace(fn, params, *args, inline=ALL_BUT_REMAT, keep_effects=True)
 
 
 class _Packer:
@@ -288,7 +283,7 @@ class _Packer:
             *masked,
             *(() if unpruned is None else selected_paths(params, unpruned, "unpruned")),
         }
-        traced, leaves = _trace(with_updates(fn), params, *args), flatten(params)
+        traced, leaves = trace_call(with_updates(fn), params, *args), flatten(params)
         self._types = {path: with_shape(leaves[path], v.shape) for path, v in traced.params.items()}
         self.paths = [path for path in traced.params if path in chosen]
         self.sparse: dict[str, SparseWeight] = {}

@@ -27,7 +27,7 @@ _MOST_SAMPLES = 8
 _Columns = tuple[int, ...]
 
 
-class Ranking(NamedTuple):
+class RemovalOrder(NamedTuple):
     """The order in which a group's channels go.
 
     Attributes:
@@ -106,7 +106,7 @@ class Readers:
 
     def rank(
         self, calibration: Calibration, gradients: Gradients, refit: bool, advance: Advance
-    ) -> list[Ranking]:
+    ) -> list[RemovalOrder]:
         """Runs the dense model, and ranks each group as soon as all its readers are measured."""
         problems = calibration.problems()
         self.caveats |= {p: f"ranked without its inputs, as {why}" for p, why in problems.items()}
@@ -129,7 +129,7 @@ class Readers:
                         done[number][copy] = removal_order(held.pop((number, copy)), len(rows))
                 advance()
         rankings = (zip(*(own[copy] for copy in sorted(own)), strict=True) for own in done)
-        return [Ranking(np.array(orders), np.sum(damages, 0)) for orders, damages in rankings]
+        return [RemovalOrder(np.array(orders), np.sum(damages, 0)) for orders, damages in rankings]
 
     def _surgeons(
         self, layer: Layer, parts: Parts | None, gradients: Gradients, refit: bool

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 from jaxsparse.core.layout import Shape
 from jaxsparse.core.paths import PyTree
 from jaxsparse.ir.dataflow import Dataflow, Step
-from jaxsparse.ir.load import ALL_BUT_REMAT
 from jaxsparse.ir.program import Value
+from jaxsparse.ir.rewritten import trace_call
 from jaxsparse.ir.signature import is_known
-from jaxsparse.ir.trace import trace
 from jaxsparse.structured.liveness import Liveness, LiveStep, shape_of
 from jaxsparse.structured.obstacles import Obstacle
 from jaxsparse.structured.slices import channel_flow
@@ -30,7 +29,7 @@ def first_difference(
     Both come from the same code, so their operations pair up by line. Nothing is computed.
     """
     try:
-        traced = trace(fn, small, *args, inline=ALL_BUT_REMAT, keep_effects=True)
+        traced = trace_call(fn, small, *args)
     except Exception:  # Whatever the model raises, a user who calls it would see too.
         return None
     theirs, noise = _by_line(channel_flow(traced.program)), _noise(live.flow)

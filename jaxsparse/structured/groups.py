@@ -10,9 +10,9 @@ import numpy as np
 from jaxsparse.core.messages import some
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.core.selectors import Selector, match, selected_paths
-from jaxsparse.ir.load import ALL_BUT_REMAT
+from jaxsparse.ir.rewritten import trace_call
 from jaxsparse.ir.signature import IndexKind
-from jaxsparse.ir.trace import Traced, trace
+from jaxsparse.ir.trace import Traced
 from jaxsparse.ir.uses import ParameterUses
 from jaxsparse.masks.conventions import can_be_pruned
 from jaxsparse.masks.registry import Registry, registry_or_default
@@ -175,7 +175,7 @@ def find_groups(
     fn: Callable[..., Any], params: PyTree, args: Sequence[Any], selection: Selection
 ) -> list[ChannelGroup]:
     """The groups of a model. Each that lies within another comes after it."""
-    traced = trace(fn, params, *args, inline=ALL_BUT_REMAT, keep_effects=True)
+    traced = trace_call(fn, params, *args)
     finder = _Finder(traced, flatten(params))
     ranks = [each for each in finder.groups if finder.is_lora_rank(each)]
     loras = {path for each in ranks for path, _ in finder.couplings[each].leaves}

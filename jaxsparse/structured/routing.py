@@ -14,7 +14,7 @@ from jaxsparse.ir.program import Program, Value
 from jaxsparse.ir.signature import Index, indices_of
 
 
-class Routing(NamedTuple):
+class ExpertChoice(NamedTuple):
     """A `weights[choice]`, or a `ragged_dot` whose group sizes are the choice.
 
     Attributes:
@@ -27,7 +27,7 @@ class Routing(NamedTuple):
     tokens: tuple[Index, ...]
 
 
-def routing_of(step: Step) -> Routing | None:
+def routing_of(step: Step) -> ExpertChoice | None:
     """How a step gives each token an expert's weights, if it does."""
     if step.crossing or not step.signature.known:
         return None
@@ -37,13 +37,13 @@ def routing_of(step: Step) -> Routing | None:
         is_plain = not left.stack and len(left.outputs) == len(right.stack) == 1
         if is_plain and op.params["group_offset"] is None:
             tokens = indices_of(tuple(operands[0][k] for k in left.outputs))
-            return Routing(op.inputs[1], operands[1][right.stack[0]].indices[0], tuple(tokens))
+            return ExpertChoice(op.inputs[1], operands[1][right.stack[0]].indices[0], tuple(tokens))
     if op.name == "gather":
         numbers, (result,) = op.params["dimension_numbers"], step.signature.results
         chosen = numbers.start_index_map
         if len(chosen) == 1 and chosen == numbers.collapsed_slice_dims:
             batch = tuple(result[k] for k in other_axes(len(result), numbers.offset_dims))
-            return Routing(
+            return ExpertChoice(
                 op.inputs[0], operands[0][chosen[0]].indices[0], tuple(indices_of(batch))
             )
     return None

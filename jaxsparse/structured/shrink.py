@@ -12,9 +12,8 @@ from jaxsparse.core.checks import check_integer
 from jaxsparse.core.nnx_state import with_updates
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, replace_leaves
 from jaxsparse.core.sharding import place_like, with_shape
-from jaxsparse.ir.load import ALL_BUT_REMAT
-from jaxsparse.ir.rewritten import Rewritten
-from jaxsparse.ir.trace import Skeleton, Traced, is_array, trace
+from jaxsparse.ir.rewritten import Rewritten, trace_call
+from jaxsparse.ir.trace import Skeleton, Traced, is_array
 from jaxsparse.masks.apply import Masks, require_fit, validate_masks
 from jaxsparse.masks.packing import PackedMask, pack, unpack
 from jaxsparse.structured.direct_call import first_difference
@@ -99,11 +98,6 @@ def _no_longer_split(leaves: Mapping[str, Any], small: Mapping[str, Any]) -> lis
         for path, sharding in shardings.items()
         if isinstance(sharding, jax.NamedSharding) and misfit_axes(sharding, small[path].shape)
     ]
-
-
-def trace_call(fn: Callable[..., Any], params: PyTree, *args: Any) -> Traced:
-    """Traces a model as it is rewritten: with its `remat`s, prints and callbacks."""
-    return trace(fn, params, *args, inline=ALL_BUT_REMAT, keep_effects=True)
 
 
 def placed(masks: Mapping[str, np.ndarray], leaves: Mapping[str, Any]) -> Masks:

@@ -17,6 +17,7 @@ from jaxsparse.core.messages import listing
 from jaxsparse.core.nnx_state import with_updates
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
 from jaxsparse.core.sharding import fitting_spec, read_whole, sharding_of
+from jaxsparse.ir.rewritten import trace_call
 from jaxsparse.ir.signature import Flags
 from jaxsparse.ir.trace import Traced, is_array
 from jaxsparse.storage import bits
@@ -28,7 +29,7 @@ from jaxsparse.storage.state_dicts import StateDictError, load_state_dict, state
 from jaxsparse.storage.streams import in_memory
 from jaxsparse.structured.liveness import simplified
 from jaxsparse.structured.orders import ChannelOrder
-from jaxsparse.structured.shrink import Shrunk, placed, trace_call
+from jaxsparse.structured.shrink import Shrunk, placed
 from jaxsparse.structured.shrink_plan import LeafCut, ShrinkPlan
 from jaxsparse.structured.shrunk_call import ShrunkCall
 
