@@ -17,7 +17,7 @@ from jaxsparse.models.language_model import LanguageModel
 WINDOWS = 32
 HELD_OUT = 8
 GENERATED = 0.5
-"""The share of the model's own text beside a file's. `benchmarks/calibration.py` compares some."""
+"""The share of the model's own text beside a file's."""
 
 _CACHE_BYTES = 2**30
 
