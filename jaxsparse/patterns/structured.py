@@ -168,9 +168,12 @@ class Channel(_Structured):
         # The score is a root of the norm, which itself may not fit the dtype. Dividing by a power
         # of four rounds nothing, and keeps the powers in range unless they are high.
         unit = jnp.ldexp(jnp.ones_like(largest), jnp.clip(jnp.frexp(largest)[1] & -2, -120, 120))
+        scaled = sizes / unit
         if self.norm > 8:
-            unit = jnp.where(jnp.isfinite(largest) & (largest > 0), largest, 1)
-        total, unit = ((sizes / unit) ** self.norm).sum(inside), unit.squeeze(inside)
+            # In two steps, since XLA may multiply by the reciprocal, which could be subnormal.
+            rest = jnp.where(jnp.isfinite(largest) & (largest > 0), largest / unit, 1)
+            scaled, unit = sizes * (1 / unit) / rest, unit * rest
+        total, unit = (scaled**self.norm).sum(inside), unit.squeeze(inside)
         if self.norm < 1:
             return jnp.sqrt(total) * jnp.sqrt(unit) ** self.norm
         return jnp.sqrt(total ** (1 / self.norm)) * jnp.sqrt(unit)
