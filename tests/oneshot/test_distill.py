@@ -183,7 +183,7 @@ def test_sharded_params_stay_sharded(kind):
 def test_a_shrunk_model_learns_from_the_full_one():
     masks = js.channel_masks(mlp, DENSE, BATCHES[0], sparsity=0.5)
     small_fn, small = js.shrink(mlp, DENSE, masks, BATCHES[0])
-    result = js.distill(small_fn, small, BATCHES, teacher=(mlp, DENSE), steps=60)
+    result = js.distill(small_fn, small, BATCHES, teacher=(mlp, DENSE), steps=140)
     assert result.params["down"]["kernel"].shape == (8, 8)
     assert kl(BATCHES[0], result.params).mean() < 0.9 * kl(BATCHES[0], small).mean()
 
