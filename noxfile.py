@@ -27,10 +27,10 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Type-checks the package and runs the tests, on the newest JAX that this Python has."""
+    """Runs mypy and all but the slow tests, on the newest JAX that this Python has."""
     session.install("--editable", ".[test]", "mypy~=2.5")
     session.run("mypy")
-    _pytest(session)
+    _pytest(session, "not slow")
 
 
 @nox.session(python="3.11")
@@ -39,7 +39,14 @@ def oldest(session: nox.Session) -> None:
     lowest = [requirement.replace(">=", "==") for requirement in PROJECT["dependencies"]]
     session.install("--editable", ".[test]", "mypy~=2.5", *lowest)
     session.run("mypy")
-    _pytest(session)
+    _pytest(session, "not slow")
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Runs the slow tests: whole examples, random programs and many combinations of options."""
+    session.install("--editable", ".[test]")
+    _pytest(session, "slow")
 
 
 @nox.session
@@ -153,8 +160,9 @@ def _accelerator_packages(session: nox.Session) -> list[str]:
     return ["jax[tpu]"]
 
 
-def _pytest(session: nox.Session) -> None:
-    session.run("pytest", "-q", "--numprocesses=auto", "--maxprocesses=8", *session.posargs)
+def _pytest(session: nox.Session, markers: str) -> None:
+    parallel = ("--numprocesses=auto", "--maxprocesses=8")
+    session.run("pytest", "-q", "-m", markers, *parallel, *session.posargs)
 
 
 def _build_kernel_check(

@@ -14,6 +14,7 @@ collect_ignore = ["cuda"]  # It needs XLA's CUDA compiler, so it runs only when 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "accelerator: part of the short run on a GPU or a TPU")
+    config.addinivalue_line("markers", "slow: left out by `nox -s tests`, for `nox -s slow`")
     # The arrays are tiny, so compiling is nearly all of the time. A device gets users' settings.
     jax.config.update("jax_disable_most_optimizations", config.option.markexpr != "accelerator")
     if importlib.util.find_spec("hypothesis"):  # `-m accelerator` runs without it.

@@ -23,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = None
     try:
         args = parser().parse_args(argv)
+        if args.quiet:  # huggingface_hub draws its own, and reads this when it is imported.
+            os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         with warnings.catch_warnings(), logged_progress():
             warnings.showwarning = _show_warning
             status = args.run(args)
