@@ -35,11 +35,11 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(python="3.11")
 def oldest(session: nox.Session) -> None:
-    """The same, on the lowest version of each dependency that we allow."""
+    """Runs mypy and all tests on the lowest version of each dependency that we allow."""
     lowest = [requirement.replace(">=", "==") for requirement in PROJECT["dependencies"]]
     session.install("--editable", ".[test]", "mypy~=2.5", *lowest)
     session.run("mypy")
-    _pytest(session, "not slow")
+    _pytest(session)
 
 
 @nox.session
@@ -160,7 +160,7 @@ def _accelerator_packages(session: nox.Session) -> list[str]:
     return ["jax[tpu]"]
 
 
-def _pytest(session: nox.Session, markers: str) -> None:
+def _pytest(session: nox.Session, markers: str = "") -> None:
     parallel = ("--numprocesses=auto", "--maxprocesses=8")
     session.run("pytest", "-q", "-m", markers, *parallel, *session.posargs)
 

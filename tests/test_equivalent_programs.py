@@ -243,6 +243,7 @@ def heard(feature, model, fn):
 FEATURES = [layouts, one_shot, shrink, channel_masks, permute, fold, row_gradients, accelerate]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_same_answer_or_the_place(seed, feature):

@@ -44,6 +44,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     run_examples(page)
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_on_a_tiny_model(tmp_path, monkeypatch):
     def on_a_tiny_model(text):
         text = text.replace('"distilbert/distilgpt2", 64, 128', '"model", 8, 16')

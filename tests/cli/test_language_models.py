@@ -173,6 +173,7 @@ def test_generate_runs_sparse_weights_to_the_same_text(model, run, monkeypatch):
     assert "dense weights" in dense[1]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:distill raised the loss")  # Two steps are too few.
 @pytest.mark.parametrize(("name", "options"), [("llama", "--uniform"), ("gpt2", "--distill 2")])
 def test_a_model_with_fewer_flops_is_written_with_its_sizes_and_runs(name, options, run, tmp_path):

@@ -107,6 +107,7 @@ def test_concrete_weights_are_checked_inside_somebodys_jit():
     assert pruned["kernel"].tolist() == [[0, 2]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
     ("spec", "shape", "gathers"),

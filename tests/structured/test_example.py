@@ -5,6 +5,7 @@ from examples import shrink_resnet
 from examples.fashion_mnist_data import Split
 
 
+@pytest.mark.slow
 def test_the_example_shrinks_and_recovers(monkeypatch, capsys):
     labels = np.arange(128, dtype=np.int32) % 2
     images = (

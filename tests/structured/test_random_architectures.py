@@ -7,6 +7,7 @@ from tests.structured.architectures import random_masks, random_network
 from tests.structured.helper import assert_close, assert_same_gradients, quietly, shapes, size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_the_small_model_equals_the_masked_one(seed):
     fn, params, x = random_network(seed)
@@ -28,6 +29,7 @@ def test_shrink_removes_all_that_channel_masks_prunes(seed):
         assert np.prod(shapes(small)[path]) <= np.asarray(mask).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40, 42))
 def test_gradients_equal_those_of_the_masked_model(seed):
     fn, params, x = random_network(seed)

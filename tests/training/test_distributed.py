@@ -9,6 +9,7 @@ import numpy as np
 from tests.training import two_processes
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -73,6 +73,7 @@ def test_a_damaged_file_is_named(folder, content):
         load(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "density"),
     [(fashion_mnist_linen, 0.05), (fashion_mnist_nnx, 0.1), (fashion_mnist_float16, 0.5)],

@@ -56,6 +56,7 @@ def only_if(flag, tx):
     return optax.GradientTransformation(tx.init, update)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_fixed_masks(name):
     inner, mask = OPTIMIZERS[name], make_masks()[KERNEL]
@@ -100,6 +101,7 @@ def any_optimizer(index):
     return optax.GradientTransformation(init_all, functools.partial(update_all, index))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", make_methods())
 def test_methods(method):
     @jax.jit

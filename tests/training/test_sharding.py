@@ -90,6 +90,7 @@ def assert_like_the_weights(state, mesh):
     assert_placed(state, jax.tree.map_with_path(sharding, state))
 
 
+@pytest.mark.slow
 @either_axes
 @pytest.mark.parametrize("name", METHODS)
 def test_methods(name, axes):
@@ -126,6 +127,7 @@ def test_an_init_with_in_shardings_only():
     assert_like_the_weights(init(tied(0)), mesh)
 
 
+@pytest.mark.slow
 @either_axes
 def test_a_data_parallel_step_with_patterns_that_gather(axes):
     spec = [

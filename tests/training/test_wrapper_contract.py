@@ -65,6 +65,7 @@ def assert_as_unwrapped(form, dtype, params, state):
         np.testing.assert_allclose(np.float32(got), np.float32(want), tolerance, tolerance)
 
 
+@pytest.mark.slow
 @every_case
 def test_accumulating_and_skipping_in_a_donated_train_state(form, dtype):
     tx = optax.inject_hyperparams(lambda rate: sparse(form, optimizer(rate)))(0.0625)
