@@ -170,7 +170,7 @@ class Reorderings:
             votes = np.zeros(each.num_copies * each.size, int)
             for (path, _), labels in each.labels.items():
                 if path in masks:
-                    left = masks[path].any(repeated_axes(labels), keepdims=True)
+                    left = np.asarray(masks[path].any(repeated_axes(labels), keepdims=True))
                     if path in so_far:
                         left = so_far[path].apply(left)
                     empty, full = (sum_by_label(x, labels, len(votes)) for x in (~left, left))

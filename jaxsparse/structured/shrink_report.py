@@ -126,8 +126,8 @@ def _uneven_layers(
     for path, stack in stacks.items():
         mask = small_masks[path]
         for axis in other_axes(mask.ndim, [stack]) if mask.ndim > 2 else ():
-            empty = ~mask.any(other_axes(mask.ndim, [stack, axis]), keepdims=True)
-            if count := int((empty.any(stack) & ~empty.all(stack)).sum()):
+            empty = ~np.any(mask, other_axes(mask.ndim, [stack, axis]), keepdims=True)
+            if count := int((np.any(empty, stack) & ~np.all(empty, stack)).sum()):
                 yield Obstacle(
                     path,
                     f"keeps {count} channels on axis {axis} that only some of its layers mask, as "

@@ -112,7 +112,9 @@ class Surgeon(NamedTuple):
 
 def _fewer_columns(matrix: np.ndarray) -> np.ndarray:
     """A matrix with the same M Mᵀ, and no more columns than rows."""
-    return matrix if len(matrix) >= matrix.shape[1] else np.linalg.qr(matrix.T, mode="r").T
+    if len(matrix) >= matrix.shape[1]:
+        return matrix
+    return np.transpose(np.linalg.qr(matrix.T, mode="r"))
 
 
 def removal_order(readers: Sequence[Surgeon], size: int) -> tuple[np.ndarray, np.ndarray]:
