@@ -21,6 +21,8 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
     """Leaves out the files and folders without the marker, whose imports may not be installed."""
     if config.option.markexpr != "accelerator":
         return None
+    if not collection_path.is_relative_to(config.rootpath / "tests"):
+        return True  # Virtual environments hold other projects' tests.
     files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
     tests = (file for file in files if file.match("test_*.py"))
     return None if any("mark.accelerator" in file.read_text("utf-8") for file in tests) else True

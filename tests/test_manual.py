@@ -34,6 +34,7 @@ def recipes():
         yield pytest.param(*section.span(), id=section[1], marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if p not in (RECIPES, TUTORIAL) and BLOCK.search(p.read_text("utf-8"))],

@@ -160,6 +160,7 @@ def test_eager_calls_on_sharded_weights(axis_type):
     assert "50.0%" in str(js.summary(pruned, masks))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "shape"),
     [

@@ -52,6 +52,7 @@ def makers(rule):
     return eager, jax.jit(eager)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES, ids=repr)
 @given(data=st.data())
 @pytest.mark.filterwarnings("ignore:Every weight of a layer")

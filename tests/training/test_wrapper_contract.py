@@ -83,6 +83,7 @@ def test_accumulating_and_skipping_in_a_donated_train_state(form, dtype):
     assert_as_unwrapped(form, dtype, state.params, state)
 
 
+@pytest.mark.slow
 @every_case
 def test_partition_and_masked_under_vmap(form, dtype):
     kernels = optax.masked(sparse(form, optimizer()), js.select("kernel"))
