@@ -78,7 +78,7 @@ def distill(
     loss: Loss = "kl",
     where: "Selector | None" = None,
     valid: Callable[[Any], Any] | None = None,
-    activations: float = 3.0,
+    activations: float = 10.0,
     mixed_precision: bool = False,
     progress: bool = True,
 ) -> DistillResult:
