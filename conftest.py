@@ -1,5 +1,6 @@
-"""The names that docstrings' examples take for granted, and what `-m accelerator` collects."""
+"""What tests and docstrings' examples take for granted, and what `-m accelerator` collects."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,27 @@ def _doctest_names(doctest_namespace: dict[str, Any]) -> None:
     import jaxsparse as js
 
     doctest_namespace.update(jax=jax, jnp=jax.numpy, js=js, np=np, optax=optax)
+
+
+@pytest.fixture(autouse=True)
+def _doctest_folder(request: pytest.FixtureRequest) -> None:
+    """Examples that use files run in an empty folder, where distilgpt2 is a tiny model."""
+    package = request.path.parent.name
+    if not isinstance(request.node, pytest.DoctestItem) or package not in ("models", "storage"):
+        return
+    from tests.models.helpers import copy_model
+
+    folder = request.getfixturevalue("tmp_path")
+    request.getfixturevalue("monkeypatch").chdir(folder)
+    copy_model("gpt2", folder / "distilbert").rename("distilbert/distilgpt2")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_timing() -> Iterator[None]:
+    """`accelerate` times the layers that are in doubt, but no test may rest on a clock."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxsparse.sparse.speed.time_ratio", lambda mask, _: 0.9 * mask.mean())
+        yield
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:

@@ -1,17 +1,20 @@
-"""Decoding one sequence with SmolLM2-135M at 50% sparsity, beside dense JAX and llama.cpp.
+"""SmolLM2-135M pruned to 50%, beside the dense model in float32, in int8 and in llama.cpp.
 
+    python -m benchmarks.decoding speed
     jaxsparse prune HuggingFaceTB/SmolLM2-135M -o PRUNED --pattern 50% --calibrate
-    python -m benchmarks.decoding FOLDER PRUNED
+    python -m benchmarks.decoding perplexity FOLDER --pruned PRUNED
 
-FOLDER is as for `benchmarks.perplexity`. llama.cpp needs `llama-bench` on PATH, and `gguf`.
+Both need the package `gguf`, and `speed` needs on PATH a `llama-bench` that was built for this CPU.
+Each redraws the README's picture, and the figures that it does not measure stay as they are.
+`python -m benchmarks.table` then rewrites the manual's page.
 """
 
 import argparse
 import functools
-import json
-import shutil
-import subprocess
+import statistics
+import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,26 +24,37 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxsparse as js
-from benchmarks import harness
-from benchmarks.perplexity import MODELS
+from benchmarks import harness, llama_cpp
+from benchmarks.perplexity import MODELS, add_rows, saved_rows
 
 PROTOCOL = MODELS["SmolLM2-135M"]
-TOKENS, ROUNDS = 32, 7
+TOKENS = 32
+ROUNDS = 7
+CACHE_LENGTH = 128
 PROMPT = np.array([[504]], np.int32)
-TARGETS = {"float32": 1.4, "bfloat16": 2.2, "int8": 3}
-"""Times faster than dense."""
 PLOT = Path(__file__).parent.parent / "docs" / "images" / "smollm2.svg"
-DENSE = "dense float32"
 
+DENSE = "Dense float32, JAX"
+DENSE_INT8 = "Dense int8, jaxsparse"
+QUANTIZED = {kind: f"Dense {kind}, llama.cpp" for kind in ("Q8_0", "Q4_0")}
+SPARSE = {dtype: f"50% sparse {dtype}, jaxsparse" for dtype in ("float32", "bfloat16", "int8")}
+FORMS = (DENSE, DENSE_INT8, *QUANTIZED.values(), *SPARSE.values())
+
+TITLE = "Decoding with sparse weights"
 METHOD = f"""\
-SmolLM2-135M with half of its blocks' weights pruned by `jaxsparse prune --calibrate`, through \
-`js.accelerate` and `js.models.generate`. Times are for a token: the median of {ROUNDS} runs of \
-{TOKENS} tokens with a cache of 128, in turns, after compiling. The baseline is the faster of two \
-dense forms, with the weight on the right and on the left. The tied output layer is not pruned, \
-but it is stored in the row's dtype. The unpruned row shows what int8 and our kernels give without \
-sparsity. llama.cpp, in conda-forge's build, multiplies the same weights dense, and is slow at \
-F16 on this CPU. Perplexity is on the first \
-{PROTOCOL.evaluation_windows} windows of 512 tokens of WikiText-2's test text."""
+SmolLM2-135M with half of its blocks' weights pruned, beside the dense model in fewer bits. The \
+tied output layer is never pruned. It is stored in the row's type, except that the Q4_0 model \
+keeps it in Q8_0.
+
+- **Speed** is for one sequence: the median of {ROUNDS} runs of {TOKENS} tokens, in turns, after a \
+warm-up. Ours is `js.models.generate` after `js.accelerate`, with a cache of {CACHE_LENGTH} and \
+masks by magnitude. The baseline is the faster of two dense forms, with the weight on the right \
+and on the left. llama.cpp's is from `llama-bench`, which picks no tokens. The benchmark refuses \
+a build that lacks the CPU's vector instructions.
+- **Perplexity** is on the first {PROTOCOL.evaluation_windows} windows of 512 tokens of \
+WikiText-2's test text. The sparse model is from `jaxsparse prune --pattern 50% --calibrate`. Q8_0 \
+and Q4_0 are plain rounding, without calibration. Their weights are dequantized and run in our \
+float32 model, so their figures leave out llama.cpp's rounding of activations to 8 bits."""
 
 
 def transposed(params: Any) -> Any:
@@ -60,129 +74,152 @@ def with_weights_on_the_left(decode: Any) -> Any:
     return nn.intercept_methods(multiply)(decode)
 
 
-def llama_cpp(model: Any, params: Any, kind: str) -> float:
-    """Milliseconds a token, by `llama-bench` on the same weights in a GGUF file."""
-    import gguf
+def accelerate(model: Any, params: Any, masks: Any, **options: Any) -> Any:
+    example = (PROMPT, model.empty_cache(1, CACHE_LENGTH), np.int32(0))
+    # Every weight is swapped, so that each form is what its name says on any CPU.
+    return js.accelerate(model.decode, params, masks, *example, only_if_faster=False, **options)
 
-    c, stored = model.config, gguf.GGMLQuantizationType[kind]
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, c.depth)
+
+def dense_int8(model: Any, params: Any) -> Any:
+    return accelerate(model, params, {}, dtype="int8", unpruned=["kernel", "embedding"])
+
+
+def sparse_forms(model: Any, params: Any) -> dict[str, Any]:
+    """The decoding function and the weights of each sparse form, at 50% by magnitude."""
+    masks = js.make_masks(params, js.Unstructured(0.5))
+    forms = {SPARSE["float32"]: accelerate(model, params, masks)}
+    for dtype in ("bfloat16", "int8"):
+        forms[SPARSE[dtype]] = accelerate(model, params, masks, dtype=dtype, unpruned="embedding")
+    return forms
+
+
+def decoding_time(model: Any, decode: Any, params: Any) -> float:
+    """The milliseconds that `generate` takes for `TOKENS` tokens."""
+    cache = jax.block_until_ready(model.empty_cache(1, CACHE_LENGTH))
+    return harness.once(lambda: js.models.generate(decode, params, PROMPT, cache, TOKENS))
+
+
+def token_times(timers: dict[str, Callable[[], float]]) -> dict[str, float]:
+    """As `harness.race`, but each times itself, since `llama-bench` first loads its model."""
+    times: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(ROUNDS + 1):
+        for name, timer in timers.items():
+            times[name].append(timer() / TOKENS)
+    return {name: statistics.median(own[1:]) for name, own in times.items()}
+
+
+def rows(measure: str, values: dict[str, float], unit: str) -> list[harness.Row]:
+    return [
+        harness.Row(f"{measure}: {form}", value, DENSE, values[DENSE], unit)
+        for form, value in values.items()
+    ]
+
+
+def measure_speed() -> list[harness.Row]:
+    """Each form's time for a token, and its bytes. Neither needs calibrated weights."""
+    bench = llama_cpp.find_bench()
+    model, params = js.models.load(PROTOCOL.name)
+    forms = {DENSE: (model.decode, params), DENSE_INT8: dense_int8(model, params)}
+    forms |= sparse_forms(model, params)
+
+    timers = {}
+    megabytes = {}
+    for form, (decode, weights) in forms.items():
+        timers[form] = functools.partial(decoding_time, model, decode, weights)
+        megabytes[form] = sum(leaf.nbytes for leaf in jax.tree.leaves(weights)) / 1e6
+    on_the_left = with_weights_on_the_left(model.decode)
+    timers["on the left"] = functools.partial(decoding_time, model, on_the_left, transposed(params))
+
     with tempfile.TemporaryDirectory() as folder:
-        writer = gguf.GGUFWriter(f"{folder}/model.gguf", "llama")
-        writer.add_tokenizer_model("none")
-        writer.add_vocab_size(c.vocab)
-        writer.add_context_length(c.positions)
-        writer.add_embedding_length(c.width)
-        writer.add_block_count(c.depth)
-        writer.add_feed_forward_length(c.mlp_width)
-        writer.add_head_count(c.heads)
-        writer.add_head_count_kv(c.key_heads)
-        writer.add_layer_norm_rms_eps(c.epsilon)
-        for path, leaf in js.state_dict(transposed(jax.device_get(params))).items():
-            name = names.get_name(".".join(["model", *path.split("/")[:-1]]))
-            dtype = stored if leaf.ndim == 2 else gguf.GGMLQuantizationType.F32
-            data = gguf.quants.quantize(np.ascontiguousarray(leaf), dtype)
-            writer.add_tensor(f"{name}.weight", data, raw_dtype=dtype)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        command = f"llama-bench -p 0 -n {TOKENS} -r {ROUNDS} -o json -m".split()
-        output = subprocess.check_output([*command, f"{folder}/model.gguf"])
-    return float(np.median(json.loads(output)[0]["samples_ns"])) / TOKENS / 1e6
+        for kind, form in QUANTIZED.items():
+            file = Path(folder) / f"{kind}.gguf"
+            megabytes[form] = llama_cpp.write_gguf(file, model.config, params, kind) / 1e6
+            timers[form] = functools.partial(llama_cpp.decoding_time, bench, file, TOKENS)
+        times = token_times(timers)
+    times[DENSE] = min(times[DENSE], times.pop("on the left"))
+    return rows("A token", times, "ms") + rows("Weights", megabytes, "MB")
 
 
-def time_rows(model: Any, params: Any, forms: dict[str, Any]) -> list[harness.Row]:
-    cache = model.empty_cache(1, 128)
-    left = with_weights_on_the_left(model.decode), transposed(params)
-    runs = [
-        functools.partial(js.models.generate, *form, PROMPT, cache, TOKENS)
-        for form in ((model.decode, params), left, *forms.values())
-    ]
-    on_right, on_left, *rest = (each / TOKENS for each in harness.race(*runs, rounds=ROUNDS))
-    times, dense = dict(zip(forms, rest, strict=True)), min(on_right, on_left)
-    rows = [
-        harness.Row(
-            f"A token, {name}", ours, DENSE, dense, "ms", TARGETS.get(name) and 1 / TARGETS[name]
+def measure_perplexity(folder: Path, pruned: Path | None) -> list[harness.Row]:
+    model, params = js.models.load(PROTOCOL.name)
+    windows = model.read_windows(folder / "test.txt", PROTOCOL.evaluation_windows)
+    values = {DENSE: js.models.perplexity(model.logits, params, windows)}
+    for kind, form in QUANTIZED.items():
+        values[form] = js.models.perplexity(model.logits, llama_cpp.rounded(params, kind), windows)
+
+    forms = {DENSE_INT8: dense_int8(model, params)}
+    if pruned is not None:
+        _, pruned_params = js.models.load(pruned)
+        forms |= sparse_forms(model, pruned_params)
+    for form, (fast_fn, fast) in forms.items():
+        values[form] = js.models.perplexity(fast_fn.adapt(model.logits), fast, windows)
+    return rows("Perplexity", values, "")
+
+
+def recorded(measure: str) -> dict[str, float]:
+    saved = saved_rows("decoding")
+    return {form: saved[f"{measure}: {form}"].ours for form in FORMS}
+
+
+def table() -> list[str]:
+    """The lines of the manual's table, which has a row for each form of the model."""
+    megabytes = recorded("Weights")
+    times = recorded("A token")
+    perplexity = recorded("Perplexity")
+    lines = ["| Weights | MB | A token, ms | Speedup | Perplexity |", "|---|--:|--:|--:|--:|"]
+    for form in FORMS:
+        speedup = times[DENSE] / times[form]
+        lines.append(
+            f"| {form} | {megabytes[form]:.0f} | {times[form]:.1f} | {speedup:.1f}× "
+            f"| {perplexity[form]:.1f} |"
         )
-        for name, ours in times.items()
-    ]
-    if not shutil.which("llama-bench"):
-        print("llama-bench is not on PATH, so llama.cpp is left out.")
-        return rows
-    for name, kind in [("bfloat16", "F16"), ("int8", "Q8_0")]:
-        theirs = f"llama.cpp {kind}", llama_cpp(model, params, kind)
-        rows.append(harness.Row(f"A token, {name}", times[name], *theirs))
-    return rows
+    return lines
 
 
-def megabytes(params: Any) -> float:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(params)) / 1e6
-
-
-def plot(rows: list[harness.Row]) -> None:
+def plot() -> None:
     from matplotlib.figure import Figure
 
-    found = {row.case: row for row in reversed(rows)}
-    labels = ["Dense, float32", *(f"50% sparse, {name}" for name in TARGETS)]
-
-    def series(prefix: str) -> np.ndarray:
-        ours = [found[f"{prefix}, {name}"] for name in TARGETS]
-        return np.array([ours[0].baseline, *(row.ours for row in ours)])
-
-    quality = series("Perplexity")
-    quality[0] = found["Perplexity, masked"].baseline
-    panels = {
-        "Perplexity (lower is better)": (quality, "{:.1f}"),
-        "Weights in memory, MB": (series("All weights"), "{:.0f}"),
-        "Tokens a second": (1e3 / series("A token"), "{:.0f}"),
-    }
-    figure = Figure(figsize=(9, 1.9), layout="constrained")
-    for axes, title in zip(figure.subplots(1, 3, sharey=True), panels, strict=True):
-        values, style = panels[title]
-        axes.bar_label(axes.barh(labels, values, color=["grey", *3 * ["C0"]]), fmt=style, padding=3)
-        axes.set(xticks=[], xlim=(0, 1.2 * values.max()), ylim=(3.6, -0.6))
+    times = recorded("A token")
+    speedups = {form: times[DENSE] / time for form, time in times.items()}
+    panels = [
+        ("Perplexity (lower is better)", recorded("Perplexity"), "{:.1f}"),
+        ("Weights in memory, MB", recorded("Weights"), "{:.0f}"),
+        ("Decoding speed", speedups, "{:.1f}×"),
+    ]
+    colors = ["C0" if form in SPARSE.values() else "grey" for form in FORMS]
+    figure = Figure(figsize=(9, 2.6), layout="constrained")
+    all_axes = figure.subplots(1, len(panels), sharey=True)
+    for axes, (title, values, style) in zip(all_axes, panels, strict=True):
+        bars = axes.barh(FORMS, list(values.values()), color=colors)
+        axes.bar_label(bars, fmt=style, padding=3)
+        axes.set(xticks=[], xlim=(0, 1.25 * max(values.values())), ylim=(len(FORMS) - 0.4, -0.6))
         axes.set_title(title, loc="left", fontsize="medium")
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     harness.save_plot(figure, PLOT)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds test.txt")
-    parser.add_argument("pruned", type=Path, help="the output of `jaxsparse prune`")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("speed", help="each form's time for a token, and its bytes")
+    perplexity = commands.add_parser("perplexity", help="each form's perplexity")
+    perplexity.add_argument("folder", type=Path, help="holds WikiText-2's test.txt")
+    perplexity.add_argument(
+        "--pruned", type=Path, help="the output of `jaxsparse prune`; without it, the dense forms"
+    )
     args = parser.parse_args()
-    model, dense = js.models.load(PROTOCOL.name)
-    _, params = js.models.load(args.pruned)
-    masks = js.make_masks(params, js.Unstructured(0.5))
-    example = PROMPT, model.empty_cache(1, 128), np.int32(0)
 
-    def accelerate(masks: Any, **options: Any) -> Any:
-        return js.accelerate(model.decode, params, masks, *example, **options)
-
-    forms: dict[str, Any] = {}
-    seconds = harness.once(lambda: forms.update(float32=accelerate(masks))) / 1e3
-    for dtype in ("bfloat16", "int8"):
-        forms[dtype] = accelerate(masks, dtype=dtype, unpruned="embedding")
-    unpruned = accelerate({}, dtype="int8", unpruned=["kernel", "embedding"])
-    rows = time_rows(model, params, forms | {"int8, unpruned": unpruned})
-    rows.append(harness.Row("`accelerate`, first call", seconds, "the target", 3, "s", 1))
-
-    sparser = accelerate(js.make_masks(dense, js.Unstructured(0.9)))[0].report
-    for case, report, target in [("50%", forms["float32"][0].report, 0.54), ("90%", sparser, 0.16)]:
-        sizes = report.nbytes / 1e6, DENSE, report.dense_nbytes / 1e6
-        rows.append(harness.Row(f"The blocks' weights at {case}", *sizes, "MB", target))
-    for name, (_, fast) in forms.items():
-        sizes = megabytes(fast), DENSE, megabytes(dense)
-        rows.append(harness.Row(f"All weights, {name}", *sizes, "MB"))
-
-    windows = model.read_windows(args.folder / "test.txt", PROTOCOL.evaluation_windows)
-    masked, before = (js.models.perplexity(model.logits, each, windows) for each in (params, dense))
-    rows.append(harness.Row("Perplexity, masked", masked, "the dense model", before, ""))
-    for name, (fast_fn, fast) in forms.items():
-        ours = js.models.perplexity(fast_fn.adapt(model.logits), fast, windows)
-        rows.append(harness.Row(f"Perplexity, {name}", ours, "the masked model", masked, "", 1.01))
-    harness.record("decoding", "Decoding with sparse weights", METHOD, rows)
-    plot(rows)
+    if args.command == "perplexity":
+        measured = measure_perplexity(args.folder, args.pruned)
+    else:
+        try:
+            measured = measure_speed()
+        except llama_cpp.UnfitBuildError as error:
+            sys.exit(str(error))
+    add_rows("decoding", TITLE, METHOD, measured)
+    plot()
 
 
 if __name__ == "__main__":

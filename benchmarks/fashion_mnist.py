@@ -79,6 +79,11 @@ RECIPES: dict[str, Recipe] = {
     "SET, ERK": from_random(lambda masks, key: js.SET(masks, end=3750, key=key)),
     "RigL, ERK": from_random(lambda masks, key: js.RigL(masks, end=3750)),
 }
+SPARSE_FORM: dict[str, tuple[Callable[..., Any], float]] = {
+    "SET in sparse form, ERK": (js.SET, 0),
+    "GSE in sparse form, ERK": (js.GSE, 1),
+}
+"""The method and its `candidates`. These start from the weights and the masks of "SET, ERK"."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +123,24 @@ CASES = (
     Case("static random, ERK", 0.98, 85.59),
     Case("SET, ERK", 0.98, 86.63),
     Case("RigL, ERK", 0.98, 85.71),
+    Case("SET in sparse form, ERK", 0.98),
+    Case("GSE in sparse form, ERK", 0.98),
 )
+
+
+def train_loop(
+    apply: Callable[..., Any], params: Any, tx: Any, key: jax.Array, data: Split, steps: int
+) -> Any:
+    def loss(params: Any, rows: jax.Array) -> jax.Array:
+        return cross_entropy(apply(params, data.images[rows]), data.labels[rows])
+
+    def step(carry: tuple[Any, Any], rows: jax.Array) -> tuple[tuple[Any, Any], None]:
+        params, state = carry
+        updates, state = tx.update(jax.grad(loss, allow_int=True)(params, rows), state, params)
+        return (optax.apply_updates(params, updates), state), None
+
+    rows = jax.random.randint(key, (steps, BATCH), 0, len(data.labels))
+    return jax.lax.scan(step, (params, tx.init(params)), rows)[0][0]
 
 
 @jax.jit(static_argnames="case")
@@ -128,17 +150,22 @@ def fit(params: Any, key: jax.Array, data: Split, case: Case) -> Any:
     recipe_key, data_key = jax.random.split(key)
     params, method = RECIPES[case.method](params, recipe_key, case.sparsity)
     tx = js.sparsify(optax.adam(optax.cosine_decay_schedule(rate, steps)), method)
+    return train_loop(MLP().apply, params, tx, data_key, data, steps)
 
-    def loss(params: Any, rows: jax.Array) -> jax.Array:
-        return cross_entropy(MLP().apply(params, data.images[rows]), data.labels[rows])
 
-    def step(carry: tuple[Any, Any], rows: jax.Array) -> tuple[tuple[Any, Any], None]:
-        params, state = carry
-        updates, state = tx.update(jax.grad(loss)(params, rows), state, params)
-        return (optax.apply_updates(params, updates), state), None
-
-    rows = jax.random.randint(data_key, (steps, BATCH), 0, len(data.labels))
-    return jax.lax.scan(step, (params, tx.init(params)), rows)[0][0]
+def fit_in_sparse_form(params: Any, key: jax.Array, data: Split, case: Case) -> Any:
+    """One whole run, on the batches that `fit` draws. It returns dense params."""
+    method, candidates = SPARSE_FORM[case.method]
+    recipe_key, data_key = jax.random.split(key)
+    params, masked = RECIPES["SET, ERK"](params, recipe_key, case.sparsity)
+    images = data.images[:BATCH]
+    fast_fn, fast = js.accelerate(
+        MLP().apply, params, masked.masks, images, trainable=True, candidates=candidates
+    )
+    adam = optax.adam(optax.cosine_decay_schedule(RATE, STEPS))
+    tx = js.sparsify(adam, method(end=masked.end, key=masked.key))
+    run = jax.jit(lambda fast, data: train_loop(fast_fn, fast, tx, data_key, data, STEPS))
+    return js.to_dense(run(fast, data))[0]
 
 
 def measure(case: Case, seed: int, train: Split, test: Split, dense: dict[int, Any]) -> float:
@@ -149,7 +176,9 @@ def measure(case: Case, seed: int, train: Split, test: Split, dense: dict[int, A
         if seed not in dense:
             dense[seed] = fit(params, run_key, train, CASES[0])
         params, run_key = dense[seed], tuning_key
-    if case.method != "dense":
+    if case.method in SPARSE_FORM:
+        params = fit_in_sparse_form(params, run_key, train, case)
+    elif case.method != "dense":
         params = fit(params, run_key, train, case)
     kernels = [layer["kernel"] for layer in params["params"].values()]
     if js.density(kernels) > 1 - case.sparsity + 1e-5:
@@ -178,10 +207,10 @@ def plot(results: dict[str, list[float]]) -> None:
 
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
-    axes.set_prop_cycle(color=[*mpl.color_sequences["tab10"], "black"])
+    axes.set_prop_cycle(color=[*mpl.color_sequences["tab10"], "black", "gold", "navy"])
     axes.axhline(statistics.mean(results[CASES[0].name]), color="grey", ls="--", label="dense")
     methods = dict.fromkeys(case.method for case in CASES[1:])
-    for method, marker in zip(methods, "osD^vP*X<>h", strict=False):
+    for method, marker in zip(methods, "osD^vP*X<>hpd", strict=False):
         cases = [case for case in CASES if case.method == method]
         means = [statistics.mean(results[case.name]) for case in cases]
         axes.plot([1 - case.sparsity for case in cases], means, marker=marker, label=method)

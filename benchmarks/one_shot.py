@@ -15,7 +15,7 @@ import numpy as np
 import jaxsparse as js
 from benchmarks import harness
 from benchmarks.perplexity import saved_rows
-from jaxsparse.models import gpt2
+from jaxsparse.models.architectures import gpt2
 
 SOLVERS = {"Wanda": (js.Wanda(), 3), "SparseGPT": (js.SparseGPT(), 5), "ADMM": (js.ADMM(), 14)}
 HALF = js.Unstructured(0.5)
@@ -64,7 +64,8 @@ def against_depth() -> harness.Row:
     batches = rng.integers(256, size=(4, 2, 64))
 
     def at(depth: int) -> float:
-        model = gpt2.GPT2(gpt2.Config(256, 64, 64, depth, heads=2, head_size=32, mlp_width=64))
+        config = gpt2.Config(256, 64, 64, depth, heads=2, key_heads=2, head_size=32, mlp_width=64)
+        model = gpt2.GPT2(config)
         shapes = jax.eval_shape(model.init, jax.random.key(0), batches[0])["params"]
         params = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, "f") / 8, shapes)
         return seconds(model, params, batches, js.ADMM())

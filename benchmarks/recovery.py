@@ -67,7 +67,8 @@ def measure(folder: Path, name: str, steps: int, keep: Path | None) -> list[harn
     before = perplexities(folder, case.model, model, fn, params)
     print(f"{name}, one shot: {before}", flush=True)
     teacher = model.logits, dense
-    params = js.distill(fn, params, batches, teacher=teacher, masks=masks, steps=steps).params
+    options = {"teacher": teacher, "masks": masks, "steps": steps, "loss": "kl"}
+    params = js.distill(fn, params, batches, **options).params
     if masks and not js.check(params, js.Rule(case.pruning, exclude=model.head)):
         raise AssertionError(f"distill did not keep {name} sparse.")
     after = perplexities(folder, case.model, model, fn, params)

@@ -11,7 +11,7 @@ import numpy as np
 import jaxsparse as js
 from benchmarks import harness
 from benchmarks.harness import Row
-from jaxsparse.models import gpt2
+from jaxsparse.models.architectures import gpt2
 
 Model = Callable[[Any, jax.Array], jax.Array]
 
@@ -77,8 +77,9 @@ def gpt2_rows() -> list[Row]:
     def blocks(config: gpt2.Config) -> Model:
         return lambda params, ids: gpt2.GPT2(config).apply({"params": params}, ids, head=False)
 
-    params, config = js.models.load("distilbert/distilgpt2")[1], gpt2.Config()
-    half = dataclasses.replace(config, heads=6, mlp_width=1536)
+    model, params = js.models.load("distilbert/distilgpt2")
+    config = model.config
+    half = dataclasses.replace(config, heads=6, key_heads=6, mlp_width=1536)
     ids = jax.device_put(np.random.default_rng(0).integers(config.vocab, size=(1, 256)))
     return compare("distilgpt2's blocks", blocks(config), blocks(half), params, ids, 1.6)[0]
 

@@ -5,10 +5,12 @@ libmkl_rt.
 """
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -40,7 +42,51 @@ Six float32 layers of {SIZE}×{SIZE} in one jitted chain, so that they do not fi
 random masks. Times are for one layer: the median of seven runs, in turns with the dense product, \
 which is the faster of `x @ w` and, with the weight stored transposed, `(w @ x.T).T`. \
 Packing is `js.to_sparse` of all the matrices of a model of SmolLM2-135M's shapes, at 50%. \
-[Sparse products](sparse-products.md#speed) plots more rows, and the peers."""
+[Sparse products](sparse-products.md#speed) plots more rows, and the peers. \
+The `accelerate` rows time a whole jitted ReLU network, as it comes from the default \
+`only_if_faster=True`. Where that kept it dense, the next row is with `False`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A ReLU network of square layers, for `accelerate` to decide on."""
+
+    layers: int
+    width: int
+    sparsity: float
+    rows: int
+    on_the_left: bool = False
+    block: int = 1
+    implementation: Any = None
+
+    def __call__(self, weights: list[Any], x: jax.Array) -> jax.Array:
+        for weight in weights:
+            x = jax.nn.relu((weight @ x.T).T if self.on_the_left else x @ weight)
+        return x
+
+    def __str__(self) -> str:
+        parts = [f"{self.layers} layers of {self.width}", f"{self.sparsity:.0%}"]
+        if self.block > 1:
+            parts[-1] += f" in {self.block}×{self.block} blocks"
+        parts.append(f"{self.rows} row{'s' * (self.rows > 1)}")
+        if self.on_the_left:
+            parts.append("`w @ x.T`")
+        if self.implementation == "xla":
+            parts.append("plain JAX")
+        return ", ".join(parts)
+
+
+NETWORKS = (
+    Network(4, 128, 0.8, 1),
+    Network(4, 512, 0.5, 1),
+    Network(4, 512, 0.5, 16),
+    Network(4, 512, 0.9, 8),
+    Network(8, 2048, 0.5, 8),
+    Network(8, 2048, 0.5, 8, on_the_left=True),
+    Network(8, 2048, 0.5, 16, on_the_left=True),
+    Network(4, 512, 0.6, 32, implementation="xla"),
+    Network(4, 2048, 0.75, 256, block=128, implementation="xla"),
+)
 
 
 def chain(product: Callable[[Any, Any], Any]) -> Callable[[Any, list], Any]:
@@ -150,6 +196,39 @@ def packing() -> Iterator[harness.Row]:
         yield harness.Row(f"Packing 134 million weights, {dtype}", seconds, "the target", 3, "s", 1)
 
 
+def decisions(network: Network) -> Iterator[harness.Row]:
+    """The time of a network after `accelerate`, against its time before."""
+    random = np.random.default_rng(0)
+    side = network.width // network.block
+    kept = random.random((side, side)).argsort(0) >= network.sparsity * side
+    mask = np.kron(kept, np.ones((network.block, network.block), bool))
+    weight = random.standard_normal(mask.shape, np.float32) * mask * 2 / network.width**0.5
+    params = [jax.numpy.array(weight) for _ in range(network.layers)]
+    masks = dict.fromkeys(js.paths(params), mask)
+    x = jax.numpy.array(random.standard_normal((network.rows, network.width), np.float32))
+    accelerate = functools.partial(js.accelerate, implementation=network.implementation)
+    with warnings.catch_warnings(action="ignore", category=js.RewriteWarning):
+        fast_fn, fast = accelerate(network, params, masks, x)
+    if isinstance(fast[0], js.SparseWeight):
+        forms = {f"`accelerate`, {network}: swapped": (fast_fn, fast)}
+    else:
+        forms = {
+            f"`accelerate`, {network}: kept dense": (fast_fn, fast),
+            "… if swapped": accelerate(network, params, masks, x, only_if_faster=False),
+        }
+    calls = max(2**26 // (network.layers * weight.size * network.rows), 1)
+
+    def repeat(fn: Callable[..., jax.Array], weights: list[Any]) -> None:
+        for _ in range(calls):
+            fn(weights, x).block_until_ready()
+
+    pairs = [(network, params), *forms.values()]
+    runs = [functools.partial(repeat, jax.jit(fn), weights) for fn, weights in pairs]
+    dense, *times = harness.race(*runs, rounds=15)
+    for case, total in zip(forms, times, strict=True):
+        yield harness.Row(case, total / calls, DENSE, dense / calls)
+
+
 def table_rows(points: list[dict[str, Any]]) -> Iterator[harness.Row]:
     for name, suffix in ((OURS, ""), (f"{OURS}, AVX2", ", AVX2")):
         for rows, targets in TARGETS.items():
@@ -191,6 +270,8 @@ def plot(points: list[dict[str, Any]]) -> None:
 def main() -> None:
     points, sizes = measure()
     rows = [*table_rows(points), *sizes, *packing()]
+    for network in NETWORKS:
+        rows += decisions(network)
     harness.record("sparse_products", "Sparse products", METHOD, rows)
     if jax.default_backend() == "cpu":
         CURVES.write_text(json.dumps(points, indent=1) + "\n", encoding="utf-8")

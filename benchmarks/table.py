@@ -2,9 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
-from benchmarks import harness
+from benchmarks import decoding, harness
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
@@ -14,6 +13,8 @@ SPEED = (
     "torch_pruning",
     "scaling",
     "training",
+    "sparse_step",
+    "huge_layer",
     "graph",
     "one_shot",
     "checkpoint",
@@ -25,7 +26,11 @@ SPEED = (
 )
 """The modules that time something and need no arguments."""
 
-SECTIONS = ("decoding", *SPEED)
+MORE_RESULTS = {"sparse_step": ("sparse_step_blocks", "sparse_step_refresh", "sparse_step_memory")}
+"""What a module records beside the result of its own name."""
+
+BY_BASELINE = ("sparse_step", "sparse_step_blocks", "sparse_step_memory")
+"""The results that have a column for each baseline."""
 
 INTRODUCTION = """\
 # Benchmarks
@@ -35,15 +40,16 @@ baseline, and the target is the most that we aim for. Accuracy is under
 [sparse training](sparse-training.md), and perplexity under [one-shot pruning](one-shot.md).
 
 ```sh
-nox -s benchmarks               # all but decoding; it rewrites this page
-nox -s benchmarks -- masks      # one
-python -m benchmarks.decoding   # it takes a pruned model and a text; see --help
+nox -s benchmarks                      # all but decoding; it rewrites this page
+nox -s benchmarks -- masks             # one
+python -m benchmarks.decoding --help   # it needs llama.cpp, a pruned model and a text
 ```
 
 The machines are shared, so ratios move by up to a third from run to run.
 
-The PyTorch baselines need `TORCH_PYTHON` set to an interpreter that has `torch`; these figures are
-from PyTorch 2.13.0. jaxsparse itself never imports it.
+The PyTorch baselines need `TORCH_PYTHON` set to an interpreter that has `torch` and `sparseprop`;
+these figures are from PyTorch 2.13.0. jaxsparse itself never imports it. llama.cpp is commit
+f5e6915c2, built with `-DGGML_NATIVE=ON`.
 """
 
 
@@ -59,15 +65,31 @@ def line(row: harness.Row) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def section(name: str, result: dict[str, Any]) -> str:
-    lines = [line(harness.Row(**row)) for row in result["rows"]]
+def by_baseline(rows: list[harness.Row]) -> list[str]:
+    """A line for each case. Beside each baseline stands how many times ours it is."""
+    names = list(dict.fromkeys(row.baseline_name for row in rows))
+    cases: dict[str, list[str]] = {}
+    for row in rows:
+        cells = cases.setdefault(row.case, [row.case, f"{number(row.ours)} {row.unit}"])
+        cells.append(f"{number(row.baseline)} {row.unit} ({1 / row.ratio:.1f}×)")
+    lines = [f"| Case | Ours | {' | '.join(names)} |", "|---|--:|" + "--:|" * len(names)]
+    return lines + [f"| {' | '.join(cells)} |" for cells in cases.values()]
+
+
+def section(module: str, name: str) -> str:
+    result = json.loads((harness.RESULTS / f"{name}.json").read_text("utf-8"))
+    if name == "decoding":
+        lines = decoding.table()
+    elif name in BY_BASELINE:
+        lines = by_baseline([harness.Row(**row) for row in result["rows"]])
+    else:
+        lines = ["| Case | Ours | Baseline | | Ratio | Target |", "|---|--:|---|--:|--:|--:|"]
+        lines += [line(harness.Row(**row)) for row in result["rows"]]
     return "\n".join(
         [
             f"## {result['title']}\n",
             f"{result['method']}\n",
-            f"`{name}`, on {result['hardware']}.\n",
-            "| Case | Ours | Baseline | | Ratio | Target |",
-            "|---|--:|---|--:|--:|--:|",
+            f"`{module}`, on {result['hardware']}.\n",
             *lines,
             "",
         ]
@@ -75,8 +97,11 @@ def section(name: str, result: dict[str, Any]) -> str:
 
 
 def render() -> str:
-    results = {name: (harness.RESULTS / f"{name}.json").read_text("utf-8") for name in SECTIONS}
-    return "\n".join([INTRODUCTION, *(section(n, json.loads(text)) for n, text in results.items())])
+    sections = [INTRODUCTION]
+    for module in ("decoding", *SPEED):
+        for name in (module, *MORE_RESULTS.get(module, ())):
+            sections.append(section(module, name))
+    return "\n".join(sections)
 
 
 def main() -> None:

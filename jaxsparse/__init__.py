@@ -10,6 +10,7 @@ from jaxsparse.core.paths import paths
 from jaxsparse.core.selectors import Match, Selector, exact, match, select
 from jaxsparse.graph.cost import Cost, LayerCost, cost
 from jaxsparse.graph.trace_registry import trace_registry
+from jaxsparse.ir.obstacles import Obstacle
 from jaxsparse.masks import scores
 from jaxsparse.masks.apply import Masks, apply_masks, mask_tree, rebase
 from jaxsparse.masks.check import CheckResult, check
@@ -31,27 +32,22 @@ from jaxsparse.masks.sparsity import density, masks_from_zeros
 from jaxsparse.masks.summary import Summary, SummaryRow, summary
 from jaxsparse.oneshot import (
     ADMM,
-    DistillResult,
     LayerReport,
     OneShotResult,
-    Sensitivity,
     Solver,
+    SolverNeeds,
     SparseGPT,
     Wanda,
-    distill,
     one_shot,
-    sensitivity,
 )
 from jaxsparse.patterns import NM, Block, Channel, Layout, Pattern, TransposableNM, Unstructured
 from jaxsparse.patterns.permutation import find_permutation
-from jaxsparse.sparse.accelerate import (
-    Accelerated,
-    AccelerationReport,
-    WeightReport,
-    accelerate,
-    load_sparse,
-)
+from jaxsparse.recovery import DistillResult, Sensitivity, distill, sensitivity
+from jaxsparse.sparse.accelerate import accelerate, load_sparse
+from jaxsparse.sparse.accelerated import Accelerated
 from jaxsparse.sparse.matmul import sparse_matmul
+from jaxsparse.sparse.report import AccelerationReport, WeightReport
+from jaxsparse.sparse.trainable.init import init_sparse
 from jaxsparse.sparse.weight import SparseWeight, to_sparse
 from jaxsparse.storage import (
     FileFormatError,
@@ -64,18 +60,22 @@ from jaxsparse.storage import (
     to_bcsr,
 )
 from jaxsparse.storage.state_dicts import StateDictError, load_state_dict, state_dict
-from jaxsparse.structured.budget import Budget
-from jaxsparse.structured.channel_masks import channel_masks
-from jaxsparse.structured.fold_batch_norm import Folded, fold_batch_norm
-from jaxsparse.structured.groups import ChannelGroup, channel_groups
-from jaxsparse.structured.obstacles import Obstacle, RewriteWarning
+from jaxsparse.structured.channels.budget import Budget
+from jaxsparse.structured.channels.channel_masks import channel_masks
+from jaxsparse.structured.channels.groups import ChannelGroup, channel_groups
+from jaxsparse.structured.channels.prune_channels import prune_channels
+from jaxsparse.structured.channels.result import GroupSize, PruneChannelsResult
+from jaxsparse.structured.fold.fold_batch_norm import fold_batch_norm
+from jaxsparse.structured.fold.folded import Folded
+from jaxsparse.structured.obstacles import RewriteWarning
 from jaxsparse.structured.permute import permute_channels
-from jaxsparse.structured.prune_channels import GroupSize, PruneChannelsResult, prune_channels
-from jaxsparse.structured.shrink import Shrunk, shrink
-from jaxsparse.structured.shrink_report import ShrinkReport
+from jaxsparse.structured.shrink.report import ShrinkReport
+from jaxsparse.structured.shrink.shrink import shrink
+from jaxsparse.structured.shrink.shrunk import Shrunk
 from jaxsparse.structured.shrunk_files import load_shrunk, save_shrunk
 from jaxsparse.training import (
     ACDC,
+    GSE,
     SET,
     STE,
     Gradual,
@@ -93,12 +93,20 @@ from jaxsparse.training import (
     sparsify,
     state_shardings,
 )
+from jaxsparse.training.sparse_form.transform import SparseFormState
+from jaxsparse.training.sparse_form.weights import (
+    MaskedWeight,
+    TrainableWeight,
+    map_values,
+    to_dense,
+)
 
 __version__ = "0.2.0"
 
 __all__ = [
     "ACDC",
     "ADMM",
+    "GSE",
     "NM",
     "SET",
     "STE",
@@ -121,6 +129,7 @@ __all__ = [
     "LeafInfo",
     "MaskHolder",
     "MaskUpdatesState",
+    "MaskedWeight",
     "Masks",
     "Match",
     "Method",
@@ -141,6 +150,8 @@ __all__ = [
     "Shrunk",
     "Snapshot",
     "Solver",
+    "SolverNeeds",
+    "SparseFormState",
     "SparseGPT",
     "SparseWeight",
     "SparsifyState",
@@ -149,6 +160,7 @@ __all__ = [
     "StepResult",
     "Summary",
     "SummaryRow",
+    "TrainableWeight",
     "TransposableNM",
     "Unstructured",
     "Wanda",
@@ -169,6 +181,7 @@ __all__ = [
     "get_masks",
     "graph",
     "heads",
+    "init_sparse",
     "list_masks",
     "load",
     "load_masks",
@@ -176,6 +189,7 @@ __all__ = [
     "load_sparse",
     "load_state_dict",
     "make_masks",
+    "map_values",
     "mask_metrics",
     "mask_tree",
     "mask_updates",
@@ -209,6 +223,7 @@ __all__ = [
     "summary",
     "to_bcoo",
     "to_bcsr",
+    "to_dense",
     "to_sparse",
     "trace_registry",
 ]

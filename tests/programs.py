@@ -15,10 +15,11 @@ import optax
 from flax import nnx
 
 import jaxsparse as js
-from jaxsparse.models import llama
+from jaxsparse.models.architectures import llama
 
 KEY = jax.random.key(0)
 HALF, NM = js.Unstructured(0.5), js.NM(2, 4)
+NINETY = js.Unstructured(0.9)
 TOKENS = 2048
 ADAMW = optax.adamw(1e-3)
 
@@ -199,6 +200,32 @@ def accelerated(shape):
     params, x = mlp_inputs(shape)
     masks = {"up/kernel": np.broadcast_to(np.arange(shape[0])[:, None] % 4 < 2, shape)}
     return *js.accelerate(mlp, params, masks, x, only_if_faster=False, implementation="xla"), x
+
+
+def residual_loss(params, x):
+    for layer in params.values():
+        x = x + jnp.tanh(x @ layer["kernel"])[:, : x.shape[1]]
+    return (x**2).sum()
+
+
+def sparse_form_step(shape, pattern=NINETY, method=None, count=1, rows=256):
+    """The gradient and an update of some layers in sparse form."""
+    x = array(rows, shape[0])
+    fast_fn, fast = js.init_sparse(
+        residual_loss,
+        lambda _: jax.tree.map(jnp.ones_like, layers(shape, count)),
+        pattern,
+        x,
+        key=KEY,
+        candidates=float(isinstance(method, js.GSE)),
+    )
+    tx = js.sparsify(ADAMW, method)
+
+    def step(fast, state, x):
+        updates, state = tx.update(jax.grad(fast_fn, allow_int=True)(fast, x), state, fast)
+        return optax.apply_updates(fast, updates), state
+
+    return step, fast, jax.eval_shape(tx.init, fast), x
 
 
 def decoding(shape):

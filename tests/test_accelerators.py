@@ -18,7 +18,7 @@ import optax
 import pytest
 
 import jaxsparse as js
-from tests.programs import HALF, NM, PROGRAMS, mlp
+from tests.programs import HALF, KEY, NINETY, NM, PROGRAMS, mlp, sparse_form_step
 from tests.training.helper import make_methods, top
 
 ROOT = Path(__file__).parents[1]
@@ -56,6 +56,17 @@ def test_lowers_for_accelerators_without_the_host(name):
     fn, *args = PROGRAMS[name]((64, 2048))
     program = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda", "tpu")).as_text()
     assert not re.findall(r"callback|lapack|stablehlo\.(?:infeed|outfeed|send|recv)", program)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "method"),
+    [(NINETY, js.GSE(end=99, key=KEY)), (js.Block(0.75, (16, 16), True), js.SET(end=99, key=KEY))],
+    ids=["GSE", "SET with blocks"],
+)
+def test_a_step_in_sparse_form_lowers_without_the_cpus_kernels(pattern, method):
+    fn, *args = sparse_form_step((64, 128), pattern, method)
+    program = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda", "tpu")).as_text()
+    assert not re.findall(r"callback|jaxsparse_", program)
 
 
 def test_the_selection_needs_no_package_that_only_tests_use():
@@ -237,6 +248,20 @@ def test_an_accelerated_model(loaded, tmp_path):
     assert isinstance(fast["up"]["kernel"], js.SparseWeight)
     for rows in (1, 64):
         assert_close(jax.jit(fn)(fast, X[:rows]), expected[:rows])
+
+
+@pytest.mark.accelerator
+@pytest.mark.parametrize("pattern", [js.Unstructured(0.75), js.Block(0.75, (8, 8))], ids=str)
+def test_a_step_in_sparse_form_follows_the_masked_gradient(pattern):
+    params, masks = js.prune({"w": UP}, js.Rule(pattern, where="w"))
+    fast_fn, fast = js.accelerate(linear, params, masks, X, trainable=True)
+    tx = js.sparsify(optax.sgd(0.01))
+    grads = jax.grad(lambda fast: optax.l2_loss(fast_fn(fast, X)).sum(), allow_int=True)(fast)
+    updates, _ = tx.update(grads, tx.init(fast), fast)
+    trained, _ = js.to_dense(optax.apply_updates(fast, updates))
+    weight = np.asarray(params["w"])
+    assert isinstance(fast["w"], js.TrainableWeight)
+    assert_close(trained["w"], weight - 0.01 * (X.T @ X @ weight) * masks["w"])
 
 
 @pytest.mark.accelerator

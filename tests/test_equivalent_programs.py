@@ -243,9 +243,10 @@ def heard(feature, model, fn):
 FEATURES = [layouts, one_shot, shrink, channel_masks, permute, fold, row_gradients, accelerate]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("feature", FEATURES)
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed else ()) for seed in SEEDS]
+)
 def test_the_same_answer_or_the_place(seed, feature):
     only_copies = seed % 4 == 0
     model = Model(seed, COPIES if only_copies else COPIES + 2 * MOVES)

@@ -10,6 +10,7 @@ from pathlib import Path
 import jaxsparse as js
 
 PINNED = Path(__file__).parent / "data" / "public_api.txt"
+DOCS = Path(__file__).parents[1] / "docs"
 INTERNAL = {
     "alternatives",
     "spelling",
@@ -19,7 +20,28 @@ INTERNAL = {
     "live_units",
     "pruned_count",
     "any_in_unit",
+    "check_header",
+    "header_fits",
+    "kept_counts",
+    "share_digits",
 }
+
+
+def documented(text):
+    return re.findall(r"^\.\. (?:auto(?!module)\w+|data):: (\w+)", text, re.MULTILINE)
+
+
+def pages():
+    return [page.read_text("utf-8") for page in (DOCS / "api.rst", *DOCS.glob("api/*.rst"))]
+
+
+def records():
+    """The classes that users only receive. Their constructors are not pinned."""
+    names = set()
+    for page in pages():
+        _, _, section = page.partition("What you receive")
+        names.update(f"js.{name}" for name in documented(section))
+    return names
 
 
 def signature(function):
@@ -46,7 +68,7 @@ def describe(name, value):
         is_interface = getattr(value, "_is_protocol", False) or issubclass(value, Warning)
         # NNX's metaclass hides the constructor's signature.
         constructor = value.__init__ if inspect.isfunction(value.__init__) else value
-        yield name if is_interface else name + signature(constructor)
+        yield name if is_interface or name in records() else name + signature(constructor)
         for member, method in inspect.getmembers(value, inspect.isfunction):
             inherited = value is not js.Method and issubclass(value, js.Method)
             if is_ours(method) and not (inherited or member[0] == "_" or member in INTERNAL):
@@ -61,6 +83,21 @@ def listing():
 
 def test_names_and_signatures_are_as_pinned():
     assert listing().splitlines() == PINNED.read_text("utf-8").splitlines()
+
+
+def test_the_reference_has_each_name_once():
+    names = [name for name in js.__all__ if not inspect.ismodule(getattr(js, name))]
+    assert sorted(documented("\n".join(pages()))) == sorted(names)
+
+
+def test_public_functions_have_an_example():
+    lacking = []
+    for module in (js, js.scores, js.graph, js.embedding, js.nn, js.models):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if inspect.isroutine(value) and ">>>" not in value.__doc__:
+                lacking.append(f"{module.__name__}.{name}")
+    assert lacking == []
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The `jaxsparse` command: prune, examine and run checkpoints on disk."""
 
-import dis
 import io
 import os
 import sys
@@ -9,7 +8,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from jaxsparse.cli.arguments import parser
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import printable
 from jaxsparse.core.progress import logged_progress
 
@@ -38,31 +40,44 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("jaxsparse: interrupted", file=sys.stderr)
         return 130
     except Exception as error:
-        if getattr(args, "traceback", False):
-            for line in traceback.format_exc().splitlines():
-                print(printable(line), file=sys.stderr)
-        if isinstance(error, OSError | ImportError | MemoryError) or _is_refusal(error):
-            print(f"jaxsparse: error: {_one_line(error)}", file=sys.stderr)
-            return 2
-        print(
-            f"jaxsparse: internal error: {type(error).__name__}: {_one_line(error)}. This is a bug "
-            "in jaxsparse. Please report it, with the traceback that --traceback prints.",
-            file=sys.stderr,
-        )
-        return 70
+        return _report(error, args)
     return status
 
 
-def _is_refusal(error: Exception) -> bool:
-    """Whether a `raise ValueError` of ours made an error, and not NumPy, JAX or Python itself."""
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    if last is None or not isinstance(error, ValueError):
-        return False
-    package = last.tb_frame.f_globals.get("__name__", "").partition(".")[0]
-    instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
-    return package == "jaxsparse" and instruction == "RAISE_VARARGS"
+def _report(error: Exception, args: Any) -> int:
+    """Prints an error as one line, and returns the exit status."""
+    if getattr(args, "traceback", False):
+        for line in traceback.format_exc().splitlines():
+            print(printable(line), file=sys.stderr)
+    if _is_out_of_memory(error):
+        message = f"There is not enough memory ({_one_line(error)}).{_memory_advice(args)}"
+        print(f"jaxsparse: error: {message}", file=sys.stderr)
+        return 2
+    if isinstance(error, InputError | OSError | ImportError | FloatingPointError):
+        print(f"jaxsparse: error: {_one_line(error)}", file=sys.stderr)
+        return 2
+    print(
+        f"jaxsparse: internal error: {type(error).__name__}: {_one_line(error)}. This is a bug "
+        "in jaxsparse. Please report it, with the traceback that --traceback prints.",
+        file=sys.stderr,
+    )
+    return 70
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, jax.errors.JaxRuntimeError):  # XLA has one class for all its errors.
+        return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+    if isinstance(error, ValueError):  # Some of XLA's reach Python as this.
+        return str(error).startswith("RESOURCE_EXHAUSTED")
+    return isinstance(error, MemoryError)
+
+
+def _memory_advice(args: Any) -> str:
+    if hasattr(args, "prompt"):
+        return " Try a shorter prompt, fewer --tokens, or --dtype int8."
+    if hasattr(args, "offload"):
+        return " To calibrate or evaluate in less, try a shorter --length, or --offload."
+    return ""
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -11,10 +11,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jaxsparse.cli.check import run_check
+from jaxsparse.cli.decompress import run_decompress
+from jaxsparse.cli.eval import run_eval
+from jaxsparse.cli.generate import run_generate
 from jaxsparse.cli.inspect import run_inspect
-from jaxsparse.cli.language_models import OWN_TEXT, SOLVERS, run_eval, run_generate, run_prune
-from jaxsparse.cli.prune import run_decompress
-from jaxsparse.models import calibration, completion
+from jaxsparse.cli.prune import OWN_TEXT, SOLVERS, run_prune
+from jaxsparse.core.errors import InputError
+from jaxsparse.models import calibration, completion, pruning
+from jaxsparse.models.architectures import model_types
 from jaxsparse.patterns import NM, Layout, Unstructured
 from jaxsparse.storage.errors import MAX_BYTES
 
@@ -25,7 +29,7 @@ _MODEL = "a Hugging Face folder, or a name on the Hub"
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message}. See `{self.prog} --help`.")
+        raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -139,7 +143,9 @@ def _add_layout(command: argparse.ArgumentParser) -> None:
 
 
 def _add_calibration(command: argparse.ArgumentParser) -> None:
-    group = command.add_argument_group("calibration, for GPT-2, Llama, Mistral, Qwen2 and Qwen3")
+    group = command.add_argument_group(
+        "calibration, for the model types " + ", ".join(model_types())
+    )
     add = group.add_argument
     add(
         "--calibrate",
@@ -150,7 +156,17 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
         help="fit the kept weights on text that the dense model writes, and on this file",
     )
     add("--distill", type=_count, metavar="STEPS", help="then train toward the dense model")
-    add("--uniform", action="store_true", help="with --flops, give all blocks one size")
+    add(
+        "--uniform",
+        action="store_true",
+        help="with --flops, one size for all blocks, as llama.cpp and transformers need",
+    )
+    add(
+        "--multiple-of",
+        type=_count,
+        metavar="N",
+        help=f"with --flops, keep widths that are multiples of N (default: {pruning.MULTIPLE_OF})",
+    )
     add("--solver", type=str.lower, choices=SOLVERS, help="for --pattern (default: admm)")
     add("--windows", type=_count, metavar="N", help=f"to fit on (default: {calibration.WINDOWS})")
     add(
@@ -170,20 +186,29 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
     )
     add("--seed", type=_seed, metavar="N", help="of the model's own text (default: 0)")
     _add_reading(group)
+    _add_revision(group)
 
 
 def _add_eval(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--text", type=_path, required=True, help="a file of plain text")
+    add("--text", type=_path, required=True, help="plain text, JSON Lines, CSV or TSV")
     add("--windows", type=_count, metavar="N", help="only the first N (default: all)")
     add("--json", action="store_true", help="print JSON")
     _add_reading(command)
+    _add_revision(command)
+
+
+def _add_revision(command: Any) -> None:
+    command.add_argument(
+        "--revision", metavar="NAME", help="a branch, a tag or a commit on the Hub (default: main)"
+    )
 
 
 def _add_reading(command: Any) -> None:
     add = command.add_argument
     add("--length", type=_count, metavar="N", help="tokens in a window (default: 512)")
     add("--encoding", metavar="NAME", help="of the text (default: UTF-8)")
+    add("--column", metavar="NAME", help="the field of each record to read (default: text)")
     add(
         "--offload",
         action=argparse.BooleanOptionalAction,
@@ -200,7 +225,7 @@ def _add_generate(command: argparse.ArgumentParser) -> None:
         "--dtype",
         type=str.lower,
         choices=("float32", "bfloat16", "float16", "int8"),
-        help="of the sparse weights (default: the checkpoint's)",
+        help="of the weights (default: the checkpoint's)",
     )
     add(
         "--temperature",
@@ -210,6 +235,7 @@ def _add_generate(command: argparse.ArgumentParser) -> None:
         help="sample at this temperature (default: 0, the likeliest token)",
     )
     add("--seed", type=_seed, metavar="N", help="for sampling (default: 0)")
+    _add_revision(command)
 
 
 def _number(
@@ -217,7 +243,8 @@ def _number(
 ) -> Callable[[str], float]:
     def parse(text: str) -> float:
         with contextlib.suppress(ValueError):
-            if accepts(value := convert(text)):
+            value = convert(text)
+            if accepts(value):
                 return value
         raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
 
@@ -237,19 +264,27 @@ _generated = _number(_share, lambda s: 0 <= s < 1, "a share from 0 to below 1, s
 
 def parse_pattern(text: str) -> NM | Unstructured:
     """`2:4`, `0.9` or `90%`."""
-    if found := re.fullmatch(r"\s*([0-9]+)\s*:\s*([0-9]+)\s*", text):
-        n, m = map(int, found.groups())
-        if 0 < n <= m:
-            return NM(n, m)
-        problem = "keeps N of every M, so N must be from 1 to M, as in 2:4"
-    elif found := re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(%?)\s*", text):
-        number = decimal.Decimal(found[1])  # In floats, 99.9 / 100 is not 0.999.
-        if number <= 100 if found[2] else number < 1:
-            return Unstructured(float(number / 100 if found[2] else number))
-        problem = "is over 100%" if number > 100 else f"is not a fraction below 1; write {number}%"
-    else:
-        problem = "is not a pattern; write it like 2:4, 0.9 or 90%"
-    raise argparse.ArgumentTypeError(f"{text!r} {problem}")
+    n_of_m = re.fullmatch(r"\s*([0-9]+)\s*:\s*([0-9]+)\s*", text)
+    if n_of_m:
+        n, m = map(int, n_of_m.groups())
+        if not 0 < n <= m:
+            problem = "keeps N of every M, so N must be from 1 to M, as in 2:4"
+            raise argparse.ArgumentTypeError(f"{text!r} {problem}")
+        return NM(n, m)
+
+    share = re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(%?)\s*", text)
+    if not share:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a pattern; write it like 2:4, 0.9 or 90%"
+        )
+    number = decimal.Decimal(share[1])  # In floats, 99.9 / 100 is not 0.999.
+    if number > 100:
+        raise argparse.ArgumentTypeError(f"{text!r} is over 100%")
+    if share[2] == "%":
+        return Unstructured(float(number / 100))
+    if number >= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a fraction below 1; write {number}%")
+    return Unstructured(float(number))
 
 
 def parse_layout(text: str) -> tuple[str, int, Layout]:
@@ -261,8 +296,11 @@ def parse_layout(text: str) -> tuple[str, int, Layout]:
             f"{text!r} is not like 'c_attn=in,out': after the name, give one of "
             f"{', '.join(_AXES)} for each axis, with at least an in and an out"
         )
-    axes = (tuple(i for i, name in enumerate(names) if name == role) for role in _AXES[:3])
-    return selector, len(names), Layout(*axes)
+
+    def axes(role: str) -> tuple[int, ...]:
+        return tuple(axis for axis, name in enumerate(names) if name == role)
+
+    return selector, len(names), Layout(axes("in"), axes("out"), axes("stack"))
 
 
 def _path(text: str) -> Path:

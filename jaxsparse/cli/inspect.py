@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from jaxsparse.cli.selection import describe, role_of
+from jaxsparse.cli.selection import read_layouts, role_of
 from jaxsparse.core.dtypes import is_floating
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import counted, say
 from jaxsparse.core.progress import progress
+from jaxsparse.core.tables import table_lines
 from jaxsparse.masks import plot as plotting
 from jaxsparse.masks.conventions import LeafInfo
 from jaxsparse.masks.detection import detect
 from jaxsparse.masks.plan import axis_names
-from jaxsparse.masks.summary import SummaryRow, table_lines
-from jaxsparse.storage.atomic import Outputs
+from jaxsparse.masks.summary import SummaryRow
 from jaxsparse.storage.model_files import ModelFiles, open_model
+from jaxsparse.storage.outputs import Outputs
 from jaxsparse.storage.streams import LazyArray, spans
 
 _HEADER = ("name", "shape", "dtype", "layout", "sparsity", "pattern", "note")
@@ -54,13 +56,15 @@ class _Entry:
 
 def run_inspect(args: argparse.Namespace) -> int:
     """Prints each tensor's shape, layout, sparsity and pattern, and draws them if asked."""
-    entries, thumbnails = [], []
+    entries = []
+    thumbnails = []
     with open_model(args.path, args.max_bytes) as model:
         outputs = args.plot and _plot_output(args.plot, model, args.force)
-        infos = describe(model, args.layout)
-        with progress("Reading", model.nbytes, args.quiet, log=True, in_bytes=True) as advance:
+        infos = model.describe(read_layouts(model, args.layout))
+        with progress("Reading", model.nbytes, args.quiet, in_bytes=True) as advance:
             for name in sorted(model.tensors, key=_natural):
-                tensor, info = model.tensors[name], infos.get(name, LeafInfo("other"))
+                tensor = model.tensors[name]
+                info = infos.get(name, LeafInfo("other"))
                 keep = _nonzero(tensor) if name in infos else None
                 entries.append(_examine(name, tensor, info, keep))
                 if args.plot and keep is not None and info.role != "other":
@@ -69,14 +73,17 @@ def run_inspect(args: argparse.Namespace) -> int:
     if args.plot:
         with outputs.drafts() as drafts:
             plotting.draw(thumbnails, drafts[args.plot])
-    (_print_json if args.json else _print_table)(entries, model)
+    if args.json:
+        _print_json(entries, model)
+    else:
+        _print_table(entries, model)
     return 0
 
 
 def _plot_output(path: Path, model: ModelFiles, force: bool) -> Outputs:
     formats = plotting.new_figure().canvas.get_supported_filetypes()
     if path.suffix.lower().removeprefix(".") not in formats:
-        raise ValueError(f"--plot {path} needs the extension of a picture: .png, .svg or .pdf.")
+        raise InputError(f"--plot {path} needs the extension of a picture: .png, .svg or .pdf.")
     return Outputs([path], [shard.path for shard in model.shards], force)
 
 
@@ -134,11 +141,11 @@ def _print_json(entries: list[_Entry], model: ModelFiles) -> None:
 
 def _print_table(entries: list[_Entry], model: ModelFiles) -> None:
     rows = [entry.cells() for entry in entries if len(entry.row.shape) >= 2]
-    for line in table_lines(_HEADER, rows):
+    for line in table_lines(_HEADER, rows, right=["sparsity"]):
         say(line)
     groups = {
         "Weights": [entry for entry in entries if entry.role == "weight"],
-        "Vectors and scalars, not listed": [f for f in entries if len(f.row.shape) < 2],
+        "Vectors and scalars, not listed": [entry for entry in entries if len(entry.row.shape) < 2],
         "In all": entries,
     }
     print()

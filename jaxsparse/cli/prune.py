@@ -1,71 +1,208 @@
-"""`jaxsparse prune` and `jaxsparse decompress`, which write a changed copy of a model."""
+"""`jaxsparse prune`: by magnitude for any checkpoint, or through `js.models.prune`."""
 
 import argparse
 import functools
+from collections.abc import Iterable
+from pathlib import Path
 
 import jax
 import numpy as np
-import rich.filesize
 
-from jaxsparse.cli.selection import TensorSelection, pattern_name, select
+from jaxsparse import models
+from jaxsparse.cli.notes import PlanNotes, pattern_name, print_files
+from jaxsparse.cli.selection import select
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import counted, say, some
+from jaxsparse.core.selectors import exact
 from jaxsparse.masks.make import make_masks
+from jaxsparse.masks.plan import Target
+from jaxsparse.masks.registry import Registry
+from jaxsparse.models import checkpoints
+from jaxsparse.models.architectures.settings import BLOCKS
+from jaxsparse.models.configs import shrunk_settings
+from jaxsparse.models.hub import find
+from jaxsparse.models.tensor_names import param_paths
+from jaxsparse.oneshot import ADMM, SparseGPT, Wanda
+from jaxsparse.patterns import Unstructured
 from jaxsparse.storage.huggingface import ARRAY_SUFFIXES
-from jaxsparse.storage.model_files import open_model
+from jaxsparse.storage.model_files import ModelFiles, open_model
 from jaxsparse.storage.model_writer import ModelWriter
 
+SOLVERS = {"admm": ADMM, "sparsegpt": SparseGPT, "wanda": Wanda}
+OWN_TEXT = object()
+"""The value of `--calibrate` without a file."""
 
-def run_prune_by_magnitude(args: argparse.Namespace) -> int:
+_TEXT_FLAGS = (
+    "windows",
+    "generated",
+    "eval_text",
+    "eval_windows",
+    "length",
+    "encoding",
+    "column",
+    "seed",
+)
+
+
+def run_prune(args: argparse.Namespace) -> int:
     """Writes a pruned copy."""
-    with open_model(args.path, args.max_bytes) as model:
-        selection = select(model, args, args.pattern)
-        writer = ModelWriter(
-            model, args.output, masks=args.masks, compress=args.compress, force=args.force
-        )
-        masks = {n: functools.partial(_magnitude_mask, selection, n) for n in selection.layouts}
-        writer.write(masks, quiet=args.quiet)
-    size = sum(model.tensors[name].size for name in masks)
-    total = sum(tensor.size for tensor in model.tensors.values())
-    say(
-        f"Pruned {counted(len(masks), 'tensor')} to {pattern_name(selection.pattern)}, "
-        f"covering {size:,} of the {total:,} values."
-    )
-    for line in selection.notes():
-        say(line)
-    if copied := [path.name for path in writer.copies if path.suffix in ARRAY_SUFFIXES]:
-        say(f"Copied as they are, with no weights in them pruned: {some(copied)}")
-    report_files(writer)
+    calibrates = bool(args.calibrate or args.flops or args.distill)
+    _check_flags(args, calibrates)
+    if calibrates:
+        _prune_with_calibration(args)
+    else:
+        _prune_by_magnitude(args)
     return 0
 
 
-def run_decompress(args: argparse.Namespace) -> int:
-    """Writes a plain copy of a compressed checkpoint."""
-    with open_model(args.path, args.max_bytes) as model:
-        if not model.compressed:
-            raise ValueError(f"{args.path} is not compressed, so there is nothing to do.")
-        writer = ModelWriter(model, args.output, force=args.force)
-        writer.write(quiet=args.quiet)
-    report_files(writer)
-    return 0
+def _prune_by_magnitude(args: argparse.Namespace) -> None:
+    pattern = pattern_name(args.pattern)
+    with open_model(args.path, args.max_bytes) as files:
+        selection = select(files, args)
+        plan = selection.plan(files, args.pattern)
+        notes = PlanNotes(files, selection, plan)
+        masks = {}
+        for name, target in plan.targets.items():
+            masks[name] = functools.partial(_magnitude_mask, target)
+        tensors = counted(len(masks), "tensor")
+        how = f"{tensors} went to {pattern} sparsity, by magnitude."
+        writer = _writer(files, args)
+        writer.write(files.tensors, masks, how=how, quiet=args.quiet)
+
+    size = sum(files.tensors[name].size for name in masks)
+    total = sum(tensor.size for tensor in files.tensors.values())
+    say(f"Pruned {tensors} to {pattern}, covering {size:,} of the {total:,} values.")
+    notes.print()
+    unpruned = [path for path in writer.copies.values() if path.suffix in ARRAY_SUFFIXES]
+    if unpruned:
+        names = some(path.relative_to(writer.output).as_posix() for path in unpruned)
+        say(f"Copied as they are, with no weights in them pruned: {names}")
+    print_files(writer)
 
 
-def report_files(writer: ModelWriter) -> None:
-    """Says what was written, and what beside it is out of date."""
-    left = (path.relative_to(writer.output) for path in writer.leftovers)
-    if stale := [path.as_posix() for path in left if path.suffix in ARRAY_SUFFIXES]:
-        say(f"Left from before, and may not match the new weights: {some(stale)}")
-    if writer.omitted:
-        names = some(path.name for path in writer.omitted)
-        say(f"Not copied, as they may hold the dense weights: {names}")
-    before, after = (
-        rich.filesize.decimal(sum(path.stat().st_size for path in paths))
-        for paths in (writer.shards, writer.shards.values())
-    )
-    others = f", and {counted(len(writer.copies), 'other file')}" * bool(writer.copies)
-    say(f"Wrote {writer.output}: {after} of tensors, from {before}{others}.")
-
-
-def _magnitude_mask(selection: TensorSelection, name: str, weight: np.ndarray) -> np.ndarray:
+def _magnitude_mask(target: Target, weight: np.ndarray) -> np.ndarray:
+    registry = Registry().add(exact(target.path), target.layout, role="weight")
     with jax.enable_x64(weight.dtype == np.float64):  # Or it would be ranked in float32.
-        masks = make_masks({name: weight}, selection.pattern, registry=selection.registry(name))
-    return np.asarray(masks[name])
+        masks = make_masks({target.path: weight}, target.pattern, registry=registry)
+    return np.asarray(masks[target.path])
+
+
+def _prune_with_calibration(args: argparse.Namespace) -> None:
+    text = _text_options(args)
+    with open_model(find(args.path, args.revision), args.max_bytes) as files:
+        model = checkpoints.read_model(files)
+        selection = select(files, args)
+        # For --flops, any pattern that fits every shape gives the tensors.
+        plan = selection.plan(files, args.pattern or Unstructured(0.5))
+        notes = PlanNotes(files, selection, plan)
+        writer = _writer(files, args)
+        writer.check_writable()
+
+        offload = args.offload
+        if offload is None:
+            offload = not (args.flops or args.distill) and checkpoints.is_large(files)
+        paths = param_paths(model, files)
+        result = models.prune(
+            model,
+            checkpoints.read_params(model, files, host=offload),
+            text,
+            pattern=args.pattern,
+            flops=args.flops,
+            where=exact(paths[name] for name in plan.targets if name in paths),
+            solver=SOLVERS[args.solver]() if args.solver else None,
+            uniform=args.uniform,
+            multiple_of=args.multiple_of,
+            distill=args.distill,
+            offload=offload,
+            donate=offload,
+            progress=not args.quiet,
+        )
+        tensors = counted(len(plan.targets), "tensor")
+        how = _recipe_in_words(args, result, tensors)
+        checkpoints.write(
+            writer, result.model, result.params, result.masks, how=how, quiet=args.quiet
+        )
+
+    if args.pattern:
+        say(f"Pruned {tensors} to {pattern_name(args.pattern)}.")
+        notes.print()
+    else:
+        _print_sizes(result.model, files.config)
+    print(result)
+    print_files(writer)
+
+
+def _writer(files: ModelFiles, args: argparse.Namespace) -> ModelWriter:
+    return ModelWriter(
+        files, args.output, masks=args.masks, compress=args.compress, force=args.force
+    )
+
+
+def _text_options(args: argparse.Namespace) -> models.TextOptions:
+    text = None if args.calibrate is OWN_TEXT else args.calibrate
+    for path in (text, args.eval_text):
+        if path:
+            path.stat()  # A mistyped name is told before a download.
+    given = {name: getattr(args, name) for name in _TEXT_FLAGS if getattr(args, name) is not None}
+    return models.TextOptions(text, **given)
+
+
+def _check_flags(args: argparse.Namespace, calibrates: bool) -> None:
+    """Refuses a flag that would have no effect."""
+
+    def refuse(names: Iterable[str], why: str) -> None:
+        for name in names:
+            value = getattr(args, name)
+            if value is not None and value is not False and value != []:
+                raise InputError(f"--{name.replace('_', '-')} {why}.")
+
+    if args.flops:
+        names = ("masks", "compress", "solver", "embeddings", "head", "offload")
+        refuse(names, "goes with --pattern. --flops removes whole heads and MLP units")
+    else:
+        refuse(["uniform", "multiple_of"], "goes with --flops")
+    if not calibrates:
+        refuse([*_TEXT_FLAGS, "solver", "offload", "revision"], "has no effect without --calibrate")
+        return
+    refuse(["layout"], "is for pruning by magnitude. With calibration, the model gives the axes")
+    if args.distill:
+        refuse(["offload"], "does not go with --distill, which needs the model on the device")
+    if not isinstance(args.calibrate, Path):
+        refuse(["generated"], "is a share beside a file. Give one, as --calibrate TEXT")
+        if args.eval_text is None:
+            refuse(["column"], "is for a file. Give one, as --calibrate TEXT")
+
+
+def _recipe_in_words(args: argparse.Namespace, result: models.PrunedModel, tensors: str) -> str:
+    """For the model card. It names no file, since the card may be published."""
+    if args.pattern:
+        solver = SOLVERS[args.solver or "admm"].__name__
+        what = f"{tensors} went to {pattern_name(args.pattern)} sparsity, by {solver}"
+    else:
+        share = result.stages["pruned"].block_flops / result.stages["dense"].block_flops
+        what = f"Heads and MLP units were removed until {share:.0%} of the blocks' FLOPs remained"
+    count, _, length = result.text.batches().shape
+    words = f"{what}, with calibration on {counted(count, 'window')} of {length} tokens."
+    if args.distill:
+        words += f" It was then distilled for {counted(args.distill, 'step')}."
+    return words
+
+
+def _print_sizes(model: models.LanguageModel, old_settings: dict) -> None:
+    def listed(sizes: list[int]) -> str:
+        return str(sizes[0]) if len(set(sizes)) == 1 else " ".join(map(str, sizes))
+
+    blocks = [model.config.block(index) for index in range(model.config.depth)]
+    say(f"Heads left in each block: {listed([block.heads for block in blocks])}")
+    say(f"MLP units left in each block: {listed([block.mlp_width for block in blocks])}")
+    settings = shrunk_settings(model.module, old_settings)
+    old_type = old_settings["model_type"]
+    new_type = settings["model_type"]
+    if BLOCKS in settings:
+        say(
+            f"Only jaxsparse loads these sizes, as transformers' {old_type} refuses them. "
+            "transformers and llama.cpp need --uniform, and a model_type whose config can give "
+            "the new sizes."
+        )
+    elif new_type != old_type:
+        say(f"The model_type is now {new_type}, as transformers' {old_type} refuses these sizes.")

@@ -1,217 +1,189 @@
-"""Which tensors a command takes, by `--where`, `--exclude`, `--layout` and the rest."""
+"""`--where`, `--exclude`, `--layout` and the rest, as a `Rule` and a `Registry` for `make_plan`."""
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import some
 from jaxsparse.core.paths import nearest
 from jaxsparse.core.selectors import exact, match, segments
 from jaxsparse.masks.conventions import LeafInfo
-from jaxsparse.masks.plan import axis_names, depends_on_guess, ignores_scales, why_unfit
+from jaxsparse.masks.plan import Plan, axis_names, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.roles import router_block
 from jaxsparse.masks.rules import Rule
-from jaxsparse.patterns import NM, Layout, Pattern
+from jaxsparse.patterns import Layout, Pattern
 from jaxsparse.patterns.ranked import needs_axes
 from jaxsparse.storage.model_files import ModelFiles
 
-_SPARED = {
-    "embedding": "embedding, see --embeddings",
-    "head": "output head, see --head",
-    "router": "router, see --where",
-}
+_ROLE_OF_PART = {"output head": "head", "router": "router", "embedding": "embedding"}
 
 
 @dataclasses.dataclass(frozen=True)
-class TensorSelection:
-    """What a pattern applies to.
+class ChosenTensors:
+    """The tensors that the flags name.
 
     Attributes:
-        pattern: The pattern.
-        layouts: The axes of each tensor that it applies to.
-        left_dense: For each reason, the other tensors that could have been weights.
-        unjudged: Those among them that nobody chose to spare: their name, shape or dtype did.
-        remarks: For each thing that the user may not have meant, the tensors.
+        infos: The role and the axes of every tensor.
+        registry: The registry that gives those.
+        taken: The names to prune, in the files' order.
+        where: Those that `--where` matches, or None without that flag.
+        excluded: Those that `--exclude` matches.
+        tied_to_excluded: Those that are left out because a copy of them is.
+        copies: For each that is taken because a tied copy of it is, that copy.
     """
 
-    pattern: Pattern
-    layouts: dict[str, Layout]
-    left_dense: dict[str, list[str]]
-    unjudged: set[str]
-    remarks: dict[str, list[str]]
+    infos: dict[str, LeafInfo]
+    registry: Registry
+    taken: list[str]
+    where: set[str] | None
+    excluded: set[str]
+    tied_to_excluded: set[str]
+    copies: dict[str, str]
 
-    def notes(self, name_unjudged: bool = False) -> list[str]:
-        """Lines that say what was passed over or assumed, with a few names each."""
-        passed = [
-            f"Passed over ({why}): "
-            + some(names, len(names) if name_unjudged and names[0] in self.unjudged else 4)
-            for why, names in self.left_dense.items()
-        ]
-        return passed + [f"{what}: {some(names)}" for what, names in self.remarks.items()]
-
-    def registry(self, name: str) -> Registry:
-        """A registry in which a selected tensor is a weight, with its layout."""
-        return Registry().add(exact(name), self.layouts[name], role="weight")
+    def plan(self, files: ModelFiles, pattern: Pattern) -> Plan:
+        """What the library makes of a rule for these tensors."""
+        if not self.taken:
+            return Plan(targets={}, left_dense={})
+        if needs_axes(pattern):
+            _refuse_unknown_axes(self, files)
+        rule = Rule(pattern, where=exact(self.taken))
+        return make_plan(files.shapes, rule, self.registry, warn=False)
 
 
-def describe(model: ModelFiles, layouts: Sequence[tuple[str, int, Layout]]) -> dict[str, LeafInfo]:
-    """Each tensor's role and axes, given the values of `--layout`."""
-    given: dict[str, Layout] = {}
-    infos = Registry().describe_tree(model.shapes) if layouts else {}
+def select(files: ModelFiles, args: argparse.Namespace) -> ChosenTensors:
+    """Reads the flags. Without any, they name the weights of the hidden layers."""
+    registry = read_layouts(files, args.layout)
+    infos = files.describe(registry)
+    roles = {name: role_of(info) for name, info in infos.items()}
+
+    wanted = set()
+    if args.embeddings:
+        wanted |= _with_role("embedding", "--embeddings", roles)
+    if args.head:
+        wanted |= _with_role("head", "--head", roles)
+    where = None
+    if args.where:
+        where = set()
+        for selector in args.where:
+            where |= _matching_weights(selector, roles)
+        wanted |= {name for name in where if roles[name] != "other"}
+    else:
+        wanted |= {name for name, role in roles.items() if role == "weight"}
+    excluded = set()
+    for selector in args.exclude:
+        excluded |= _matching("--exclude", selector, roles)
+    wanted -= excluded
+
+    copies, tied_to_excluded = _find_ties(files, roles, wanted, excluded)
+    for copy, original in copies.items():  # With the same axes, they get the same mask.
+        registry = registry.add(exact(copy), infos[original].layout, role=infos[copy].role)
+    wanted = (wanted - tied_to_excluded) | copies.keys()
+    taken = [name for name in infos if name in wanted]
+    return ChosenTensors(infos, registry, taken, where, excluded, tied_to_excluded, copies)
+
+
+def read_layouts(files: ModelFiles, layouts: Sequence[tuple[str, int, Layout]]) -> Registry:
+    """The files' registry, with the values of `--layout`."""
+    registry = files.registry()
+    infos = registry.describe_tree(files.shapes) if layouts else {}
     for selector, rank, layout in layouts:
-        found = _matching("--layout", selector, model.shapes)
-        names = [n for n in found if infos[n].role != "other" and model.shapes[n].ndim == rank]
+        names = set()
+        for name in _matching("--layout", selector, infos):
+            if infos[name].role != "other" and files.shapes[name].ndim == rank:
+                names.add(name)
         if not names:
-            raise ValueError(f"--layout {selector!r} matches no weight that has {rank} axes.")
-        given |= dict.fromkeys(names, layout)
-    return model.describe(given)
+            raise InputError(f"--layout {selector!r} matches no weight that has {rank} axes.")
+        for role in {infos[name].role for name in names}:
+            same_role = [name for name in names if infos[name].role == role]
+            registry = registry.add(exact(same_role), layout, role=role)
+    return registry
 
 
 def role_of(info: LeafInfo) -> str:
     """The registry's role, or `"head"` or `"router"`. Known axes make any name a weight."""
     if info.role == "other":
         return "other"
-    roles = {"output head": "head", "router": "router", "embedding": "embedding"}
-    sure = info.declared or (info.part == "fused experts" and not info.assumed)
-    return roles.get(info.part or "", "weight" if info.role == "unknown" and sure else info.role)
+    if info.part in _ROLE_OF_PART:
+        return _ROLE_OF_PART[info.part]
+    has_known_axes = info.declared or (info.part == "fused experts" and not info.assumed)
+    if info.role == "unknown" and has_known_axes:
+        return "weight"
+    return info.role
 
 
-def select(model: ModelFiles, args: argparse.Namespace, pattern: Pattern) -> TensorSelection:
-    """Works out `--where`, `--exclude` and the rest, for a pattern."""
-    shapes, infos, rule = model.shapes, describe(model, args.layout), Rule(pattern)
-    roles = {name: role_of(info) for name, info in infos.items()}
-    reasons, unjudged = _reasons(shapes, infos, args)
-    copies = _keep_ties(model, reasons, [n for n in reasons if roles[n] in ("embedding", "head")])
-    chosen = {name: infos[copies.get(name, name)] for name, why in reasons.items() if why is None}
-    if needs_axes(pattern):
-        _refuse_doubts(chosen, shapes)
-    layouts = {}
-    left_dense: dict[str, list[str]] = {}
-    remarks: dict[str, list[str]] = {}
-    for name, why in reasons.items():
-        if not why and (why := why_unfit(pattern, shapes[name].shape, chosen[name].layout)):
-            unjudged.add(name)
-        if why:
-            left_dense.setdefault(why, []).append(name)
-            continue
-        info = chosen[name]
-        layouts[name] = info.layout
-        axes = ",".join(axis_names(info.layout, shapes[name].ndim))
-        for remark, applies in {
-            f"Taken on request ({info.part or info.role})": roles[name] != "weight",
-            f"Taken with {copies.get(name)}, of which it is a tied copy": name in copies,
-            f"Taken for {axes}, a guess ({info.assumed}; see --layout)": depends_on_guess(
-                rule, info
-            ),
-            "Ranked without their scales (quantised)": ignores_scales(rule, info),
-        }.items():
-            if applies:
-                remarks.setdefault(remark, []).append(name)
-    if not layouts:
-        why = "; ".join(f"{some(names, 2)} ({why})" for why, names in left_dense.items())
-        why = why or "it has no floating weights of two or more axes"
-        raise ValueError(f"{model.path} has no tensor to take: {why}.")
-    return TensorSelection(pattern, layouts, left_dense, unjudged, remarks)
+def _with_role(role: str, flag: str, roles: Mapping[str, str]) -> set[str]:
+    names = {name for name in roles if roles[name] == role}
+    if not names:
+        advice = "Use --where."
+        if role == "head":
+            advice += " A head that is tied to the embeddings goes with them."
+        raise InputError(f"{flag}: no tensor is named like one. {advice}")
+    return names
 
 
-def pattern_name(pattern: Any) -> str:
-    """A pattern as `--pattern` spells it."""
-    return f"{pattern.n}:{pattern.m}" if isinstance(pattern, NM) else f"{100 * pattern.sparsity:g}%"
-
-
-def _reasons(
-    shapes: dict[str, Any], infos: dict[str, LeafInfo], args: argparse.Namespace
-) -> tuple[dict[str, str | None], set[str]]:
-    """For each tensor that could be a weight, why it is not taken, or None; and the unjudged."""
-    roles = {name: role_of(info) for name, info in infos.items()}
-    asked = {"embedding": args.embeddings, "head": args.head}
-    for role, flag in (("embedding", "--embeddings"), ("head", "--head")):
-        if asked[role] and role not in roles.values():
-            tied = " A head that is tied to the embeddings goes with them." * (role == "head")
-            raise ValueError(f"{flag}: no tensor is named like one. Use --where.{tied}")
-    where = {name for each in args.where for name in _matching_weights(each, shapes, roles)}
-    excluded = {name for each in args.exclude for name in _matching("--exclude", each, shapes)}
-    reasons: dict[str, str | None] = {}
-    unjudged = set()
-    for name, info in infos.items():
-        role = roles[name]
-        if role == "other" and info.part != "quantised":
-            continue
-        if name in excluded:
-            reasons[name] = "--exclude"
-        elif role != "other" and (asked.get(role) or name in where):
-            reasons[name] = None
-        elif role in _SPARED:
-            reasons[name] = _SPARED[role]
-        elif args.where and name not in where:
-            reasons[name] = "outside --where"
-        elif role == "weight":
-            reasons[name] = None
-        else:
-            unjudged.add(name)
-            unknown = "unknown name, see --layout"
-            unknown = (
-                f"{info.part}, see --where" if info.part == "weight-norm direction" else unknown
-            )
-            reasons[name] = f"{shapes[name].dtype}, not floating" if role == "other" else unknown
-    return reasons, unjudged
-
-
-def _keep_ties(
-    model: ModelFiles, reasons: dict[str, str | None], names: list[str]
-) -> dict[str, str]:
-    """Gives the copies of a tied tensor one fate. Returns the original of each that is taken."""
-    copies: dict[str, str] = {}
-    for name in names:
-        if reasons[name] is None and name not in copies:
-            group = [other for other in names if other != name and model.tied(name, other)]
-            if any(reasons[other] == "--exclude" for other in group):
-                reasons[name] = "tied to an excluded tensor"
-            else:
-                copies |= dict.fromkeys(group, name)
-    reasons |= dict.fromkeys(copies)
-    return copies
-
-
-def _matching(option: str, selector: str, shapes: dict[str, Any]) -> set[str]:
+def _matching(flag: str, selector: str, names: Iterable[str]) -> set[str]:
     selected = match(selector)
-    found = {name for name in shapes if selected(name, None)}
-    if not found:
-        width = len(segments(selector))
-        names = [segments(name) for name in shapes]
-        runs = {".".join(parts[i : i + width]) for parts in names for i in range(len(parts))}
-        hint = nearest(".".join(segments(selector)), sorted(runs))
-        raise ValueError(f"{option} {selector!r} matches no tensor. {hint}")
-    return found
+    found = {name for name in names if selected(name, None)}
+    if found:
+        return found
+    wanted = segments(selector)
+    runs = set()
+    for parts in map(segments, names):
+        for start in range(len(parts)):
+            runs.add(".".join(parts[start : start + len(wanted)]))
+    hint = nearest(".".join(wanted), sorted(runs))
+    raise InputError(f"{flag} {selector!r} matches no tensor. {hint}")
 
 
-def _matching_weights(selector: str, shapes: dict[str, Any], roles: dict[str, str]) -> set[str]:
-    found = _matching("--where", selector, shapes)
+def _matching_weights(selector: str, roles: Mapping[str, str]) -> set[str]:
+    found = _matching("--where", selector, roles)
     if all(roles[name] == "other" for name in found):
-        raise ValueError(
+        raise InputError(
             f"--where {selector!r} matches only {some(sorted(found))}. Biases, norms, statistics "
             "and integers are never pruned."
         )
     # A selector of a whole block does not mean its router, which decides which experts run.
     selected = match(selector)
-    return {n for n in found if roles[n] != "router" or not selected(router_block(n), None)}
+    routers = {name for name in found if roles[name] == "router"}
+    return found - {name for name in routers if selected(router_block(name), None)}
 
 
-def _refuse_doubts(infos: dict[str, LeafInfo], shapes: dict[str, Any]) -> None:
-    doubted = [
-        name
-        for name, info in infos.items()
-        if info.doubt or (info.guess and info.role == "unknown")
-    ]
-    if not doubted:
+def _find_ties(
+    files: ModelFiles, roles: Mapping[str, str], wanted: set[str], excluded: set[str]
+) -> tuple[dict[str, str], set[str]]:
+    """Copies of a tied tensor are all pruned, or none. Gives `copies` and `tied_to_excluded`."""
+    tables = [name for name, role in roles.items() if role in ("embedding", "head")]
+    copies: dict[str, str] = {}
+    tied_to_excluded = set()
+    for name in tables:
+        if name not in wanted or name in copies:
+            continue
+        tied = [other for other in tables if other != name and files.tied(name, other)]
+        if excluded.intersection(tied):
+            tied_to_excluded.add(name)
+        else:
+            copies |= dict.fromkeys(tied, name)
+    return copies, tied_to_excluded
+
+
+def _refuse_unknown_axes(selection: ChosenTensors, files: ModelFiles) -> None:
+    """`make_plan` refuses them too, but its advice is for Python."""
+    unknown = []
+    for name in selection.taken:
+        if selection.infos[name].assumed and name not in selection.copies:
+            unknown.append(name)
+    if not unknown:
         return
-    name, *others = doubted
-    info, shape = infos[name], shapes[name].shape
+    name, *others = unknown
+    info = selection.infos[name]
+    shape = files.shapes[name].shape
     guess = ",".join(axis_names(info.layout, len(shape)))
-    raise ValueError(
+    message = (
         f"The input axis of {name!r} {shape} is not known: {info.assumed}. "
         f"Name its axes with --layout (only a guess: --layout '{name}={guess}'), or use --exclude."
-        + (f" The same goes for {some(others)}." if others else "")
     )
+    if others:
+        message += f" The same goes for {some(others)}."
+    raise InputError(message)

@@ -1,6 +1,6 @@
-"""Checks of the numbers that users pass as options.
+"""Checks of what users pass: options, masks, and arrays that must be finite or concrete.
 
-Each takes the option's name and its value, and raises "<name> is <value>, but it must be …".
+Each takes a name and a value, and raises "<name> is <value>, but it must be …", or the like.
 """
 
 import math
@@ -11,6 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.errors import InputError
+from jaxsparse.core.sharding import is_traced
+
 
 def check_integer(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     """Returns `value` as an int from `least` to `most`."""
@@ -20,7 +23,7 @@ def check_integer(name: str, value: Any, least: int = 1, most: float = math.inf)
     remedy = "Round it with int()." if isinstance(value, float) else ""
     number = _python_number(name, value, numbers.Integral, wanted, remedy)
     if not least <= number <= most:
-        raise ValueError(_message(name, number, wanted))
+        raise InputError(_message(name, number, wanted))
     return int(number)
 
 
@@ -30,7 +33,7 @@ def check_fraction(name: str, value: Any) -> float:
     number = float(_python_number(name, value, numbers.Real, wanted))
     if not 0 <= number <= 1:
         remedy = f"For {number:g}%, give {number / 100:g}." if 1 < number <= 100 else ""
-        raise ValueError(_message(name, value, wanted, remedy))
+        raise InputError(_message(name, value, wanted, remedy))
     return number
 
 
@@ -39,7 +42,7 @@ def check_positive(name: str, value: Any) -> float:
     wanted = "a finite number above 0"
     number = float(_python_number(name, value, numbers.Real, wanted))
     if not 0 < number < math.inf:
-        raise ValueError(_message(name, value, wanted))
+        raise InputError(_message(name, value, wanted))
     return number
 
 
@@ -50,20 +53,60 @@ def check_number(name: str, value: Any, most: float = math.inf) -> None:
     wanted = "a finite number, 0 or more" if most == math.inf else f"a number from 0 to {most}"
     number = _python_number(name, value, numbers.Real, wanted)
     if not (0 <= number <= most and math.isfinite(number)):
-        raise ValueError(_message(name, number, wanted))
+        raise InputError(_message(name, number, wanted))
 
 
 def check_key(key: Any, needed_by: str | None) -> None:
     """Requires one PRNG key, or None if nothing needs a key."""
     if key is None:
         if needed_by:
-            raise ValueError(f"{needed_by} needs a key and has none. Give key=jax.random.key(0).")
+            raise InputError(f"{needed_by} needs a key and has none. Give key=jax.random.key(0).")
         return
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    dtype = getattr(key, "dtype", None)
+    shape = getattr(key, "shape", None)
     typed = shape == () and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     raw = dtype == jnp.uint32 and len(key.shape) == 1
     if not (typed or raw):
         raise TypeError(_message("key", key, "one PRNG key", "Give jax.random.key(seed)."))
+
+
+def check_mask(name: str, mask: Any, shape: tuple[int, ...]) -> None:
+    """Requires a bool array of this shape."""
+    if not hasattr(mask, "dtype"):
+        found = f"a {type(mask).__name__}"
+    elif str(mask.dtype) != "bool" or tuple(mask.shape) != tuple(shape):
+        found = f"{mask.dtype}{list(mask.shape)}"
+    else:
+        return
+    raise InputError(
+        f"{name} is {found}, but it must be a mask of the weight's shape: bool{list(shape)}, True "
+        "where a weight is kept."
+    )
+
+
+def check_outside_jit(name: str, tree: Any, remedy: str = "Call it outside jit.") -> None:
+    """Refuses traced arrays, for the function `name` that needs their values."""
+    if is_traced(tree):
+        raise TypeError(f"{name} needs the values of its arrays, but they are traced. {remedy}")
+
+
+def check_finite(name: str, array: Any, consequence: str) -> None:
+    """Refuses NaN and infinity. A traced array is taken on trust."""
+    if not is_traced(array) and not is_finite(array):
+        raise InputError(f"{name} holds NaN or infinity, so {consequence}")
+
+
+def is_finite(array: Any) -> bool:
+    """Whether a concrete array has neither NaN nor infinity. A NumPy array stays on the host."""
+    if not isinstance(array, jax.Array):
+        return bool(np.isfinite(array).all())
+    with jax.ensure_compile_time_eval():
+        return bool(_all_finite(array))
+
+
+@jax.jit
+def _all_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).all()
 
 
 def _python_number(name: str, value: Any, kind: type, wanted: str, remedy: str = "") -> Any:

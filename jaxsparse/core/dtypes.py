@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxsparse.core.errors import InputError
+
 _NAMES = [
     "bool",
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)),
@@ -32,7 +34,7 @@ def parse_dtype(dtype: DTypeLike) -> np.dtype:
     name = _SHORT_NAMES.get(name, name)
     if name not in _NAMES:
         close = [known for known in _NAMES if known.startswith(name.replace("fp", "float"))]
-        raise ValueError(f"{dtype!r} does not name one dtype. Use {', '.join(close or _NAMES)}.")
+        raise InputError(f"{dtype!r} does not name one dtype. Use {', '.join(close or _NAMES)}.")
     return np.dtype(getattr(jnp, name))
 
 
@@ -71,9 +73,9 @@ def cast_checked(name: str, array: Any, dtype: np.dtype) -> Any:
     if jnp.issubdtype(array.dtype, jnp.complexfloating) and not jnp.issubdtype(
         dtype, jnp.complexfloating
     ):
-        raise ValueError(f"{name!r} is complex, and {dtype} would lose its imaginary part.")
+        raise InputError(f"{name!r} is complex, and {dtype} would lose its imaginary part.")
     if array.dtype == np.uint16 and is_floating(dtype):
-        raise ValueError(
+        raise InputError(
             f"{name!r} is uint16, in which Paddle keeps the bits of bfloat16, so a cast to {dtype} "
             "could ruin it. Use `.view(jnp.bfloat16)` on such bits, and `.astype` on whole numbers."
         )
@@ -83,7 +85,7 @@ def cast_checked(name: str, array: Any, dtype: np.dtype) -> Any:
         result = array.astype(dtype)
         ruined = _ruined(array, result)
     if not isinstance(ruined, jax.core.Tracer) and ruined.any():
-        raise ValueError(
+        raise InputError(
             f"{name!r} has values that {dtype} cannot hold ({int(ruined.sum())} of {array.size}). "
             "Rescale them, or choose a wider dtype."
         )

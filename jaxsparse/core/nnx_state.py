@@ -1,4 +1,4 @@
-"""Catching the updates that a function makes to NNX variables in place."""
+"""The state of NNX models: their mode, and the updates that a function makes in place."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from jaxsparse.core.paths import PyTree, variables
+from jaxsparse.core.paths import PyTree, replace_leaves, variables
 
 
 class Updated(NamedTuple):
@@ -54,6 +54,22 @@ def with_updates(fn: Callable[..., Any], *, may_add: bool = False) -> Callable[.
     return pure
 
 
+def for_inference(params: PyTree) -> PyTree:
+    """The params, with a copy of each NNX model in inference mode. No array is copied."""
+    if not modules(params):
+        return params
+    copy = replace_leaves(params, {})
+    for module in modules(copy):
+        module.eval()
+    return copy
+
+
+def modules(tree: PyTree) -> list[nnx.Module]:
+    """The outermost NNX modules of a tree."""
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, nnx.Module))
+    return [node for node in nodes if isinstance(node, nnx.Module)]
+
+
 def holds_variables(tree: PyTree) -> bool:
     """Whether a function could update any of it in place."""
     return bool(_numbered(tree))
@@ -66,4 +82,9 @@ def _numbered(tree: PyTree) -> dict[int, nnx.Variable]:
 
 def _watch(held: dict[Any, nnx.Variable]) -> Callable[[], dict[Any, Any]]:
     before = {key: variable.get_raw_value() for key, variable in held.items()}
-    return lambda: {k: new for k in held if (new := held[k].get_raw_value()) is not before[k]}
+
+    def changes() -> dict[Any, Any]:
+        now = {key: variable.get_raw_value() for key, variable in held.items()}
+        return {key: value for key, value in now.items() if value is not before[key]}
+
+    return changes

@@ -9,6 +9,9 @@ import jax
 from flax import nnx
 from flax.core import meta
 
+from jaxsparse.core.errors import InputError
+from jaxsparse.core.stored_sparse import is_stored_sparse
+
 PyTree = Any
 IsLeaf = Callable[[Any], bool] | None
 
@@ -22,7 +25,7 @@ def paths(tree: PyTree) -> list[str]:
     >>> js.paths({"layers": [{"kernel": jnp.ones((2, 2)), "bias": jnp.ones(2)}]})
     ['layers/0/bias', 'layers/0/kernel']
     """
-    return list(flatten(tree))
+    return list(flatten(tree, is_stored_sparse))
 
 
 def flatten(tree: PyTree, is_leaf: IsLeaf = None) -> dict[str, Any]:
@@ -39,7 +42,7 @@ def flatten_with_paths(tree: PyTree, is_leaf: IsLeaf = None) -> tuple[list[str],
     names = _leaf_paths(tree, is_leaf, ())
     if len(set(names)) < len(names):
         repeated = collections.Counter(names).most_common(1)[0][0]
-        raise ValueError(
+        raise InputError(
             f"Two leaves have the path {repeated!r}, so a mask could not tell them apart. "
             "Rename one of the keys that spell it."
         )
@@ -105,7 +108,7 @@ def _segments(keys: Iterable[Any]) -> tuple[str, ...]:
 def _nodes(tree: PyTree, is_leaf: IsLeaf) -> list[tuple[Any, Any]]:
     """The boxes and the unboxed leaves, with their keys."""
     return jax.tree.leaves_with_path(
-        tree, lambda node: is_box(node) or bool(is_leaf and is_leaf(node))
+        tree, lambda node: is_box(node) or is_stored_sparse(node) or bool(is_leaf and is_leaf(node))
     )
 
 
@@ -118,8 +121,16 @@ def _leaf_paths(tree: PyTree, is_leaf: IsLeaf, prefix: tuple[str, ...]) -> list[
     names = []
     for keys, node in _nodes(tree, is_leaf):
         path = prefix + _segments(keys)
-        if is_box(node) and not (is_leaf and is_leaf(node)):
+        is_wanted = bool(is_leaf and is_leaf(node))
+        if is_box(node) and not is_wanted:
             names += _leaf_paths(_content(node), is_leaf, path)
+        elif is_stored_sparse(node) and not is_wanted:
+            raise TypeError(
+                f"{'/'.join(path)!r} is a {type(node).__name__}, whose arrays are a packed form "
+                "and not weights, but this call needs dense arrays. Give it the params and masks "
+                "from before js.accelerate, or unpack them: js.to_dense(params) after sparse "
+                "training, or else the weight's .todense()."
+            )
         else:
             names.append("/".join(path))
     return names

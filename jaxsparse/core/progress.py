@@ -1,8 +1,8 @@
-"""The progress bar of everything that takes a while."""
+"""Progress of everything that takes a while: a bar if one can be drawn, and else log lines."""
 
 import contextlib
-import contextvars
 import datetime
+import logging
 import sys
 import time
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from jaxsparse.core.messages import printable
 LOG_SECONDS = 5.0
 """The time between two lines of progress, where no bar can be drawn."""
 
-_logged = contextvars.ContextVar("logged", default=False)
+_log = logging.getLogger("jaxsparse.progress")
 
 
 class Advance(Protocol):
@@ -26,32 +26,44 @@ class Advance(Protocol):
     def __call__(self, count: int = 1, note: str | None = None) -> None: ...
 
 
+def no_progress(count: int = 1, note: str | None = None) -> None:
+    """The `Advance` that reports to nobody."""
+
+
 @contextlib.contextmanager
 def logged_progress() -> Iterator[None]:
-    """Within this block, all progress is as with `log=True`. A library alone stays out of logs."""
-    token = _logged.set(True)
+    """Within this block, the log lines of progress go to standard error, as a command's do."""
+    handler = logging.StreamHandler()
+    level = _log.level
+    _log.addHandler(handler)
+    _log.setLevel(logging.INFO)
     try:
         yield
     finally:
-        _logged.reset(token)
+        _log.setLevel(level)
+        _log.removeHandler(handler)
 
 
 @contextlib.contextmanager
 def progress(
-    title: str, total: int, quiet: bool = False, *, log: bool = False, in_bytes: bool = False
+    title: str, total: int, quiet: bool = False, *, in_bytes: bool = False
 ) -> Iterator[Advance]:
     """Draws a bar on standard error, in a terminal or a notebook. Yields the function to report to.
+
+    Elsewhere, it logs a line now and then to `jaxsparse.progress`, at the level `INFO`.
 
     Args:
         title: What is being done.
         total: How much there is to do.
         quiet: Whether to show nothing.
-        log: Whether to print a line now and then where no bar can be drawn.
         in_bytes: Whether the counts are bytes.
     """
+    if quiet:
+        yield no_progress
+        return
     console = rich.console.Console(stderr=True)
-    if quiet or not (console.is_interactive or console.is_jupyter):
-        yield _logger(printable(title), total, silent=quiet or not (log or _logged.get()))
+    if not (console.is_interactive or console.is_jupyter):
+        yield _log_lines(printable(title), total)
         return
     last = rich.table.Column(no_wrap=True, ratio=1)
     with rich.progress.Progress(
@@ -79,18 +91,23 @@ def progress(
         yield advance
 
 
-def _logger(title: str, total: int, silent: bool) -> Advance:
-    done, start = 0, time.monotonic()
-    last = start
+def _log_lines(title: str, total: int) -> Advance:
+    done = 0
+    start = time.monotonic()
+    last_line = start
 
     def advance(count: int = 1, note: str | None = None) -> None:
-        nonlocal done, last
+        nonlocal done, last_line
         done += count
-        if not silent and time.monotonic() - last >= LOG_SECONDS:
-            last = time.monotonic()
-            left = round((last - start) * max(total - done, 0) / max(done, 1))
-            estimate = f", {datetime.timedelta(seconds=left)} left" if done else ""
-            line = f"{title}: {done / max(total, 1):.0%}{estimate} {printable(note or '')}"
-            print(line.rstrip(), file=sys.stderr, flush=True)
+        if time.monotonic() - last_line < LOG_SECONDS:
+            return
+        last_line = time.monotonic()
+        line = f"{title}: {done / max(total, 1):.0%}"
+        if done:
+            seconds_left = round((last_line - start) * max(total - done, 0) / done)
+            line += f", {datetime.timedelta(seconds=seconds_left)} left"
+        if note:
+            line += f" {printable(note)}"
+        _log.info("%s", line)
 
     return advance

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, nearest
 
 Selector: TypeAlias = "str | re.Pattern[str] | Callable[[str, Any], bool] | Sequence[Selector]"
@@ -109,7 +110,8 @@ def select(selector: Selector) -> Callable[[PyTree], PyTree]:
 
 def require_matches(selector: Match, leaves: Mapping[str, Any], argument: str) -> None:
     """Refuses a selector, or an item in a list of them, that matches none of the leaves."""
-    index, used = _Index(selector.alternatives()), set()
+    index = _Index(selector.alternatives())
+    used: set[int] = set()
     for path, leaf in leaves.items():
         used |= {i for i in index.candidates(path) if i not in used and index.parts[i](path, leaf)}
     for number, part in enumerate(index.parts):
@@ -122,7 +124,8 @@ def require_matches(selector: Match, leaves: Mapping[str, Any], argument: str) -
 
 def selected_paths(tree: PyTree, selector: Selector, argument: str = "where") -> list[str]:
     """The paths that a selector matches, of which there must be some."""
-    leaves, selected = flatten(tree), match(selector)
+    leaves = flatten(tree)
+    selected = match(selector)
     require_matches(selected, leaves, argument)
     return [path for path, leaf in leaves.items() if selected(path, leaf)]
 
@@ -156,7 +159,7 @@ class _Glob(Match):
 
     def __post_init__(self) -> None:
         if not segments(self.text):
-            raise ValueError(f"The selector {self.text!r} names nothing. '**' selects every leaf.")
+            raise InputError(f"The selector {self.text!r} names nothing. '**' selects every leaf.")
 
     def __call__(self, path: str, leaf: Any) -> bool:
         parts = segments(path)

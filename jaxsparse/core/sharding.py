@@ -132,7 +132,7 @@ def where_like(mask: jax.Array, kept: jax.Array, pruned: Any = 0) -> jax.Array:
 
 
 def varying_like(tree: Any, like: Any) -> Any:
-    """Inside `shard_map`, makes a loop's first carry vary over the mesh axes that `like` does."""
+    """Inside `shard_map`, makes arrays vary over the mesh axes that `like` does."""
 
     def axes(tree: Any) -> set[str]:
         types = map(jax.typeof, jax.tree.leaves(tree))

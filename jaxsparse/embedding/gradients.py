@@ -13,10 +13,11 @@ from jaxsparse.core.nnx_state import Updated, holds_variables, with_updates
 from jaxsparse.core.paths import PyTree, map_leaves
 from jaxsparse.core.selectors import Selector, match, selected_paths
 from jaxsparse.core.sharding import is_traced, on_mesh, replicated
-from jaxsparse.embedding.lookups import Lookup, find_lookups
+from jaxsparse.embedding.lookups import find_lookups
 from jaxsparse.embedding.rows import RowGrad, as_ids
 from jaxsparse.ir.compat import is_ref
 from jaxsparse.ir.dead_code import drop_dead_code
+from jaxsparse.ir.lookups import Lookup
 from jaxsparse.ir.program import Program, Value, read
 from jaxsparse.ir.trace import Traced, trace
 

@@ -4,29 +4,29 @@ import collections
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxsparse.core.messages import PruningWarning, listing, printable
+from jaxsparse.core.messages import PruningWarning, listing
 from jaxsparse.core.paths import PyTree
-from jaxsparse.ir.dataflow import Dataflow, Step
+from jaxsparse.core.tables import table_lines
+from jaxsparse.ir.flops import flops_by_step, uncounted_work, uneven_branches
+from jaxsparse.ir.linear import LinearLayer
 from jaxsparse.ir.load import ALL_CALLS
-from jaxsparse.ir.primitives import flops_of
-from jaxsparse.ir.program import Call, Cond, Op, Program, Scan, Value, While
-from jaxsparse.ir.trace import trace
-from jaxsparse.ir.uses import ParameterUses, Use
+from jaxsparse.ir.model import AnalysedModel, analyse
+from jaxsparse.ir.primitives import JOINS
+from jaxsparse.ir.program import Value
 from jaxsparse.masks.apply import require_values, validate_masks
 from jaxsparse.masks.packing import unpack
 
-_KERNELS = frozenset({"ffi_call", "io_callback", "pallas_call", "pure_callback"})
 _WIDEST_NAME = 64  # A longer one, such as a place in the code, gets a line of its own.
 
 
 class LayerCost(NamedTuple):
-    """The cost of one weight, or of the products at one place that have no weight."""
+    """The cost of one weight, or of the matmuls at one place that have no weight."""
 
     flops: int
     parameters: int
@@ -38,12 +38,17 @@ class Cost:
     """What one call of a model costs. It prints as a table.
 
     Attributes:
-        flops: Two for each multiply-add of the products and convolutions.
+        flops: Two for each multiply-add of the matmuls and convolutions.
         parameters: The entries of all the arrays of the params, batch statistics too.
         bytes: What those entries take in their dtypes.
-        layers: The same for each array, by path, and for the products that have no weight, such
+        layers: The same for each array, by path, and for the matmuls that have no weight, such
             as attention's, by their place in the code. They add up to the totals.
         notes: Where the count depends on the data, or is incomplete.
+
+    Example:
+        >>> cost = js.cost(lambda p, x: x @ p["w"], {"w": jnp.ones((4, 8))}, jnp.ones((10, 4)))
+        >>> cost.flops, cost.layers["w"]
+        (640, LayerCost(flops=640, parameters=32, bytes=128))
     """
 
     flops: int
@@ -53,18 +58,16 @@ class Cost:
     notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        rows = {printable(name): layer for name, layer in self.layers.items() if layer.flops}
-        if rest := [layer for layer in self.layers.values() if not layer.flops]:
-            rows["the other arrays"] = _summed(rest)
+        rows = {name: layer for name, layer in self.layers.items() if layer.flops}
+        others = [layer for layer in self.layers.values() if not layer.flops]
+        if others:
+            rows["the other arrays"] = _summed(others)
         rows["in all"] = LayerCost(self.flops, self.parameters, self.bytes)
-        table = [("layer", "FLOPs", "parameters", "bytes")]
-        table += [(name, f"{a:,}", f"{b:,}", f"{c:,}") for name, (a, b, c) in rows.items()]
-        _, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        first = max(len(row[0]) for row in table if len(row[0]) <= _WIDEST_NAME)
-        lines = []
-        for name, *numbers in table:
-            label = name.ljust(first) if len(name) <= first else f"{name}\n{' ' * first}"
-            lines.append("  ".join([label, *map(str.rjust, numbers, widths)]))
+        header = "layer", "FLOPs", "parameters", "bytes"
+        cells = []
+        for name, layer in rows.items():
+            cells.append((name, f"{layer.flops:,}", f"{layer.parameters:,}", f"{layer.bytes:,}"))
+        lines = table_lines(header, cells, right=header[1:], widest_name=_WIDEST_NAME)
         return "\n".join(lines) + listing(self.notes, None)
 
 
@@ -73,7 +76,7 @@ def cost(
 ) -> Cost:
     """Counts the FLOPs of `fn(params, *args)`, and the size of `params`, from shapes alone.
 
-    FLOPs are two for each multiply-add of the matrix products and convolutions that the result
+    FLOPs are two for each multiply-add of the matmuls and convolutions that the result
     depends on. A `scan` counts its body once for each step, and a `shard_map` once for each device.
     A `cond` counts its costliest branch. A `while_loop` counts one step, as only the data says how
     many there are.
@@ -82,7 +85,8 @@ def cost(
         fn: The model. It is not run.
         params: Its variables. These and `args` may be `jax.ShapeDtypeStruct`s.
         *args: Its other arguments.
-        masks: With them, pruned weights cost nothing.
+        masks: With them, pruned weights cost nothing. Zeros that `fn` turns into other numbers,
+            as `exp` does, still cost their FLOPs.
 
     Warns:
         PruningWarning: The count leaves something out: further steps of a `while_loop`, or the
@@ -100,114 +104,90 @@ def cost(
     """
     validate_masks(masks or {}, params)
     require_values(masks or {})
-    masks = {path: np.asarray(unpack(mask)) for path, mask in (masks or {}).items()}
-    traced = trace(fn, params, *args, inline=ALL_CALLS)
-    uses = ParameterUses(traced, min_ndim=1)
-    weights = collections.defaultdict(list)
-    for use in (use for usage in uses.usages.values() for use in usage.uses):
-        weights[use.step].append(use)
+    host_masks = {path: np.asarray(unpack(mask)) for path, mask in (masks or {}).items()}
+    model = analyse(fn, params, *args, inline=ALL_CALLS)
+    uncounted = uncounted_work(model.program)
+    if uncounted:
+        message = f"cost could not count all the FLOPs.{listing(uncounted)}"
+        warnings.warn(message, PruningWarning, stacklevel=2)
+    return cost_of(model, host_masks)
+
+
+def cost_of(model: AnalysedModel, masks: Mapping[str, np.ndarray] | None = None) -> Cost:
+    """`cost` for a model that is traced already. It gives no warning, only notes."""
+    model = model.inlined(ALL_CALLS)
+    masks = masks or {}
+    flops = _flops_by_name(model, masks)
+    layers = {name: LayerCost(count, 0, 0) for name, count in flops.items()}
+    for path, value in model.params.items():
+        size = int(masks[path].sum()) if path in masks else count_parameters(value)
+        nbytes = size * value.dtype.itemsize if size else 0
+        layers[path] = LayerCost(flops[path], size, nbytes)
+    total = _summed(layers.values())
+    notes = (*uncounted_work(model.program), *uneven_branches(model.program))
+    return Cost(total.flops, total.parameters, total.bytes, layers, notes)
+
+
+def count_parameters(value: Value) -> int:
+    """The numbers in an array of the params. A random key, or a counter, has none."""
+    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    is_counter = value.ndim == 0 and not value.is_inexact
+    return 0 if is_key or is_counter else math.prod(value.shape)
+
+
+def _summed(layers: Collection[LayerCost]) -> LayerCost:
+    return LayerCost(
+        flops=sum(layer.flops for layer in layers),
+        parameters=sum(layer.parameters for layer in layers),
+        bytes=sum(layer.bytes for layer in layers),
+    )
+
+
+def _flops_by_name(
+    model: AnalysedModel, masks: Mapping[str, np.ndarray]
+) -> collections.Counter[str]:
+    """The FLOPs of each weight by its path, and of the other matmuls by their place."""
+    uses = model.uses_with_vectors
+    layers_at = collections.defaultdict(list)
+    for path in uses.params:
+        for layer in uses.layers_of(path):
+            layers_at[layer.step].append(layer)
 
     flops = collections.Counter[str]()
-    for step, count in product_flops(uses.flow).items():
-        shares = _shares(weights[step], masks) if step in weights else {step.op.place: 1.0}
-        flops.update({name: round(count * share) for name, share in shares.items()})
-    layers = {}
-    for name in dict.fromkeys([*flops, *traced.params]):
-        value = traced.params.get(name)
-        size = int(masks[name].sum()) if name in masks else count_parameters(value)
-        itemsize = value.dtype.itemsize if value and size else 0
-        layers[name] = LayerCost(flops[name], size, size * itemsize)
-    if omitted := _omissions(traced.program):
-        message = f"cost could not count all the FLOPs.{listing(omitted)}"
-        warnings.warn(message, PruningWarning, stacklevel=2)
-    branching = [
-        f"{op.place} counts as its costliest branch"
-        for op in traced.program.walk()
-        if isinstance(op, Cond) and len(set(map(_flops, op.bodies))) > 1
-    ]
-    total = _summed(layers.values())
-    return Cost(total.flops, total.parameters, total.bytes, layers, (*omitted, *branching))
+    for step, count in flops_by_step(model.flow).items():
+        if step not in layers_at:
+            flops[step.op.place] += count
+            continue
+        effective = {}
+        for layer in layers_at[step]:
+            if layer.path in masks and uses.filling_step(layer) is None:
+                effective[layer.path] = masks[layer.path]
+        for path, share in _shares(layers_at[step], effective).items():
+            flops[path] += round(count * share)
+    return flops
 
 
-def _summed(layers: Iterable[LayerCost]) -> LayerCost:
-    return LayerCost(*map(sum, zip((0, 0, 0), *layers, strict=True)))
+def _shares(layers: list[LinearLayer], masks: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """The share of a matmul's FLOPs that is left for each weight in it."""
 
+    def importance(layer: LinearLayer) -> tuple[int, bool]:
+        return math.prod(layer.lineage.parameter.shape), layer.path in masks
 
-def count_parameters(value: Value | None) -> int:
-    """The numbers in an array of the params. A random key, or a counter, has none."""
-    if value is None or jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return 0
-    if not value.ndim and not value.is_inexact:
-        return 0
-    return math.prod(value.shape)
+    # Weights that are joined share the matmul. A scale, or a low-rank update, is no part of it.
+    main = max(layers, key=importance)
+    joins = {step for step in main.lineage.steps() if step.op.name in JOINS}
+    parts = [each for each in layers if each is main or joins.intersection(each.lineage.steps())]
+    if len(parts) == 1 and main.path not in masks:
+        return {main.path: 1.0}
 
-
-def product_flops(flow: Dataflow) -> dict[Step, int]:
-    """The FLOPs of each step that has any, over all the times that it runs."""
-    runs = _runs(flow.program)
-    counts = {}
-    for step in (step for step in flow.steps if not step.crossing and step.op in runs):
-        inside = _runs(Program((), (step.op,), ()))  # The flow may not enter its bodies.
-        counts[step] = runs[step.op] * sum(flops_of(op) * count for op, count in inside.items())
-    return {step: count for step, count in counts.items() if count}
-
-
-def _runs(program: Program, times: int = 1) -> dict[Op, int]:
-    """How often each operation runs. Those in the cheaper branches of a `cond` are absent."""
-    runs = {}
-    for op in program.ops:
-        runs[op] = times
-        bodies = [max(op.bodies, key=_flops)] if isinstance(op, Cond) else op.bodies
-        for body in bodies if isinstance(op, Call) or op.name == "shard_map" else ():
-            runs |= _runs(body, times * _repeats(op))
-    return runs
-
-
-def _repeats(op: Op) -> int:
-    if op.name == "shard_map":
-        mesh = op.params["mesh"]
-        manual = op.params.get("manual_axes") or op.params.get("newly_manual_axes")
-        return math.prod(mesh.shape[axis] for axis in manual or mesh.axis_names)
-    return op.length if isinstance(op, Scan) else 1
-
-
-def _flops(program: Program) -> int:
-    return sum(flops_of(op) * count for op, count in _runs(program).items())
-
-
-def _shares(uses: list[Use], masks: Mapping[str, np.ndarray]) -> dict[str, float]:
-    """The share of a product's FLOPs that is left for each weight in it."""
-
-    def shape(use: Use) -> tuple[int, ...]:
-        return use.lineage.history()[0].value.shape
-
-    main = max(uses, key=lambda use: (math.prod(shape(use)), use.path in masks))
-    # Weights that are joined share the product. A scale, or a low-rank update, is no part of it.
-    joins = {step for step in main.lineage.steps() if step.op.name in ("concatenate", "stack")}
-    parts = [use for use in uses if use is main or joins.intersection(use.lineage.steps())]
     shares = {}
-    for use in parts:
-        mask = masks.get(use.path)
-        if mask is None and len(parts) == 1:
-            return {use.path: 1.0}
-        mask = np.ones(shape(use), bool) if mask is None else mask
-        labels = use.lineage.labels(mask.view(np.int8))
-        # Without labels, the data chooses the entries, as it does experts.
-        share = mask.mean() / len(parts) if labels is None else np.mean(labels > 0)
-        shares[use.path] = float(share)
+    for layer in parts:
+        mask = masks.get(layer.path)
+        if mask is None:
+            mask = np.ones(layer.lineage.parameter.shape, bool)
+        labels = layer.lineage.labels(mask.view(np.int8))
+        if labels is None:  # The data chooses the entries, as it does experts.
+            shares[layer.path] = float(mask.mean()) / len(parts)
+        else:
+            shares[layer.path] = float(np.mean(labels > 0))
     return shares
-
-
-def _omissions(program: Program) -> list[str]:
-    found = []
-    for op in program.walk():
-        if isinstance(op, While) and any(map(_flops, op.bodies)):
-            found.append(f"{op.place} counts as one step, since the data decides their number")
-        elif op.name in _KERNELS or _hides_products(op):
-            found.append(f"{op.place} runs code that cannot be read, and counts as nothing")
-    return found
-
-
-def _hides_products(op: Op) -> bool:
-    is_opaque = not isinstance(op, Call) and op.name != "shard_map"
-    return is_opaque and any(map(_flops, op.bodies))

@@ -84,13 +84,14 @@ def subgraph(
         cache = _cache_of(held)
         jaxpr = cache.jaxpr(arrays, skeleton)
         part = cache.cut(jaxpr, names, tuple(sorted(_names(feed, "feed"))), keep_effects)
-        fed = [array for found in part.fed for array in _fed_arrays(found, feed[found.name])]
-        inputs = [*_inputs(part, arrays, skeleton), *fed]
+        inputs = _inputs(part, arrays, skeleton)
+        for found in part.fed:
+            inputs += _fed_arrays(found, feed[found.name])
         outputs = iter(part.program.run(*inputs))
-        return {
-            found.name: found.fill([jnp.asarray(next(outputs)) for _ in found.by_position])
-            for found in part.fetched
-        }
+        fetched = {}
+        for found in part.fetched:
+            fetched[found.name] = found.fill([jnp.asarray(next(outputs)) for _ in found.sites])
+        return fetched
 
     pruned.__name__ = pruned.__qualname__ = f"subgraph_of_{getattr(fn, '__name__', 'function')}"
     return pruned
@@ -129,7 +130,8 @@ class _Cache:
         self.cut = functools.lru_cache(CACHE_SIZE)(prune)
 
     def is_for(self, state: tuple[list[Any], Any]) -> bool:
-        (old, old_structure), (new, structure) = self._state, state
+        old, old_structure = self._state
+        new, structure = state
         return structure == old_structure and all(map(operator.is_, old, new))
 
     def jaxpr(self, arrays: list[Any], skeleton: Skeleton) -> Any:
@@ -173,7 +175,7 @@ def _models_in(fn: Any) -> list[Any]:
 
 def _inputs(part: Subgraph, arrays: list[Any], skeleton: Skeleton) -> list[Any]:
     """The arguments' arrays, with None for those that the pruned program does not read."""
-    inputs = []
+    inputs: list[Any] = []
     for index, (array, used) in enumerate(zip(arrays, part.program.used_inputs, strict=False)):
         if used and isinstance(array, jax.ShapeDtypeStruct):
             kind, *keys = skeleton.places()[index]
@@ -183,8 +185,12 @@ def _inputs(part: Subgraph, arrays: list[Any], skeleton: Skeleton) -> list[Any]:
                 f"{place} is only a ShapeDtypeStruct, but its value is needed for {names}. "
                 "Pass an array, or feed a tag on every route from it to what is fetched."
             )
-        ready = isinstance(array, jax.Array | jax.Ref)
-        inputs.append(None if not used else array if ready else jnp.asarray(array))
+        if not used:
+            inputs.append(None)
+        elif isinstance(array, jax.Array | jax.Ref):
+            inputs.append(array)
+        else:
+            inputs.append(jnp.asarray(array))
     return inputs
 
 
@@ -242,7 +248,8 @@ def _fit(array: Any, aval: Any, found: Tag, index: int) -> Any:
 def _place(array: jax.Array, aval: Any) -> jax.Array:
     """The array spread over the mesh as the type says, in explicit mode and in `shard_map`."""
     own = jax.typeof(array)
-    if missing := aval.manual_axis_type.varying - own.manual_axis_type.varying:
+    missing = aval.manual_axis_type.varying - own.manual_axis_type.varying
+    if missing:
         array = jax.lax.pcast(array, tuple(missing), to="varying")
     if aval.sharding.mesh.explicit_axes and own.sharding != aval.sharding:
         return jax.sharding.reshard(array, aval.sharding)
@@ -265,14 +272,17 @@ def cut(
                 "value from before the tag, so a feed would change nothing. Use what the tag "
                 f"returns: value = js.graph.tag(value, {found.name!r})."
             )
-    sites = [site for found in fed for site in found.sites]
-    sources = [Value(site.aval) for site in sites]
-    edits = {
-        site.op: [dataclasses.replace(site.op, inputs=(per_step(source, site.scopes),))]
-        for site, source in zip(sites, sources, strict=True)
-    }
+    sources = []
+    edits = {}
+    for found in fed:
+        for site in found.sites:
+            sources.append(Value(site.aval))
+            fed_value = per_step(sources[-1], site.scopes)
+            edits[site.op] = [dataclasses.replace(site.op, inputs=(fed_value,))]
+    names = {}
+    for found in fetched:
+        names.update({site.op.outputs[0]: repr(found.name) for site in found.sites})
     whole = Program((*program.inputs, *sources), program.ops, ())
-    names = {site.op.outputs[0]: repr(found.name) for found in fetched for site in found.sites}
     opened = expose(rewrite(whole, edits.get) if edits else whole, names)
     return Subgraph(drop_dead_code(opened, keep_effects=keep_effects), fetched, fed)
 
@@ -302,12 +312,14 @@ def _choose(by_name: dict[str, list[Tag]], name: str, verb: str) -> Tag:
             f"{problem} JAX removed some arrays of the tagged tree as unused when it transformed "
             "the code around the tag. Tag the arrays that you need one by one."
         )
-    for scope in dict.fromkeys(scope for site in found.sites for scope in site.scopes):
-        if obstacle := _obstacle(scope, verb):
-            raise ValueError(
-                f"{problem} it is inside the {spoken(scope)} at {scope.source}, which cannot be "
-                f"cut: {obstacle}. Tag what goes into the {spoken(scope)} or what comes out."
-            )
+    for site in found.sites:
+        for scope in site.scopes:
+            obstacle = _obstacle(scope, verb)
+            if obstacle is not None:
+                raise ValueError(
+                    f"{problem} it is inside the {spoken(scope)} at {scope.source}, which cannot "
+                    f"be cut: {obstacle}. Tag what goes into the {spoken(scope)} or what comes out."
+                )
     return found
 
 

@@ -51,7 +51,8 @@ def tag(value: T, name: str) -> T:
     # A tree without arrays, such as the state of plain SGD, still has to be found.
     for position, array in enumerate(arrays or [0]):
         label = _LeafName(name)
-        label.skeleton, label.position = skeleton, position
+        label.skeleton = skeleton
+        label.position = position
         named = checkpoint_name(batch_first(array), label)
         # Outside a trace JAX would hand back NumPy arrays and floats in wrappers of its own.
         tagged.append(named if isinstance(named, jax.core.Tracer) else array)

@@ -85,3 +85,8 @@ def trim(eqn: core.JaxprEqn, used: Sequence[bool]) -> core.JaxprEqn:
     alone = core.Jaxpr([], operands, results, [eqn], eqn.effects, debug_info)
     trimmed, _ = partial_eval.dce_jaxpr(alone, [True] * len(results))
     return trimmed.eqns[0] if trimmed.eqns else eqn
+
+
+def scope_names(eqn: core.JaxprEqn) -> list[str]:
+    """The very strings that the `jax.named_scope`s round the equation were given."""
+    return [scope.name for scope in eqn.source_info.name_stack.stack]

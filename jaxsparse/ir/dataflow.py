@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from jaxsparse.ir import primitives
-from jaxsparse.ir.program import Call, Cond, Op, Program, Value, While
+from jaxsparse.ir.constants import Constants
+from jaxsparse.ir.program import Call, Cond, Op, Program, Scan, Value, While
 from jaxsparse.ir.signature import Link, Signature, Subscripts, fixed, free
 
 Fact = TypeVar("Fact")
@@ -74,6 +75,51 @@ def _newer(old: Any, new: Any) -> Any:
     return old if old == new else new
 
 
+class _Worklist:
+    """The steps that wait for a visit, each once, in execution order or against it."""
+
+    def __init__(self, *, last_first: bool) -> None:
+        self._sign = -1 if last_first else 1
+        self._heap: list[int] = []
+        self._waiting: dict[int, Step] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._heap)
+
+    def add(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            priority = self._sign * step.number
+            if priority not in self._waiting:
+                self._waiting[priority] = step
+                heapq.heappush(self._heap, priority)
+
+    def pop(self) -> Step:
+        return self._waiting.pop(heapq.heappop(self._heap))
+
+
+def _propagate(
+    given: Mapping[Value, Fact],
+    visit: Callable[[Step, Mapping[Value, Fact]], Iterable[tuple[Value, Fact | None]]],
+    join: Callable[[Fact, Fact], Fact],
+    affected: Callable[[Value], list[Step]],
+    worklist: _Worklist,
+) -> dict[Value, Fact]:
+    """Visits the steps that a new fact affects, until there is no new fact."""
+    facts = dict(given)
+    for value in given:
+        worklist.add(affected(value))
+    while worklist:
+        for value, fact in visit(worklist.pop(), facts):
+            if fact is None:
+                continue
+            old = facts.get(value)
+            new = fact if old is None else join(old, fact)
+            if new is not old:
+                facts[value] = new
+                worklist.add(affected(value))
+    return facts
+
+
 class Dataflow:
     """The steps of a program, and propagation over them.
 
@@ -88,7 +134,8 @@ class Dataflow:
     """
 
     def __init__(self, program: Program, enters: Callable[[Op], bool] = lambda op: True) -> None:
-        self.program, self._enters = program, enters
+        self.program = program
+        self._enters = enters
         self.steps: list[Step] = []
         self._add(program, ())
         self.writers = {value: step for step in self.steps for value in step.results}
@@ -96,6 +143,11 @@ class Dataflow:
         for step in self.steps:
             for position, value in enumerate(step.operands):
                 self.readers.setdefault(value, []).append((step, position))
+
+    @functools.cached_property
+    def constants(self) -> Constants:
+        """What is known of the values before the program runs."""
+        return Constants(self.program)
 
     def forward(
         self,
@@ -113,12 +165,13 @@ class Dataflow:
         """
 
         def visit(step: Step, facts: Mapping[Value, Fact]) -> Iterable[tuple[Value, Fact | None]]:
-            return zip(step.results, rule(step, [*map(facts.get, step.operands)]), strict=False)
+            known = [facts.get(value) for value in step.operands]
+            return zip(step.results, rule(step, known), strict=False)
 
-        def readers(value: Value) -> list[int]:
-            return [step.number for step, _ in self.readers.get(value, ())]
+        def readers(value: Value) -> list[Step]:
+            return [step for step, _ in self.readers.get(value, ())]
 
-        return self._propagate(given, visit, join, readers, ())
+        return _propagate(given, visit, join, readers, _Worklist(last_first=False))
 
     def backward(
         self,
@@ -130,37 +183,15 @@ class Dataflow:
         """The same from results to operands. The rule is called for the `roots` in any case."""
 
         def visit(step: Step, facts: Mapping[Value, Fact]) -> Iterable[tuple[Value, Fact | None]]:
-            return zip(step.operands, rule(step, [*map(facts.get, step.results)]), strict=False)
+            known = [facts.get(value) for value in step.results]
+            return zip(step.operands, rule(step, known), strict=False)
 
-        def writer(value: Value) -> list[int]:
-            # Counted from the end, so that the last step comes first.
-            return [~self.writers[value].number] if value in self.writers else []
+        def writer(value: Value) -> list[Step]:
+            return [self.writers[value]] if value in self.writers else []
 
-        return self._propagate(given, visit, join, writer, (~step.number for step in roots))
-
-    def _propagate(
-        self,
-        given: Mapping[Value, Fact],
-        visit: Callable[[Step, Mapping[Value, Fact]], Iterable[tuple[Value, Fact | None]]],
-        join: Callable[[Fact, Fact], Fact],
-        affected: Callable[[Value], list[int]],
-        roots: Iterable[int],
-    ) -> dict[Value, Fact]:
-        facts = dict(given)
-        queued = {number for value in given for number in affected(value)}.union(roots)
-        queue = sorted(queued)
-        while queue:
-            number = heapq.heappop(queue)
-            queued.remove(number)
-            for value, fact in visit(self.steps[max(number, ~number)], facts):
-                old = facts.get(value)
-                if fact is not None and (old is None or (fact := join(old, fact)) is not old):
-                    facts[value] = fact
-                    for other in affected(value):
-                        if other not in queued:
-                            queued.add(other)
-                            heapq.heappush(queue, other)
-        return facts
+        worklist = _Worklist(last_first=True)
+        worklist.add(roots)
+        return _propagate(given, visit, join, writer, worklist)
 
     def descendants(self, values: Iterable[Value]) -> set[Value]:
         """These values, and all that are computed from any of them."""
@@ -168,9 +199,10 @@ class Dataflow:
         def rule(step: Step, found: list[bool | None]) -> Sequence[bool | None]:
             if len(step.results) == 1:
                 return [True]
-            return [
-                any(found[k] for k in step.sources(r)) or None for r in range(len(step.results))
-            ]
+            reached = []
+            for result in range(len(step.results)):
+                reached.append(any(found[k] for k in step.sources(result)) or None)
+            return reached
 
         return set(self.forward(dict.fromkeys(values, True), rule))
 
@@ -181,7 +213,8 @@ class Dataflow:
 
     def activations(self, args: Iterable[Value]) -> set[Value]:
         """The values that may differ from one call, or one step of a loop's state, to the next."""
-        return self.descendants([*args, *(s.results[0] for s in self.steps if s.is_loop_state)])
+        states = [step.results[0] for step in self.steps if step.is_loop_state]
+        return self.descendants([*args, *states])
 
     def only_reader(self, value: Value) -> tuple[Step, int] | None:
         """The step that reads a value, and in which position, if nothing else does."""
@@ -196,13 +229,22 @@ class Dataflow:
                 self.steps.append(Step(len(self.steps), op, scopes, op.inputs, op.outputs))
 
     def _add_nested(self, op: Op, scopes: tuple[Op, ...]) -> None:
-        def cross(how: Crossing, targets: Sequence[Value], *sources: Any, by: Any = ()) -> None:
+        ignored = _ignored_inputs(op)
+
+        def cross(
+            how: Crossing,
+            targets: Sequence[Value],
+            *sources: Sequence[Value],
+            chosen_by: Sequence[Value] = (),
+        ) -> None:
+            """Adds a step for each target, which is the value in its place of some source."""
             for target, *alternatives in zip(targets, *sources, strict=True):
                 if target not in ignored:
-                    fields = op, scopes, (*alternatives, *by), (target,), how, len(by)
-                    self.steps.append(Step(len(self.steps), *fields))
+                    operands = (*alternatives, *chosen_by)
+                    number = len(self.steps)
+                    step = Step(number, op, scopes, operands, (target,), how, len(chosen_by))
+                    self.steps.append(step)
 
-        ignored = _ignored_inputs(op)
         if not isinstance(op, Call):
             cross("enter", op.bodies[0].inputs, op.inputs)
             self._add(op.bodies[0], (*scopes, op))
@@ -217,34 +259,44 @@ class Dataflow:
             cross("carry", carry, init, carried)
             self._add(body, (*scopes, op))
         final, ys = op.split_outputs(op.outputs)
-        inner_ys = (op.split_outputs(body.outputs)[1] for body in op.branches)
-        cross("exit", final, carry, by=op.bodies[0].outputs if isinstance(op, While) else ())
+        test = op.bodies[0].outputs if isinstance(op, While) else ()
+        cross("exit", final, carry, chosen_by=test)
+        inner_ys = [op.split_outputs(body.outputs)[1] for body in op.branches]
         index = op.inputs[:1] if isinstance(op, Cond) else ()
-        cross("stack" if op.name == "scan" else "exit", ys, *inner_ys, by=index)
+        cross("stack" if isinstance(op, Scan) else "exit", ys, *inner_ys, chosen_by=index)
 
 
 def _ignored_inputs(op: Op) -> set[Value]:
     """The inputs that are only there for another body of a `cond` or a `while`."""
     if not isinstance(op, Cond | While):
         return set()
-    unread = {value for body in op.bodies for value in body.inputs if value not in body.values_read}
-    return unread.difference(op.split_inputs(op.bodies[-1].inputs)[1])
+    unread: set[Value] = set()
+    for body in op.bodies:
+        unread.update(value for value in body.inputs if value not in body.values_read)
+    _, carry, _ = op.split_inputs(op.bodies[-1].inputs)
+    return unread.difference(carry)
 
 
 def _crossing_signature(step: Step) -> Signature:
     """The result is one of the operands, a slice of it, a stack of them, or a device's shard."""
-    (target,), count = step.results, len(step.operands) - step.control
+    (target,) = step.results
+    count = len(step.operands) - step.control
     ndim = min(target.ndim, step.operands[0].ndim)
     shared = free(target.shape[target.ndim - ndim :])
 
     def subscripts(value: Value) -> Subscripts:
-        own = fixed(value.shape)
-        pairs = zip(own[value.ndim - ndim :], shared, strict=True)
-        alike = (b if a.indices[0].size == b.indices[0].size else a for a, b in pairs)
-        return (*own[: value.ndim - ndim], *alike)
+        """The shared axes come last, but for those that a shard has only a part of."""
+        axes = list(fixed(value.shape))
+        for place, axis in enumerate(shared, start=value.ndim - ndim):
+            if axis.indices[0].size == value.shape[place]:
+                axes[place] = axis
+        return tuple(axes)
 
-    controls = (fixed(value.shape) for value in step.operands[count:])
-    operands = (*map(subscripts, step.operands[:count]), *controls)
-    pairs = zip(operands[0][::-1], shared[::-1], strict=False)
-    shards = [Link(a.indices, b.indices, None) for a, b in pairs if a is not b]
-    return Signature(operands, (subscripts(target),), "all", range(count), links=lambda *_: shards)
+    operands = [subscripts(value) for value in step.operands[:count]]
+    operands += [fixed(value.shape) for value in step.operands[count:]]
+    shards = []
+    for own, common in zip(reversed(operands[0]), reversed(shared), strict=False):
+        if own is not common:
+            shards.append(Link(own.indices, common.indices, None))
+    result = subscripts(target)
+    return Signature(tuple(operands), (result,), "all", range(count), links=lambda *_: shards)

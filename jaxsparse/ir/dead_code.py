@@ -25,7 +25,8 @@ def drop_dead_code(program: Program, *, keep_effects: bool = False) -> Program:
 
 def _pruned(program: Program, outputs: tuple[Value, ...], keep_effects: bool) -> Program:
     """The program of some outputs; the very same object if nothing is dead."""
-    given, needed = set(program.inputs), set(outputs)
+    given = set(program.inputs)
+    needed = set(outputs)
 
     def has_to_run(op: Op) -> bool:
         refs = (value for value in op.inputs if compat.is_ref(value.aval))

@@ -96,7 +96,8 @@ def _op(
     if name == "cond":
         return Cond(*fields, tuple(_ignoring(b, inputs, 0, 1) for b in bodies), callers=callers)
     if name == "while":
-        tested, read = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+        tested = eqn.params["cond_nconsts"]
+        read = eqn.params["body_nconsts"]
         test = _ignoring(bodies[0], inputs, tested, tested + read)
         step = _ignoring(bodies[1], inputs, 0, tested)
         return While(*fields, (test, step), len(outputs), callers=callers)

@@ -1,17 +1,25 @@
-"""Running a program's matrix products on rounded operands, forwards and backwards."""
+"""Running a program's matmuls on rounded operands, forwards and backwards.
+
+`jax.default_matmul_precision("BF16_BF16_F32")` is no substitute. On a CPU, XLA compiles it to the
+float32 matmul again; and it rounds the operands of integer matmuls too.
+"""
 
 import dataclasses
 import string
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxsparse.ir.program import Call, Op, Program
+from jaxsparse.ir.primitives import matrix_axes
+from jaxsparse.ir.program import Call, Op, Program, Value
+
+_Pair = tuple[jax.Array, jax.Array]
 
 
 def round_products(program: Program, dtype: Any) -> Program:
-    """The program with float32 products that multiply in `dtype`, and sum in float32."""
+    """The program with float32 matmuls that multiply in `dtype`, and sum in float32."""
 
     def rewritten(op: Op) -> Op:
         if isinstance(op, Call) and not op.has_custom_derivative:
@@ -19,45 +27,51 @@ def round_products(program: Program, dtype: Any) -> Program:
         values = (*op.inputs, *op.outputs)
         if op.name != "dot_general" or any(value.dtype != jnp.float32 for value in values):
             return op
-        product = _product(op, dtype)
-        return op.replaced(lambda a, b: [product(a, b)])
+        matmul = _rounded_matmul(op, dtype)
+        return op.replaced(lambda lhs, rhs: [matmul(lhs, rhs)])
 
     return dataclasses.replace(program, ops=tuple(map(rewritten, program.ops)))
 
 
-def _product(op: Op, dtype: Any) -> Any:
-    """Left to autodiff, the cotangent would stay float32, and so would two products of three."""
+def _rounded_matmul(op: Op, dtype: Any) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    """Left to autodiff, the cotangent would stay float32, and so would two matmuls of three."""
     left, right, out = _subscripts(op)
 
-    def einsum(formula: str, like: int, *operands: jax.Array) -> jax.Array:
-        sharding = (*op.inputs, *op.outputs)[like].aval.sharding
-        return jnp.einsum(
-            formula,
-            *operands,
-            preferred_element_type=jnp.float32,
-            out_sharding=sharding if sharding.mesh.explicit_axes else None,
-        )
+    def forward(lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, _Pair]:
+        lhs = jnp.asarray(lhs, dtype)
+        rhs = jnp.asarray(rhs, dtype)
+        return _einsum(f"{left},{right}->{out}", lhs, rhs, like=op.outputs[0]), (lhs, rhs)
 
-    def forward(a: jax.Array, b: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
-        return einsum(f"{left},{right}->{out}", 2, a, b), (a, b)
+    def backward(operands: _Pair, cotangent: jax.Array) -> _Pair:
+        lhs, rhs = operands
+        cotangent = cotangent.astype(dtype)
+        lhs_grad = _einsum(f"{out},{right}->{left}", cotangent, rhs, like=op.inputs[0])
+        rhs_grad = _einsum(f"{left},{out}->{right}", lhs, cotangent, like=op.inputs[1])
+        # Where the weight was transposed, XLA would fold that into these matmuls, and on a CPU
+        # JAX 0.10 has no bfloat16 kernel for the result.
+        return jax.lax.optimization_barrier(lhs_grad), jax.lax.optimization_barrier(rhs_grad)
 
-    def backward(operands: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[Any, Any]:
-        (a, b), g = operands, cotangent.astype(dtype)
-        return einsum(f"{out},{right}->{left}", 0, g, b), einsum(f"{left},{out}->{right}", 1, a, g)
+    matmul = jax.custom_vjp(lambda lhs, rhs: forward(lhs, rhs)[0])
+    matmul.defvjp(forward, backward)
+    return matmul
 
-    product = jax.custom_vjp(lambda a, b: forward(a, b)[0])
-    product.defvjp(forward, backward)
-    return product
+
+def _einsum(formula: str, lhs: jax.Array, rhs: jax.Array, *, like: Value) -> jax.Array:
+    sharding = like.aval.sharding
+    out_sharding = sharding if sharding.mesh.explicit_axes else None
+    return jnp.einsum(
+        formula, lhs, rhs, preferred_element_type=jnp.float32, out_sharding=out_sharding
+    )
 
 
 def _subscripts(op: Op) -> tuple[str, str, str]:
     """A `dot_general` as an einsum."""
-    contracted, batch = op.params["dimension_numbers"]
-    letters = iter(string.ascii_letters)
-    left, right = ([next(letters) for _ in value.shape] for value in op.inputs)
-    for axes in (contracted, batch):
-        for left_axis, right_axis in zip(*axes, strict=True):
-            right[right_axis] = left[left_axis]
-    free = [letter for letter in left + right if (letter in left) != (letter in right)]
-    return "".join(left), "".join(right), "".join([*(left[axis] for axis in batch[0]), *free])
+    lhs = matrix_axes(op, 0)
+    rhs = matrix_axes(op, 1)
+    left = list(string.ascii_lowercase[: op.inputs[0].ndim])
+    right = list(string.ascii_uppercase[: op.inputs[1].ndim])
+    for left_axis, right_axis in zip(lhs.stack + lhs.inputs, rhs.stack + rhs.inputs, strict=True):
+        right[right_axis] = left[left_axis]
+    out = [left[axis] for axis in lhs.stack + lhs.outputs]
+    out += [right[axis] for axis in rhs.outputs]
+    return "".join(left), "".join(right), "".join(out)

@@ -88,9 +88,11 @@ def _divided(factors: Factors, indices: Sequence[Index]) -> dict[Index, Factors]
     """Shares factors among nested indices, dividing or blending those that do not fit."""
     if len(indices) <= 1:
         return {index: _resized(factors, index.size) for index in indices}
-    pending, shares = list(factors[::-1]), {}
+    pending = list(reversed(factors))
+    shares = {}
     for index in indices:
-        size, taken = index.size, []
+        size = index.size
+        taken = []
         while size > 1:
             factor = pending.pop()
             while size % factor.size and factor.size % size:
@@ -113,7 +115,8 @@ NONE = -1
 def numbering(shape: Sequence[int], axes: Sequence[int]) -> np.ndarray:
     """Labels with each entry's flat index over some axes."""
     numbers = np.arange(extent(shape, axes), dtype=np.int32).reshape([shape[k] for k in axes])
-    return np.expand_dims(numbers.transpose(np.argsort(axes)), other_axes(len(shape), axes))
+    in_order = numbers.transpose(np.argsort(axes).tolist())
+    return in_order.reshape([size if axis in axes else 1 for axis, size in enumerate(shape)])
 
 
 def move_labels(step: Step, operand: int, labels: np.ndarray, result: int = 0) -> np.ndarray | None:
@@ -131,7 +134,8 @@ def move_labels(step: Step, operand: int, labels: np.ndarray, result: int = 0) -
         return labels
 
     signature = step.signature
-    links, target = signature.links(operand, result), signature.results[result]
+    links = signature.links(operand, result)
+    target = signature.results[result]
     leading = [Index(size) for size in labels.shape[:loops]]
     reached = indices_of(target)
     held = list(leading)
@@ -143,13 +147,17 @@ def move_labels(step: Step, operand: int, labels: np.ndarray, result: int = 0) -
         linked = _linked(_arranged(labels, held, [*others, *link.source]), link)
         if linked is None:
             return None
-        labels, held = linked, [*others, *link.target]
+        labels = linked
+        held = [*others, *link.target]
 
     gone = [k for k, index in enumerate(held) if k >= loops and index not in reached]
-    if (remaining := _dropped(labels, gone)) is None:
+    remaining = _dropped(labels, gone)
+    if remaining is None:
         return None
     held = [index for k, index in enumerate(held) if k not in gone]
-    groups = [[i for i in axis.indices if not axis.joined or i in held] for axis in target]
+    groups = []
+    for axis in target:
+        groups.append([index for index in axis.indices if not axis.joined or index in held])
     labels = _arranged(remaining, held, [*leading, *itertools.chain(*groups)])
     for place, (axis, indices) in enumerate(zip(target, groups, strict=True), loops):
         labels = _joined(labels, place, axis, indices)
@@ -196,7 +204,8 @@ def merge_axes(
 
 
 def _flattened(labels: np.ndarray, place: int, sizes: Sequence[int]) -> np.ndarray:
-    before, after = labels.shape[:place], labels.shape[place + len(sizes) :]
+    before = labels.shape[:place]
+    after = labels.shape[place + len(sizes) :]
     if math.prod(labels.shape[place : place + len(sizes)]) > 1:
         labels = np.broadcast_to(labels, (*before, *sizes, *after))
     return labels.reshape(*before, -1, *after)

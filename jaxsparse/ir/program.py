@@ -96,6 +96,14 @@ class Op:
         return self.eqn.params
 
     @property
+    def is_concatenation(self) -> bool:
+        return self.name == "concatenate"
+
+    @property
+    def is_random_draw(self) -> bool:
+        return self.name == "random_bits"
+
+    @property
     def source(self) -> str:
         """The line of the user's code that made it."""
         # Inside a jitted function of JAX's own, such as `jnp.take`, only the call has such a line.
@@ -163,6 +171,10 @@ class Call(Op):
     @property
     def has_custom_derivative(self) -> bool:
         return self.name in compat.CUSTOM_CALLS
+
+    @property
+    def has_custom_jvp(self) -> bool:
+        return self.name == "custom_jvp_call"
 
     def split_inputs(self, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """Anything that runs parallel to the inputs, as `consts, carry, xs`."""
@@ -235,7 +247,7 @@ class Call(Op):
             grads[varied] = jax.vjp(original(primals), *primals[varied])[1](cotangents)
             return tuple(grads)
 
-        if self.name == "custom_jvp_call":
+        if self.has_custom_jvp:
             with_jvp = jax.custom_jvp(lambda *values: body(*values))
             with_jvp.defjvp(lambda p, t: jax.jvp(original(p), p[varied], t[varied]))
             return with_jvp

@@ -1,7 +1,7 @@
 """Replacing operations wherever they are, and leading values into and out of control flow."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -100,6 +100,36 @@ def substitute(program: Program, new: Mapping[Value, Value]) -> Program:
         for op in program.ops
     )
     return Program(swapped(program.inputs), ops, swapped(program.outputs))
+
+
+def inline_calls(program: Program, names: Collection[str]) -> Program:
+    """The program with the named calls replaced by their bodies, as `load` would have it."""
+    if not any(op.name in names for op in program.walk()):
+        return program
+    ops: list[Op] = []
+    renamed: dict[Value, Value] = {}
+
+    def current(values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(renamed.get(value, value) for value in values)
+
+    def append(op: Op, callers: tuple[Any, ...]) -> None:
+        callers = op.callers + callers
+        inputs = current(op.inputs)
+        if op.name not in names:
+            bodies = tuple(inline_calls(body, names) for body in op.bodies)
+            if (inputs, bodies, callers) != (op.inputs, op.bodies, op.callers):
+                op = dataclasses.replace(op, inputs=inputs, bodies=bodies, callers=callers)
+            ops.append(op)
+            return
+        body = op.bodies[0]
+        renamed.update(zip(body.inputs, inputs, strict=True))
+        for inner in body.ops:
+            append(inner, (op.eqn, *callers))
+        renamed.update(zip(op.outputs, current(body.outputs), strict=True))
+
+    for op in program.ops:
+        append(op, ())
+    return Program(program.inputs, tuple(ops), current(program.outputs))
 
 
 def expose(program: Program, names: Mapping[Value, str]) -> Program:

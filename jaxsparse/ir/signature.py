@@ -1,6 +1,6 @@
 """How the positions along an operation's axes correspond, written as in `einsum`.
 
-A matrix product is `bi,io->bo`, a split into heads is `(h d)->h d`, and a concatenation is
+A matmul is `bi,io->bo`, a split into heads is `(h d)->h d`, and a concatenation is
 `a,b->a+b`. Analyses read these signatures, and do not look at primitives.
 """
 
@@ -112,6 +112,8 @@ class Link(NamedTuple):
 Subscripts = tuple[Axis, ...]
 """The axes of one operand or result."""
 
+ZeroIf = Literal["any", "all", "holders", "never"]
+
 Resize = Callable[[Callable[[Axis | Index], Any]], Mapping[str, Any]]
 
 
@@ -133,7 +135,7 @@ class Signature:
 
     operands: tuple[Subscripts, ...]
     results: tuple[Subscripts, ...]
-    zero_if: Literal["any", "all", "holders", "never"] = "never"
+    zero_if: ZeroIf = "never"
     factors: Sequence[int] | None = None
     resize: Resize = lambda size: {}
     links: Callable[[int, int], Sequence[Link]] = lambda operand, result: ()

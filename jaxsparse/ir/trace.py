@@ -44,7 +44,8 @@ class Skeleton:
         leaves, treedef = jax.tree.flatten(tree)
         if all(map(is_array, leaves)):
             return leaves, cls(treedef, ())
-        arrays, settings = [], []
+        arrays = []
+        settings = []
         for position, (keys, leaf) in enumerate(jax.tree.leaves_with_path(tree)):
             attribute = bool(keys) and isinstance(keys[-1], jax.tree_util.GetAttrKey)
             if is_array(leaf) or (isinstance(leaf, float | complex) and not attribute):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.dtypes import refuse_foreign_arrays
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.host import aligned_empty, as_unsigned, on_host
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, nearest
 from jaxsparse.core.sharding import device_batches, is_traced, place_like
@@ -26,7 +27,8 @@ def apply_masks(params: PyTree, masks: Mapping[str, Any]) -> PyTree:
     {'w': Array([[0., 2.]], dtype=float32)}
     """
     validate_masks(masks, params)
-    leaves, paths = flatten(params), list(masks)
+    leaves = flatten(params)
+    paths = list(masks)
     batches = [[index] for index in range(len(paths))]
     if not is_traced((leaves, masks)):
         batches = device_batches([leaves[path] for path in paths])
@@ -47,7 +49,8 @@ def _zero_pruned(pairs: list[tuple[Any, Any]]) -> list[Any]:
     array, mask = pairs[0]
     if not (on_host((array, mask)) or (isinstance(array, np.ndarray) and not is_traced(mask))):
         return _zero_outside([(each, place_like(unpack(mask), each)) for each, mask in pairs])
-    values, mask = np.asarray(array), unpack(jax.tree.map(np.asarray, mask))
+    values = np.asarray(array)
+    mask = unpack(jax.tree.map(np.asarray, mask))
     if values.itemsize > 8:
         pruned = np.where(mask, values, 0)
     else:  # Multiplying the bits is several times faster than `np.where`.
@@ -65,6 +68,13 @@ def as_mask(mask: Any, weight: Any) -> jax.Array:
     """A mask, packed or not, as a JAX array on the devices of its weight."""
     placed = place_like(unpack(mask), weight)
     return placed if isinstance(placed, jax.Array) else jax.device_put(placed)
+
+
+def beside(mask: Any, weight: Any) -> Any:
+    """A mask where its weight is: on the host, or on the same devices."""
+    if isinstance(weight, np.ndarray):
+        return np.asarray(mask)
+    return place_like(jnp.asarray(mask), weight)
 
 
 def mask_tree(masks: Mapping[str, Any], params: PyTree) -> PyTree:
@@ -169,15 +179,18 @@ def _other_root(path: str, leaves: Mapping[str, Any], what: str) -> str | None:
     return None
 
 
-def require_no_nan(arrays: Mapping[str, Any], what: str = "") -> None:
+def require_no_nan(
+    arrays: Mapping[str, Any], what: str = "", consequence: str = "its weights cannot be ranked"
+) -> None:
     """Refuses concrete arrays that hold NaN."""
     require_values(arrays)
     counts = {path: count_nan(np.asarray(each)) for path, each in arrays.items() if on_host(each)}
     rest = [path for path, each in arrays.items() if path not in counts and not is_traced(each)]
     counts.update(zip(rest, total_true([arrays[path] for path in rest], jnp.isnan), strict=True))
     for path in arrays:
-        if count := counts.get(path):
-            raise ValueError(
-                f"{what}{path!r} holds {count} NaN, so its weights cannot be ranked. Training may "
+        count = counts.get(path)
+        if count:
+            raise InputError(
+                f"{what}{path!r} holds {count} NaN, so {consequence}. Training may "
                 "have diverged: go back to an earlier checkpoint, or use jnp.nan_to_num."
             )

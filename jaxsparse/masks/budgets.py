@@ -13,6 +13,7 @@ from jaxsparse.core.layout import extent
 from jaxsparse.core.sharding import is_traced
 from jaxsparse.masks.plan import Target
 from jaxsparse.patterns.ranked import RankedPattern
+from jaxsparse.patterns.structured import Block
 from jaxsparse.patterns.topk.counts import Count, last_true
 
 
@@ -44,7 +45,12 @@ def _pruned_counts(targets: Sequence[Target]) -> list[Any]:
     counts = []
     for target, kept in zip(targets, _erk_kept(targets), strict=True):
         stack, units = units_of(target)
-        even, extra = divmod(kept, max(math.prod(stack), 1))
+        rankings = max(math.prod(stack), 1)
+        pattern = target.pattern
+        if kept and isinstance(pattern, Block) and pattern.per_output:
+            # Equal counts are what this pattern is for, so they come before the exact total.
+            kept = max(round(kept / rankings), 1) * rankings
+        even, extra = divmod(kept, rankings)
         counts.append(units - even - (np.arange(math.prod(stack)) < extra).reshape(stack))
     return counts
 
@@ -75,12 +81,14 @@ def _redistribute(keeps: list[Count], live: list[Count], rates: tuple[float, ...
     """Caps each count at its live units, and raises the others in proportion to their rates."""
     shapes = [each.wrapped.shape for each in live]
     sizes = [math.prod(shape) for shape in shapes]
-    keep, cap = Count.concatenate(keeps), Count.concatenate(live)
+    keep = Count.concatenate(keeps)
+    cap = Count.concatenate(live)
     spare = cap.minus(keep)
     room = jnp.where(spare.rough < 2.0**30, spare.wrapped, 2**30)
     capped = spare.approximate() < 0
     base = Count(*(jnp.where(capped, *options) for options in zip(cap, keep, strict=True)))
-    room, owed = jnp.where(capped, 0, room), keep.minus(base).sum()
+    room = jnp.where(capped, 0, room)
+    owed = keep.minus(base).sum()
 
     def extra(level: jax.Array) -> jax.Array:
         # Positive floats have the order of their bits, so a level can be bisected exactly.
@@ -141,7 +149,8 @@ def _erk_kept(targets: Sequence[Target]) -> list[int]:
 
 def _erk_density(target: Target) -> Fraction:
     """The sum of a layer's sides over their product. Attention's heads × size is one side."""
-    shape, axes = target.shape, target.layout.resolve(len(target.shape))
+    shape = target.shape
+    axes = target.layout.resolve(len(target.shape))
     sides = [extent(shape, axes.inputs), extent(shape, axes.outputs)]
     sides += [shape[axis] for axis in axes.window]
     return Fraction(sum(sides), max(math.prod(sides), 1))
@@ -156,7 +165,8 @@ def to_fixed_point(shares: Sequence[float]) -> np.ndarray:
     """One row of digits for each share in [0, 1], least significant first."""
     rows = []
     for share in shares:
-        rest, row = int(share * 2.0 ** (_BITS * _DIGITS)), []
+        rest = int(share * 2.0 ** (_BITS * _DIGITS))
+        row = []
         for _ in range(_DIGITS - 1):
             rest, digit = divmod(rest, _BASE)
             row.append(digit)
@@ -170,7 +180,8 @@ def round_product(digits: jax.Array, counts: jax.Array) -> jax.Array:
     It is for counts that live on a device, where there may be no float64: a long multiplication.
     """
     high, low = jnp.divmod(counts, _BASE)
-    whole, fraction = jnp.zeros_like(low), []
+    whole = jnp.zeros_like(low)
+    fraction = []
     for digit in digits:
         partial = digit * low + whole % _BASE
         fraction.append((partial % _BASE).astype(jnp.float32))

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxsparse.core.checks import check_outside_jit
 from jaxsparse.core.messages import printable
 from jaxsparse.core.paths import PyTree, flatten
-from jaxsparse.core.sharding import is_traced
 from jaxsparse.masks import budgets
 from jaxsparse.masks.apply import require_values, validate_masks
 from jaxsparse.masks.packing import unpack
@@ -70,8 +70,7 @@ def check(
       kernel: not NM(n=2, m=4); 25.0% zeros
     """
     weights = flatten(params)
-    if is_traced(weights):
-        raise TypeError("js.check needs the weights' values. Under jit, use pattern.check(array).")
+    check_outside_jit("js.check", weights, "Under jit, use pattern.check(array).")
     plan = make_plan(params, spec, registry, warn=False)
     require_values({path: weights[path] for path in plan.targets})
     validate_masks(prior or {}, params, what="prior mask")
@@ -96,7 +95,8 @@ def _shared_failures(
     live = [budgets.live_units(each, weights[each.path]).exact() for each in targets]
     zeros = [size - count for size, count in zip(units, live, strict=True)]
     if targets[0].rule.spread == "global":
-        found, asked = sum(int(each.sum()) for each in zeros), budgets.total_units(targets)[1]
+        found = sum(int(each.sum()) for each in zeros)
+        asked = budgets.total_units(targets)[1]
         why = f"its rule's weights together have {found:,} units pruned, not {asked:,}"
         return {target.path: why for target in targets if found < asked}
     keeps = budgets.kept_counts(targets, prior)

@@ -32,7 +32,7 @@ class LeafInfo:
         declared: Whether the layout was registered or traced, and not read from a name.
         excluded: Whether the registry excludes it.
         prune_fn: Its own pruning function, if it has one.
-        guess: Why the axes may be others. Patterns that need them go on, with a warning.
+        guess: Why the axes are only likely. Patterns that need them raise an error too.
         stack_assumed: Whether even the stack axes are assumed, on which every pattern depends.
         part: What it is in the model, if not a hidden layer's weight: a `"router"`, for example.
     """
@@ -69,7 +69,8 @@ _is_product = words(r".*(dense|linear|einsum|expert).*")
 _FLAX_WEIGHTS = ("kernel", "w", "w_i", "w_h")
 _INTO_HEADS = {"query", "key", "value"}
 _ATTENTION = {*_INTO_HEADS, "out"}
-_QUERIES, _KEYS = ("query", "q_proj"), ("key", "k_proj")
+_QUERIES = ("query", "q_proj")
+_KEYS = ("key", "k_proj")
 _OUT_OF_HEADS = ("out", "attention_output", "o_proj", "out_proj")
 _PROJECTIONS = {*_QUERIES, *_KEYS, "value", "v_proj", *_OUT_OF_HEADS}
 _GATED_PAIRS = (("gate_up_proj", "down_proj"), ("input_linear", "output_linear"))
@@ -78,6 +79,7 @@ _NARROWEST_MODEL = 16
 _ANY_KIND = "it could be a convolution, a stack or attention"
 _ON_AXIS_1 = "its block seems to be stacked on axis 1"
 _TRANSPOSED_BIAS = "its bias fits the axis that its name calls the inputs"
+_AMONG_TRANSPOSED = "other matrices in this tree are stored transposed"
 _EQUINOX_ROLES: dict[str, Role] = {
     "Linear": "weight",
     "Conv": "weight",
@@ -108,7 +110,8 @@ def by_convention(tree: PyTree) -> dict[str, LeafInfo]:
     infos = by_names(leaves)
     # Equinox calls every parameter `weight`, but its trees keep the class of each layer.
     for prefix, layer in flatten(tree, lambda node: _equinox_class(node) is not None).items():
-        if kind := _equinox_class(layer):
+        kind = _equinox_class(layer)
+        if kind:
             for name, leaf in flatten(layer).items():
                 if _is_torch_weight(name) and can_be_pruned(leaf):
                     path = f"{prefix}/{name}" if prefix else name
@@ -120,7 +123,8 @@ def by_names(leaves: Mapping[str, Any]) -> dict[str, LeafInfo]:
     """What the paths and shapes of some leaves say of each."""
     arrays = roles.named_leaves(leaves)
     named = {path: leaf for path, leaf in arrays.items() if is_floating(leaves[path].dtype)}
-    stack_axes, parts = _stack_axes(named), roles.parts(arrays, leaves)
+    stack_axes = _stack_axes(named)
+    parts = roles.parts(arrays, leaves)
     infos = dict.fromkeys(leaves, LeafInfo("other"))
     for path, leaf in named.items():
         if leaf.name == "b" and leaf.sibling("a") and len(leaf.shape) > 1:
@@ -128,6 +132,7 @@ def by_names(leaves: Mapping[str, Any]) -> dict[str, LeafInfo]:
         elif may_be_weight(leaf):
             infos[path] = _by_part(leaf._replace(stack_axis=stack_axes.get(path)), parts.get(path))
     infos |= _beside_transposed(named, infos)
+    infos |= _unknown_beside_transposed(named, infos)
     return infos | {path: replace(infos[path], part=part) for path, part in parts.items()}
 
 
@@ -150,7 +155,8 @@ def _stack_axes(named: Mapping[str, NamedLeaf]) -> dict[str, int]:
     # Outer nodes come last and win: the more leaves share an axis, the less likely by chance.
     for _, paths in sorted(blocks.items(), key=lambda item: -len(item[0])):
         block = [named[path] for path in paths]
-        if found := [axis for axis in (0, 1) if _is_stack(block, axis)]:
+        found = [axis for axis in (0, 1) if _is_stack(block, axis)]
+        if found:
             axes |= dict.fromkeys(paths, found[0])
     return axes
 
@@ -176,23 +182,44 @@ def _beside_transposed(
 ) -> dict[str, LeafInfo]:
     """If biases show some matrices to be transposed, so may be those whose bias shows nothing."""
     matrices = {p: x for p, x in named.items() if len(x.shape) == 2 and infos[p].role == "weight"}
-    transposed = {x.name for path, x in matrices.items() if infos[path].doubt == _TRANSPOSED_BIAS}
+    transposed = {leaf.name for leaf in matrices.values() if _has_transposed_bias(leaf)}
     return {
-        path: replace(infos[path], guess="other matrices in this tree are stored transposed")
+        path: replace(infos[path], guess=_AMONG_TRANSPOSED)
         for path, leaf in matrices.items()
         if leaf.name in transposed and (not leaf.bias or leaf.shape[0] == leaf.shape[1])
     }
 
 
+def _unknown_beside_transposed(
+    named: Mapping[str, NamedLeaf], infos: Mapping[str, LeafInfo]
+) -> dict[str, LeafInfo]:
+    """A matrix with an unknown name is `(in, out)`, unless others in its tree are not."""
+    matrices = {path: infos[path] for path, leaf in named.items() if len(leaf.shape) == 2}
+    if not any(_is_stored_transposed(named[path], info) for path, info in matrices.items()):
+        return {}
+    guesses = {}
+    for path, info in matrices.items():
+        if info.role == "unknown" and not info.guess and info.layout == Layout():
+            guesses[path] = replace(info, guess=_AMONG_TRANSPOSED)
+    return guesses
+
+
+def _is_stored_transposed(matrix: NamedLeaf, info: LeafInfo) -> bool:
+    if info.role != "weight":
+        return False
+    return info.layout.resolve(2).inputs == (1,) or _has_transposed_bias(matrix)
+
+
 def _by_part(leaf: NamedLeaf, part: Part | None) -> LeafInfo:
-    if part in ("weight-norm gain", "quantisation scale"):
+    if part in ("weight-norm gain", "quantization scale"):
         return LeafInfo("other")
     if part == "weight-norm direction":
         parents = leaf.parents if leaf.name == "weight_v" else leaf.parents[:-2]
         info = _torch(leaf._replace(parents=parents, name="weight", stack_axis=None))
         return replace(info, role="unknown", doubt=None, guess=info.assumed)
     info = _by_name(leaf)
-    if len(leaf.shape) == 3 and (layout := _gated_layout(leaf)):
+    layout = _gated_layout(leaf) if len(leaf.shape) == 3 else None
+    if layout:
         return LeafInfo(info.role, layout)
     if part != "fused experts" or _is_convolution(leaf.layer) or info.role == "embedding":
         return info
@@ -224,19 +251,25 @@ def _by_name(leaf: NamedLeaf) -> LeafInfo:
 
 
 def _unknown(leaf: NamedLeaf) -> LeafInfo:
+    if len(leaf.shape) == 2:
+        return LeafInfo("unknown")
     several = math.prod(leaf.shape[:-2]) > 1
     return LeafInfo("unknown", guess="its name is unusual", stack_assumed=several)
 
 
 def _flax(leaf: NamedLeaf) -> LeafInfo:
-    layer, shape, bias, rank = leaf.layer, leaf.shape, leaf.bias, len(leaf.shape)
+    layer = leaf.layer
+    shape = leaf.shape
+    bias = leaf.bias
+    rank = len(leaf.shape)
     if rank == 2:
-        return LeafInfo("weight", doubt=_transposed_bias(bias, *shape))
+        return LeafInfo("weight", doubt=_TRANSPOSED_BIAS if _has_transposed_bias(leaf) else None)
     if leaf.stack_axis == 1 and not bias:
         return replace(in_doubt(_ON_AXIS_1, rank), layout=Layout(0, -1, stack=1))
     if _is_general(layer):
         return in_doubt(f"{printable(layer)} can contract any of its axes", rank)
-    if rank == 3 and layer in _PROJECTIONS and (layout := _projection_layout(leaf)):
+    layout = _projection_layout(leaf) if rank == 3 and layer in _PROJECTIONS else None
+    if layout:
         return LeafInfo("weight", layout)
     if layer in _ATTENTION and (rank == 3 or bias != shape[-1:]):
         return _attention(leaf)
@@ -290,35 +323,53 @@ def _passes_for_convolution(leaf: NamedLeaf) -> bool:
 
 
 def _convolution(leaf: NamedLeaf) -> LeafInfo:
-    shape, bias, rank = leaf.shape, _channel_bias(leaf), len(leaf.shape)
+    shape = leaf.shape
+    bias = _channel_bias(leaf)
+    rank = len(leaf.shape)
     depth = len(bias) - 1 if bias else int(leaf.stacked and rank > 3)
     if bias and (depth > rank - 2 or bias[:depth] != shape[:depth]):
         return in_doubt(_ANY_KIND, rank)
     # Of the two libraries, only Haiku always swaps the channels of a transposed convolution.
     inputs, outputs = (-1, -2) if leaf.name == "w" and _is_transposed(leaf.layer) else (-2, -1)
-    doubt = _transposed_bias(bias[depth:], shape[inputs], shape[outputs])
+    transposed = _fits_only_inputs(bias[depth:], shape[inputs], shape[outputs])
+    doubt = _TRANSPOSED_BIAS if transposed else None
     return LeafInfo("weight", _stacked(depth, inputs, outputs), doubt)
 
 
 def _channel_bias(leaf: NamedLeaf) -> Shape:
     """The shape of a convolution's bias, without the ones that broadcast it over an image."""
-    size, is_image = math.prod(leaf.bias), len(leaf.bias) >= len(leaf.shape) - 1
+    size = math.prod(leaf.bias)
+    is_image = len(leaf.bias) >= len(leaf.shape) - 1
     return (size,) if is_image and size in leaf.bias and size in leaf.shape[-2:] else leaf.bias
 
 
-def _transposed_bias(bias: Shape, inputs: int, outputs: int) -> str | None:
-    return _TRANSPOSED_BIAS if bias == (inputs,) != (outputs,) and inputs > 1 else None
+def _has_transposed_bias(leaf: NamedLeaf) -> bool:
+    """Whether a weight's bias fits only the axis that its name calls the inputs."""
+    if leaf.name in _FLAX_WEIGHTS:
+        inputs, outputs = leaf.shape[:2]
+    elif leaf.layer in GPT2_LAYERS:  # Their names call neither axis the inputs.
+        return False
+    else:
+        outputs, inputs = leaf.shape[:2]
+    return _fits_only_inputs(leaf.bias, inputs, outputs)
+
+
+def _fits_only_inputs(bias: Shape, inputs: int, outputs: int) -> bool:
+    return bias == (inputs,) and inputs != outputs and inputs > 1
 
 
 def _torch(leaf: NamedLeaf) -> LeafInfo:
-    layer, shape, bias, rank = leaf.layer, leaf.shape, leaf.bias, len(leaf.shape)
+    layer = leaf.layer
+    shape = leaf.shape
+    bias = leaf.bias
+    rank = len(leaf.shape)
     if rank == 2 and roles.is_embedding_layer(layer) and not bias:
         return LeafInfo("embedding")
     if layer in GPT2_LAYERS:
         return in_doubt("GPT-2's matrices are stored either way round", rank)
     if rank > 2 and _seems_stacked(leaf):
         return in_doubt("it could be a convolution or a stack", rank)
-    doubt = _transposed_bias(bias, shape[1], shape[0])
+    doubt = _TRANSPOSED_BIAS if _has_transposed_bias(leaf) else None
     if rank > 2 and _is_transposed(layer):
         doubt = "a transposed convolution is stored either way round"
     info = LeafInfo("weight", Layout(0, 1) if doubt else Layout(inputs=1, outputs=0), doubt)

@@ -10,7 +10,8 @@ from jaxsparse.core.layout import Layout, extent
 _STRAY = 0.001
 """The share of weights that may be zero by chance, as in bfloat16, without hiding a pattern."""
 
-_LONGEST_GROUP, _LONGEST_TILE = 32, 128
+_LONGEST_GROUP = 32
+_LONGEST_TILE = 128
 _COINCIDENCE = math.log(1e-4)
 
 
@@ -27,7 +28,8 @@ def detect(keep: np.ndarray, layout: Layout, sure: bool = True) -> str:
     across = down.swapaxes(2, 3)
     numbered = f"axis {axes.inputs[-1]}", f"axis {axes.outputs[-1]}"
     sides = ("inputs", "outputs") if sure else numbered
-    if whole := _channels(down, kept, sides):
+    whole = _channels(down, kept, sides)
+    if whole:
         return whole
     groups = _n_of_m(down, kept), _n_of_m(across, kept)
     tile = _tile_length(down, kept), _tile_length(across, kept)
@@ -46,14 +48,16 @@ def _along_any_axis(keep: np.ndarray, kept: int) -> str | None:
     """N:M along an axis that a guessed layout took for a stack or a window."""
     for axis in range(keep.ndim):
         lines = keep.reshape(1, math.prod(keep.shape[:axis]), keep.shape[axis], -1)
-        if found := _n_of_m(lines, kept):
+        found = _n_of_m(lines, kept)
+        if found:
             return f"{found} along axis {axis}"
     return None
 
 
 def _channels(keep: np.ndarray, kept: int, sides: tuple[str, str]) -> str | None:
     """A name if whole inputs and outputs account for the zeros."""
-    inputs, outputs = keep.any((1, 3)), keep.any((1, 2))
+    inputs = keep.any((1, 3))
+    outputs = keep.any((1, 2))
     room = keep.shape[1] * int((inputs.sum(1) * outputs.sum(1)).sum())
     if kept < (1 - _STRAY) * room:
         return None
@@ -63,9 +67,11 @@ def _channels(keep: np.ndarray, kept: int, sides: tuple[str, str]) -> str | None
 
 def _group_counts(keep: np.ndarray, longest: int) -> Iterator[tuple[int, np.ndarray]]:
     """For m = 2, 4, 8, …, the number kept in each group of m along axis 2."""
-    counts, m = keep.view(np.uint8), 2
+    counts = keep.view(np.uint8)
+    m = 2
     while m <= min(longest, keep.shape[2]):
-        evens, odds = counts[:, :, ::2], counts[:, :, 1::2]
+        evens = counts[:, :, ::2]
+        odds = counts[:, :, 1::2]
         counts = evens.copy(order="K")
         counts[:, :, : odds.shape[2]] += odds
         yield m, counts
@@ -74,9 +80,11 @@ def _group_counts(keep: np.ndarray, longest: int) -> Iterator[tuple[int, np.ndar
 
 def _n_of_m(keep: np.ndarray, kept: int) -> str | None:
     """The N:M along axis 2 that chance explains worst. Any very sparse weight obeys some."""
-    density, found = kept / keep.size, []
+    density = kept / keep.size
+    found = []
     for m, counts in _group_counts(keep, _LONGEST_GROUP):
-        n, full = int(counts.max()), counts[:, :, : keep.shape[2] // m]
+        n = int(counts.max())
+        full = counts[:, :, : keep.shape[2] // m]
         if n < m:
             odds = sum(
                 math.comb(m, k) * density**k * (1 - density) ** (m - k) for k in range(n + 1)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from jaxsparse.core.checks import check_mask
 from jaxsparse.core.host import on_host
 from jaxsparse.core.layout import Layout, other_axes
 from jaxsparse.core.messages import PruningWarning, some
@@ -123,7 +124,8 @@ def _pruned(
     prior: Arrays | None,
 ) -> tuple[Masks, dict[str, Any]]:
     weights = flatten(params)
-    scores, prior = _checked_scores(scores, plan, weights), {} if prior is None else prior
+    scores = _checked_scores(scores, plan, weights)
+    prior = {} if prior is None else prior
     validate_masks(prior, params, what="prior mask")
     if grads is not None:
         grads = {path: grad for path, grad in flatten(grads).items() if hasattr(grad, "shape")}
@@ -154,7 +156,8 @@ def _warn_of_emptied(plan: Plan, masks: Masks) -> None:
     ]
     stacks = [target.layout.stack_axes(len(target.shape)) for target in shared]
     counts = emptied_layers([masks[target.path] for target in shared], stacks)
-    if emptied := [repr(each.path) for each, count in zip(shared, counts, strict=True) if count]:
+    emptied = [repr(each.path) for each, count in zip(shared, counts, strict=True) if count]
+    if emptied:
         warnings.warn(
             f"Every weight of a layer is pruned, so nothing passes through it, in {some(emptied)}. "
             "Exclude it, lower the sparsity, or use spread='uniform'.",
@@ -212,7 +215,8 @@ class Scorer:
 
     def deferred(self, target: Target) -> Any:
         """The scores of a target; for an elementwise score, a `Partial` that computes them."""
-        path, weight = target.path, self.weights[target.path]
+        path = target.path
+        weight = self.weights[target.path]
         if path in self.given:
             return place_like(self.given[path], weight)
         score = as_score(target.rule.score)
@@ -259,7 +263,8 @@ def execute(
     others = [target for path, target in plan.targets.items() if path not in masks]
     new_weights = {}
     for target in others:
-        path, earlier = target.path, prior.get(target.path)
+        path = target.path
+        earlier = prior.get(target.path)
         if target.prune_fn is not None:
             context = PruneContext(path, target.layout, scorer(target), earlier)
             new_weights[path], masks[path] = _call_prune_fn(target, scorer.weights[path], context)
@@ -291,7 +296,8 @@ def _ranked_masks(
     ramp: Ramp | None,
     fast_compile: bool,
 ) -> Masks:
-    pattern, rule = cast(RankedPattern, targets[0].pattern), targets[0].rule
+    pattern = cast(RankedPattern, targets[0].pattern)
+    rule = targets[0].rule
     weights = [scorer.weights[target.path] for target in targets]
 
     def ranking(target: Target) -> Ranking:
@@ -370,10 +376,5 @@ def _call_prune_fn(target: Target, weight: Any, context: PruneContext) -> tuple[
 
 
 def _checked_mask(mask: Any, target: Target, source: str) -> jax.Array:
-    shape, dtype = getattr(mask, "shape", None), getattr(mask, "dtype", type(mask).__name__)
-    if shape != target.shape or dtype != jnp.bool:
-        raise ValueError(
-            f"{source} gave {target.path!r} a mask of shape {shape} and dtype {dtype}. "
-            f"Return a bool array of the weight's shape, {target.shape}."
-        )
+    check_mask(f"{source}'s result for {target.path!r}", mask, target.shape)
     return jnp.asarray(mask)

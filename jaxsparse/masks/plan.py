@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.layout import Layout, Shape, extent
 from jaxsparse.core.messages import PruningWarning, counted
 from jaxsparse.core.paths import PyTree, flatten
@@ -68,7 +69,8 @@ def make_plan(
 ) -> Plan:
     """Gives each leaf to the first rule that takes it, refusing rules that match nothing."""
     leaves = _leaves_of(params)
-    rules, infos = as_rules(spec), registry_or_default(registry).describe_tree(params)
+    rules = as_rules(spec)
+    infos = registry_or_default(registry).describe_tree(params)
     left_dense = {path: why_not_a_weight(leaves[path], infos[path]) for path in leaves}
     owners: dict[str, Rule] = {}
     shortfalls = []
@@ -82,14 +84,16 @@ def make_plan(
             )
         owners = dict.fromkeys(wanted, rule) | owners
     if not owners:
-        raise ValueError(
+        raise InputError(
             f"The spec takes none of the leaves and prunes nothing: {_reasons(left_dense)}. "
             "Name the weights with js.Rule(pattern, where=...), or add them to the registry."
         )
-    targets, unfit = {}, {}
+    targets = {}
+    unfit = {}
     for path in filter(owners.__contains__, leaves):
         target = _target(path, tuple(leaves[path].shape), owners[path], infos[path])
-        if not target.prune_fn and (why := why_unfit(target.pattern, target.shape, target.layout)):
+        why = None if target.prune_fn else why_unfit(target.pattern, target.shape, target.layout)
+        if why:
             unfit[path] = why
         else:
             targets[path] = target
@@ -97,13 +101,15 @@ def make_plan(
         shortfalls.append(f"Left dense: {_reasons(unfit)}. Exclude them to accept that.")
     dense = {path: why for path, why in (left_dense | unfit).items() if path not in targets}
     overlooked = {path: dense[path] for path in _overlooked(rules, leaves, infos) if path in dense}
-    if quantised := {p: why for p, why in overlooked.items() if infos[p].role == "other"}:
+    quantized = {p: why for p, why in overlooked.items() if infos[p].role == "other"}
+    if quantized:
         shortfalls.append(
-            f"Left dense: {_reasons(quantised)}. Prune the weights as floats, before they are "
-            "quantised. Exclude them to accept that."
+            f"Left dense: {_reasons(quantized)}. Prune the weights as floats, before they are "
+            "quantized. Exclude them to accept that."
         )
-    unknown = {path: why for path, why in overlooked.items() if path not in quantised}
-    size, taken = (sum(math.prod(leaves[p].shape) for p in paths) for paths in (unknown, owners))
+    unknown = {path: why for path, why in overlooked.items() if path not in quantized}
+    size = sum(math.prod(leaves[path].shape) for path in unknown)
+    taken = sum(math.prod(leaves[path].shape) for path in owners)
     if size > max(taken, _NOTABLE_SIZE):
         shortfalls.append(
             f"The spec takes {taken:,} weights, but leaves {size:,} dense: {_reasons(unknown)}. "
@@ -126,8 +132,8 @@ def depends_on_guess(rule: Rule, info: LeafInfo) -> bool:
 
 
 def ignores_scales(rule: Rule, info: LeafInfo) -> bool:
-    """Whether a rule compares quantised numbers that have different scales."""
-    return info.part == "quantised" and not isinstance(rule.pattern, NOfM)
+    """Whether a rule compares quantized numbers that have different scales."""
+    return info.part == "quantized" and not isinstance(rule.pattern, NOfM)
 
 
 def why_not_a_weight(leaf: Any, info: LeafInfo) -> str:
@@ -148,7 +154,8 @@ def why_unfit(pattern: Pattern, shape: Shape, layout: Layout) -> str | None:
     """Why a pattern cannot prune a weight of this shape, if it cannot."""
     if applies(pattern, shape, layout):
         return None
-    inputs, group = extent(shape, layout.resolve(len(shape)).inputs), getattr(pattern, "m", 0)
+    inputs = extent(shape, layout.resolve(len(shape)).inputs)
+    group = getattr(pattern, "m", 0)
     if inputs < group:
         return f"only {counted(inputs, 'input')}, fewer than m={group}"
     return f"{pattern} does not apply"
@@ -159,14 +166,16 @@ def fitting(layout: Layout, path: str, shape: Shape) -> Layout:
     try:
         layout.resolve(len(shape))
     except ValueError as error:
-        raise ValueError(f"The layout of {path!r} {shape} does not fit it: {error}") from None
+        raise InputError(f"The layout of {path!r} {shape} does not fit it: {error}") from None
     return layout
 
 
 def axis_names(layout: Layout, ndim: int) -> list[str]:
     """What each axis is for, in the words of the summary and of `--layout`."""
     groups = zip(("stack", "window", "in", "out"), layout.resolve(ndim), strict=True)
-    names = {axis: name for name, group in groups for axis in group}
+    names: dict[int, str] = {}
+    for name, group in groups:
+        names |= dict.fromkeys(group, name)
     return [names[axis] for axis in range(ndim)]
 
 
@@ -196,35 +205,40 @@ def _overlooked(
         inside = rule.where is None or match(rule.where)(path, leaves[path])
         return inside and (rule.exclude is None or not match(rule.exclude)(path, leaves[path]))
 
-    return [
-        path
-        for path, info in infos.items()
-        if (info.role == "unknown" or (info.role, info.part) == ("other", "quantised"))
-        and not info.excluded
-        and any(is_for(rule, path) for rule in rules)
-    ]
+    paths = []
+    for path, info in infos.items():
+        is_quantized = info.role == "other" and info.part == "quantized"
+        could_be_weight = info.role == "unknown" or is_quantized
+        if could_be_weight and not info.excluded and any(is_for(rule, path) for rule in rules):
+            paths.append(path)
+    return paths
 
 
 def _guesses(targets: Mapping[str, Target], infos: Mapping[str, LeafInfo]) -> list[str]:
     """Sentences on the masks that rest on something unknown."""
+    assumed = {}
+    tables = {}
+    scaled = {}
+    for path, target in targets.items():
+        info = infos[path]
+        if depends_on_guess(target.rule, info):
+            axes = "×".join(axis_names(target.layout, len(target.shape)))
+            assumed[path] = f"taken for {axes}: {info.assumed}"
+        named_like_table = info.role == "weight" and info.part == "embedding"
+        if named_like_table and target.rule.where is None and not info.declared:
+            tables[path] = "named like an embedding"
+        if ignores_scales(target.rule, info):
+            scaled[path] = "quantized"
+
     sentences = []
-    if assumed := {
-        path: f"taken for {'×'.join(axis_names(t.layout, len(t.shape)))}: {infos[path].assumed}"
-        for path, t in targets.items()
-        if depends_on_guess(t.rule, infos[path])
-    }:
+    if assumed:
         sentences.append(
             f"The result depends on a guess at the axes of {_reasons(assumed)}. Pass {_TRACE}, or "
             "give layout=js.Layout(inputs, outputs, stack) in a rule or the registry."
         )
-    if tables := {
-        path: "named like an embedding"
-        for path, t in targets.items()
-        if (infos[path].role, infos[path].part, t.rule.where) == ("weight", "embedding", None)
-        and not infos[path].declared
-    }:
+    if tables:
         sentences.append(f"Taken for weights: {_reasons(tables)}. Exclude them, or pass {_TRACE}.")
-    if scaled := {p: "quantised" for p, t in targets.items() if ignores_scales(t.rule, infos[p])}:
+    if scaled:
         sentences.append(
             f"Ranked without their scales: {_reasons(scaled)}. Multiply them by their scales first."
         )
@@ -245,7 +259,7 @@ def _wanted(
         if not chosen:
             matched = [path for path, leaf in leaves.items() if where(path, leaf)]
             reasons = {path: why_not_a_weight(leaves[path], infos[path]) for path in matched}
-            raise ValueError(
+            raise InputError(
                 f"where={where!r} matches nothing that may be pruned: {_reasons(reasons)}. "
                 "Select other leaves, or add these to the registry."
             )
@@ -260,10 +274,10 @@ def _wanted(
 def _target(path: str, shape: Shape, rule: Rule, info: LeafInfo) -> Target:
     is_table = info.role == "embedding" and isinstance(rule.pattern, NOfM)
     layout = rule.layout or (embedding_layout(info) if is_table else info.layout)
-    if info.doubt and needs_axes(rule.pattern) and not (rule.layout or info.prune_fn):
-        raise ValueError(
+    if info.assumed and needs_axes(rule.pattern) and not (rule.layout or info.prune_fn):
+        raise InputError(
             f"{rule.pattern} needs to know the input and output axes of {path!r} {shape}, but "
-            f"{info.doubt}. If you have not yet, read them from the model with {_TRACE}, such as "
+            f"{info.assumed}. If you have not yet, read them from the model with {_TRACE}, such as "
             "js.trace_registry(lambda model, x: model(x), model, x) for a module. Or give "
             "layout=js.Layout(inputs, outputs, stack), in a rule or the registry."
         )

@@ -125,7 +125,9 @@ def draw(
     _draw_bars(top.subplots(), thumbnails)
     if strips:
         figure.supxlabel("In the pictures, kept weights are dark and zeros are white.", fontsize=8)
-    panels = [panel for strip in strips for panel in strip.subfigures(1, _COLUMNS)]
+    panels = []
+    for strip in strips:
+        panels.extend(strip.subfigures(1, _COLUMNS))
     for panel, place in zip(panels, places, strict=False):
         panel.suptitle(_label(pruned[place].path, 44), fontsize=8, **_PLAIN_TEXT)
         _draw_pictures(panel.subplots(1, 2), pruned[place])
@@ -165,7 +167,8 @@ def _draw_bars(axes: "Axes", thumbnails: Sequence[Thumbnail]) -> None:
     axes.set_yticks(labelled, labels, fontsize=7, **_PLAIN_TEXT)
     axes.set(xlim=(0, 1), ylim=(len(thumbnails) - 0.5, -0.5), xlabel="sparsity")
     axes.xaxis.set_major_formatter("{x:.0%}")
-    size, zeros = sum(s.size for s in thumbnails), sum(s.size * s.sparsity for s in thumbnails)
+    size = sum(s.size for s in thumbnails)
+    zeros = sum(s.size * s.sparsity for s in thumbnails)
     axes.set_title(f"{zeros / max(size, 1):.1%} of the {size:,} values in these layers are zero")
 
 

@@ -142,7 +142,11 @@ _lock = threading.Lock()
 
 
 def default_registry() -> Registry:
-    """The registry that functions use when they are given none."""
+    """The registry that functions use when they are given none.
+
+    >>> js.default_registry().describe("layer/kernel", jnp.ones((4, 4))).excluded
+    False
+    """
     return _slot.get().registry
 
 
@@ -159,17 +163,36 @@ def register(
     """Adds weights to the default registry, as a model library would on import.
 
     The arguments are those of `Registry.add`.
+
+    >>> with js.registry_scope():
+    ...     js.register("mixer", js.Layout(inputs=-1, outputs=-2))
+    ...     list(js.make_masks({"mixer": jnp.ones((4, 8))}, js.NM(2, 4)))
+    ['mixer']
     """
     _change_default(lambda registry: registry.add(selector, layout, prune_fn))
 
 
 def register_exclusion(selector: Selector) -> None:
-    """Excludes leaves in the default registry."""
+    """Excludes leaves in the default registry.
+
+    >>> params = {"body": {"kernel": jnp.ones((4, 4))}, "head": {"kernel": jnp.ones((4, 4))}}
+    >>> with js.registry_scope():
+    ...     js.register_exclusion("head")
+    ...     list(js.make_masks(params, js.NM(2, 4)))
+    ['body/kernel']
+    """
     _change_default(lambda registry: registry.exclude(selector))
 
 
 def reset_exclusions() -> None:
-    """Drops every exclusion from the default registry, and keeps its additions."""
+    """Drops every exclusion from the default registry, and keeps its additions.
+
+    >>> with js.registry_scope():
+    ...     js.register_exclusion("head")
+    ...     js.reset_exclusions()
+    ...     js.default_registry().describe("head/kernel", jnp.ones((4, 4))).excluded
+    False
+    """
     _change_default(Registry.without_exclusions)
 
 

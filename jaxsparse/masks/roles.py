@@ -20,8 +20,8 @@ Part = Literal[
     "fused experts",
     "weight-norm direction",
     "weight-norm gain",
-    "quantised",
-    "quantisation scale",
+    "quantized",
+    "quantization scale",
 ]
 """The parts of a model that call for other treatment than a hidden layer's weight."""
 
@@ -87,7 +87,7 @@ _is_head = re.compile(
 _is_router = words(r"(.*_)?router|shared_expert_gate")
 _is_experts = words(r"(?!shared)(.*_)?experts|switch_mlp")
 _is_weight_name = words(r".*(weight|kernel|qvalue).*|w|w_q|embeddings?")
-_is_quantiser_state = words(r"(.*_)?(scales?|biases|q?zeros|zero_points?|absmax|quant_.*)(_inv)?")
+_is_quantizer_state = words(r"(.*_)?(scales?|biases|q?zeros|zero_points?|absmax|quant_.*)(_inv)?")
 _GAINS = {"weight_v": "weight_g", "original1": "original0"}
 _DIRECTIONS = {gain: direction for direction, gain in _GAINS.items()}
 
@@ -160,22 +160,21 @@ def _holds_experts(leaf: NamedLeaf) -> bool:
 def parts(named: Mapping[str, NamedLeaf], leaves: Mapping[str, Any]) -> dict[str, Part]:
     """The part that each leaf plays, if it is a special one."""
     named = {path: leaf for path, leaf in named.items() if may_be_weight(leaf)}
-    quantised = {path for path, leaf in named.items() if _is_quantised(leaf, leaves[path].dtype)}
-    quantised_layers = {named[path].parents for path in quantised}
-    mixtures = {
-        leaf.parents[:depth]
-        for leaf in named.values()
-        for depth, name in enumerate(leaf.parents)
-        if _is_experts(name)
-    }
+    quantized = {path for path, leaf in named.items() if _is_quantized(leaf, leaves[path].dtype)}
+    quantized_layers = {named[path].parents for path in quantized}
+    mixtures = set()
+    for leaf in named.values():
+        for depth, name in enumerate(leaf.parents):
+            if _is_experts(name):
+                mixtures.add(leaf.parents[:depth])
 
     def part(path: str, leaf: NamedLeaf) -> Part | None:
-        if path in quantised:
-            return "quantised"
+        if path in quantized:
+            return "quantized"
         if not is_floating(leaves[path].dtype):
             return None
-        if leaf.parents in quantised_layers and _is_quantiser_state(leaf.name):
-            return "quantisation scale"
+        if leaf.parents in quantized_layers and _is_quantizer_state(leaf.name):
+            return "quantization scale"
         if _is_gain(leaf.shape, leaf.sibling(_DIRECTIONS.get(leaf.name, ""))):
             return "weight-norm gain"
         if _is_gain(leaf.sibling(_GAINS.get(leaf.name, "")), leaf.shape):
@@ -188,7 +187,12 @@ def parts(named: Mapping[str, NamedLeaf], leaves: Mapping[str, Any]) -> dict[str
             return "embedding"
         return "fused experts" if _holds_experts(leaf) else None
 
-    return {path: found for path, leaf in named.items() if (found := part(path, leaf))}
+    special: dict[str, Part] = {}
+    for path, leaf in named.items():
+        found = part(path, leaf)
+        if found:
+            special[path] = found
+    return special
 
 
 def router_block(path: str) -> str:
@@ -198,9 +202,9 @@ def router_block(path: str) -> str:
     )
 
 
-def _is_quantised(leaf: NamedLeaf, dtype: Any) -> bool:
+def _is_quantized(leaf: NamedLeaf, dtype: Any) -> bool:
     """Whether a leaf is a weight whose stored numbers are not its values."""
-    if _is_quantiser_state(leaf.name) or not jnp.issubdtype(dtype, jnp.number):
+    if _is_quantizer_state(leaf.name) or not jnp.issubdtype(dtype, jnp.number):
         return False
     if is_floating(dtype):
         scale = leaf.sibling(f"{leaf.name}_scale", f"{leaf.name}_scale_inv")

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.checks import check_outside_jit
 from jaxsparse.core.host import chunks, on_host
 from jaxsparse.core.messages import PruningWarning
 from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.core.selectors import Selector
 from jaxsparse.core.sharding import freely_sharded, is_traced
+from jaxsparse.core.stored_sparse import StoredSparse, count_kept
 from jaxsparse.masks.apply import (
     Masks,
     as_mask,
@@ -32,13 +34,16 @@ from jaxsparse.patterns.topk.keys import is_nonzero
 def density(array_or_tree: PyTree) -> Any:
     """Non-zeros over size, of an array, or of all the arrays in a tree of params or masks.
 
-    The result is a Python float, or under jit a float32 scalar.
+    The result is a Python float, or under jit a float32 scalar. A weight that is stored sparse
+    counts as its kept entries out of its dense size, and is not unpacked.
 
     >>> js.density(jnp.array([0.0, 1.0, 2.0, 3.0]))
     0.75
     """
-    leaves = flatten(array_or_tree, lambda node: isinstance(node, PackedMask))
-    require_values(leaves)
+    leaves = flatten(array_or_tree, lambda node: isinstance(node, PackedMask | StoredSparse))
+    for path, leaf in leaves.items():
+        for array in jax.tree.leaves(leaf):
+            require_values({path: array})
     arrays = [leaf for leaf in leaves.values() if is_numeric(leaf)]
     size = sum(math.prod(np.shape(array)) for array in arrays)
     if size == 0:
@@ -53,11 +58,13 @@ def is_numeric(leaf: Any) -> bool:
     dtype = getattr(leaf, "dtype", None)
     kinds = (jnp.number, jnp.bool)
     numeric = dtype is not None and any(jnp.issubdtype(dtype, kind) for kind in kinds)
-    return numeric or isinstance(leaf, PackedMask)
+    return numeric or isinstance(leaf, PackedMask | StoredSparse)
 
 
 def nonzeros(array: Any) -> int:
     """The exact number of non-zeros in a concrete array or mask."""
+    if isinstance(array, StoredSparse):
+        return count_kept(array)
     if 0 in array.shape:  # JAX 0.10 loses the mesh of a call that reads only an empty array.
         return 0
     if not on_host(array):
@@ -75,7 +82,10 @@ def nonzeros_outside(weight: Any, mask: Any) -> int:
     return int(sum(counts))
 
 
-def _rough_nonzeros(array: jax.Array) -> jax.Array:
+def _rough_nonzeros(array: jax.Array | StoredSparse) -> jax.Array:
+    if isinstance(array, StoredSparse):
+        counts = array.kept_counts()
+        return jnp.asarray(counts, jnp.float32).sum()
     array = jnp.atleast_1d(array)
     return count_true(is_nonzero(array), column_axes(array.shape)).sum(dtype=jnp.float32)
 
@@ -97,13 +107,13 @@ def masks_from_zeros(
     {'kernel': Array([[False,  True]], dtype=bool)}
     """
     leaves = flatten(params)
-    if is_traced(leaves):
-        raise TypeError("Which leaves get a mask depends on their values. Call this outside jit.")
+    check_outside_jit("js.masks_from_zeros", leaves)
     plan = make_plan(params, Rule(Unstructured(0), where), registry)
     require_no_nan({path: leaves[path] for path in plan.targets})
     masks = {}
     for path in plan.targets:
-        if not (leaf := leaves[path]).size:
+        leaf = leaves[path]
+        if not leaf.size:
             continue
         mask = is_nonzero(np.asarray(leaf)) if on_host(leaf) else _nonzero(leaf)
         if 0 < nonzeros(mask) < mask.size:

@@ -10,11 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsparse.core.checks import check_outside_jit
 from jaxsparse.core.host import on_host
 from jaxsparse.core.layout import Layout, Shape, other_axes
 from jaxsparse.core.messages import counted, printable
-from jaxsparse.core.paths import PyTree, flatten
-from jaxsparse.core.sharding import device_batches, freely_sharded, is_traced
+from jaxsparse.core.paths import PyTree, flatten, map_leaves
+from jaxsparse.core.sharding import device_batches, freely_sharded
+from jaxsparse.core.stored_sparse import is_stored_sparse
+from jaxsparse.core.tables import table_lines
 from jaxsparse.masks.apply import validate_masks
 from jaxsparse.masks.conventions import LeafInfo
 from jaxsparse.masks.packing import unpack
@@ -36,7 +39,7 @@ class SummaryRow:
         layout: Its axes, or None if it is no weight.
         assumed: Whether the layout is a guess: neither given, traced nor settled by the name.
         pruned: The entries outside its mask or, without one, its zeros. None for a shape alone.
-        masked: Whether it has a mask.
+        masked: Whether it has a mask, or is stored sparse.
         note: Why it was left dense, or what is amiss.
     """
 
@@ -79,7 +82,7 @@ class Summary:
     rows: tuple[SummaryRow, ...]
 
     def __repr__(self) -> str:
-        lines = table_lines(_HEADER, self._cells())
+        lines = table_lines(_HEADER, self._cells(), right=["sparsity"])
         rule = "-" * max(map(len, lines))
         return "\n".join([lines[0], rule, *lines[1:], rule, *self._totals()])
 
@@ -110,7 +113,8 @@ class Summary:
         }
         lines = []
         for name, rows in groups.items():
-            size, pruned = sum(row.size for row in rows), sum(row.pruned or 0 for row in rows)
+            size = sum(row.size for row in rows)
+            pruned = sum(row.pruned or 0 for row in rows)
             known = rows is not minor and all(row.pruned is not None for row in rows)
             share = f", {_percentage(pruned, size)} sparse" if known else ""
             if rows:
@@ -128,7 +132,7 @@ def summary(
     """Tabulates each weight's shape, layout and sparsity, and says why any was left dense.
 
     Args:
-        params: Any tree of arrays or `ShapeDtypeStruct`s.
+        params: Any tree of arrays, `ShapeDtypeStruct`s or weights that are stored sparse.
         masks: The masks to report. Without them, zeros are counted.
         spec: The spec, for its layouts and its reasons. Without masks, this shows what it takes.
         registry: Which leaves are weights, and their axes.
@@ -143,26 +147,37 @@ def summary(
     Vectors and scalars, left dense: 2 values in 1 array
     In all: 10 values in 2 arrays, 40.0% sparse
     """
-    if is_traced((params, masks)):
-        raise TypeError("js.summary needs the weights' values. Under jit, use js.density.")
+    check_outside_jit("js.summary", (params, masks), "Under jit, use js.density.")
+    leaves = flatten(params, is_stored_sparse)
+    if any(map(is_stored_sparse, leaves.values())):
+        params = map_leaves(_dense_shape, params, is_stored_sparse)
     if masks is not None:
         validate_masks(masks, params)
     infos = registry_or_default(registry).describe_tree(params)
     plan = None if spec is None else make_plan(params, spec, registry, warn=False)
-    leaves = {path: leaf for path, leaf in flatten(params).items() if is_numeric(leaf)}
+    leaves = {path: leaf for path, leaf in leaves.items() if is_numeric(leaf)}
     return Summary(tuple(_row(p, leaf, infos[p], masks, plan) for p, leaf in leaves.items()))
+
+
+def _dense_shape(_: str, leaf: Any) -> Any:
+    return jax.ShapeDtypeStruct(leaf.shape, np.float32) if is_stored_sparse(leaf) else leaf
 
 
 def _row(
     path: str, leaf: Any, info: LeafInfo, masks: Mapping[str, Any] | None, plan: Plan | None
 ) -> SummaryRow:
-    shape, mask = tuple(leaf.shape), unpack((masks or {}).get(path))
+    shape = tuple(leaf.shape)
+    mask = unpack((masks or {}).get(path))
     target = plan.targets.get(path) if plan else None
     given = target.rule.layout if target else None
     layout = None if info.role == "other" else fitting((target or info).layout, path, shape)
-    array = leaf if mask is None else mask
+    is_sparse = is_stored_sparse(leaf)
+    array = leaf if mask is None or is_sparse else mask
     pruned = math.prod(shape) - nonzeros(array) if _has_values(array) else None
-    if mask is not None:
+    masked = is_sparse or mask is not None
+    if is_sparse:
+        note = "stored sparse"
+    elif mask is not None:
         note = _faults(leaf, mask, layout)
     elif target:
         note = f"selected for {target.pattern}" if masks is None else "selected, but has no mask"
@@ -174,7 +189,7 @@ def _row(
     assumed = info.assumed if layout and not given else None
     why = info.doubt if info.role == "unknown" else assumed
     note = "; ".join(filter(None, ["all zeros" if blank else None, note, assumed and why]))
-    return SummaryRow(path, shape, layout, bool(assumed), pruned, mask is not None, note)
+    return SummaryRow(path, shape, layout, bool(assumed), pruned, masked, note)
 
 
 def _why_no_mask(leaf: Any, info: LeafInfo, has_masks: bool) -> str:
@@ -189,10 +204,12 @@ def _faults(weight: Any, mask: Any, layout: Layout | None) -> str:
         return ""
     faults = []
     stack = layout.stack_axes(mask.ndim) if layout else ()
-    if emptied := emptied_layers([mask], [stack])[0]:
+    emptied = emptied_layers([mask], [stack])[0]
+    if emptied:
         slices = f"{emptied} of its stacked layers" if stack else "every weight is pruned"
         faults.append(f"emptied: {slices}")
-    if _has_values(weight) and (stray := nonzeros_outside(weight, mask)):
+    stray = nonzeros_outside(weight, mask) if _has_values(weight) else 0
+    if stray:
         faults.append(f"{stray:,} pruned weights are not zero: use apply_masks")
     return "; ".join(faults)
 
@@ -201,7 +218,8 @@ def emptied_layers(masks: Sequence[Any], stacks: Sequence[tuple[int, ...]]) -> l
     """For each mask and its stack axes, how many of its layers keep no weight."""
     counts: dict[int, int] = {}
     for batch in device_batches(masks):
-        arrays, axes = [masks[i] for i in batch], tuple(stacks[i] for i in batch)
+        arrays = [masks[i] for i in batch]
+        axes = tuple(stacks[i] for i in batch)
         if on_host(arrays):
             found = [_count_emptied(np.asarray(m), s) for m, s in zip(arrays, axes, strict=True)]
         else:
@@ -221,24 +239,11 @@ def _count_emptied_on_devices(masks: list[Any], stacks: tuple[tuple[int, ...], .
 
 
 def _has_values(array: Any) -> bool:
-    return not isinstance(array, jax.ShapeDtypeStruct)
+    return not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(array))
 
 
 def _is_minor(row: SummaryRow) -> bool:
     return len(row.shape) < 2 and not row.masked
-
-
-def table_lines(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[str]:
-    """Aligned columns. Nothing is cut or folded, so that a name can be copied or searched for."""
-    table = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if name == "sparsity" else cell.ljust(width)
-            for name, cell, width in zip(header, cells, widths, strict=True)
-        ).rstrip()
-        for cells in table
-    ]
 
 
 def _percentage(part: int, whole: int) -> str:

@@ -1,9 +1,22 @@
 """GPT-2 and the Llama family, from and to Hugging Face checkpoints. They need `jaxsparse[hf]`."""
 
-from jaxsparse.models.calibration import sample_windows
+from jaxsparse.models.calibration import TextOptions, sample_windows
 from jaxsparse.models.checkpoints import load, save
 from jaxsparse.models.evaluation import perplexity
 from jaxsparse.models.generation import generate, stream
 from jaxsparse.models.language_model import LanguageModel
+from jaxsparse.models.pruning import prune
+from jaxsparse.models.result import PrunedModel
 
-__all__ = ["LanguageModel", "generate", "load", "perplexity", "sample_windows", "save", "stream"]
+__all__ = [
+    "LanguageModel",
+    "PrunedModel",
+    "TextOptions",
+    "generate",
+    "load",
+    "perplexity",
+    "prune",
+    "sample_windows",
+    "save",
+    "stream",
+]

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import PyTree, flatten, map_leaves
 from jaxsparse.core.selectors import exact
 from jaxsparse.models.generation import Decode, stream
@@ -19,17 +20,35 @@ TOKENS = 64
 _LEAST_SPARSITY = 0.05
 
 
+class Decoder(NamedTuple):
+    """A `decode` and its params.
+
+    Attributes:
+        sparse: How many weights are stored without their zeros.
+        converted: How many others have none to skip, but are stored in the chosen dtype.
+    """
+
+    decode: Decode
+    params: PyTree
+    sparse: int
+    converted: int
+
+
 def accelerated(
     model: LanguageModel, params: PyTree, dtype: Any = None, *, dense: bool = False
-) -> tuple[Decode, PyTree, int]:
-    """From params on the host: a `decode`, its params, and how many of those are sparse."""
-    leaves, masks, decode = flatten(params), {}, model.decode
-    # A tied table is the output layer too.
-    tables = ("wte/embedding", "embed_tokens/embedding") if model.config.tied else ()
-    matrices = [path for path in leaves if path.endswith("/kernel") or path in tables]
+) -> Decoder:
+    """From params on the host, a `decode` that skips their zeros and reads them in `dtype`."""
+    leaves = flatten(params)
+    matrices = [path for path in leaves if path.endswith("/kernel")]
+    if model.config.tied:  # The table is the output layer too.
+        matrices.append(f"{model.architecture.embedding}/embedding")
+    masks = {}
     if not dense:
-        nonzero = ((path, leaves[path] != 0) for path in matrices)
-        masks = {path: mask for path, mask in nonzero if mask.mean() < 1 - _LEAST_SPARSITY}
+        for path in matrices:
+            mask = leaves[path] != 0
+            if mask.mean() < 1 - _LEAST_SPARSITY:
+                masks[path] = mask
+    decode: Decode = model.decode
     if masks or dtype:
         example = np.zeros((1, 1), np.int32), model.empty_cache(1, 1), np.int32(0)
         rest = [path for path in matrices if path not in masks]
@@ -48,8 +67,9 @@ def accelerated(
     def on_device(_: str, leaf: Any) -> Any:
         return leaf if is_sparse(leaf) else jnp.asarray(leaf).astype(jnp.float32)
 
-    count = sum(map(is_sparse, flatten(params, is_sparse).values()))
-    return decode, map_leaves(on_device, params, is_sparse), count
+    packed = {path for path, leaf in flatten(params, is_sparse).items() if is_sparse(leaf)}
+    params = map_leaves(on_device, params, is_sparse)
+    return Decoder(decode, params, len(packed & masks.keys()), len(packed - masks.keys()))
 
 
 class Completion:
@@ -66,25 +86,38 @@ class Completion:
         self._prompt = model.tokenizer.encode(prompt, special_tokens=True)
         if not self._prompt:
             if model.start_token is None:
-                raise ValueError("The prompt is empty, and this model has no token to start with.")
+                raise InputError("The prompt is empty, and this model has no token to start with.")
             self._prompt = [model.start_token]
         room = model.config.positions - len(self._prompt)
         self._tokens = tokens or max(min(TOKENS, room), 1)
         if self._tokens > room:
-            raise ValueError(
+            raise InputError(
                 f"The prompt's {len(self._prompt):,} tokens and {self._tokens:,} new ones are more "
                 f"than the {model.config.positions:,} that this model takes. Ask for fewer."
             )
-        self._model, self._temperature, self._seed = model, temperature, seed
+        self._model = model
+        self._temperature = temperature
+        self._seed = seed
         self.ids: list[int] = []
         self.rate: float | None = None
 
     def run(self, decode: Decode, params: PyTree) -> Iterator[str]:
         """Yields the text piece by piece, starting with the prompt."""
-        model, key, shown, start = self._model, jax.random.key(self._seed), 0, 0.0
+        model = self._model
         cache = model.empty_cache(1, len(self._prompt) + self._tokens)
-        options: dict[str, Any] = {"temperature": self._temperature, "key": key}
-        for (token,) in stream(decode, params, [self._prompt], cache, self._tokens, **options):
+        key = jax.random.key(self._seed)
+        steps = stream(
+            decode,
+            params,
+            [self._prompt],
+            cache,
+            self._tokens,
+            temperature=self._temperature,
+            key=key,
+        )
+        shown = 0
+        start = 0.0
+        for (token,) in steps:
             if self.ids:
                 self.rate = len(self.ids) / (time.perf_counter() - start)
             else:

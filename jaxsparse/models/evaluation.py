@@ -9,6 +9,7 @@ import optax
 
 from jaxsparse.core.paths import PyTree
 from jaxsparse.core.progress import progress as progress_bar
+from jaxsparse.models.checks import as_windows, check_ids, not_finite
 
 
 def perplexity(
@@ -28,26 +29,30 @@ def perplexity(
         offload: Whether NumPy params visit the device one at a time. The model is not compiled.
         progress: Whether to show a progress bar, in a terminal or a notebook.
 
-    >>> uniform = lambda params, ids: jnp.zeros((*ids.shape, 8))
-    >>> round(js.models.perplexity(uniform, {}, [[1, 2, 3]]), 3)
-    8.0
+    Raises:
+        ValueError: If an id is outside the vocabulary, or the model gives NaN.
+
+    Example:
+        >>> uniform = lambda params, ids: jnp.zeros((*ids.shape, 8))
+        >>> round(js.models.perplexity(uniform, {}, [[1, 2, 3]]), 3)
+        8.0
     """
-    windows = np.asarray(windows)
-    if windows.ndim != 2 or len(windows) == 0 or windows.shape[1] < 2:
-        raise ValueError(
-            f"windows has the shape {windows.shape}. Give token ids as (count, length), with at "
-            "least one window of two tokens."
-        )
+    windows = as_windows("windows", windows)
 
     def loss(params: PyTree, ids: jax.Array) -> jax.Array:
         predictions = logits(params, ids[:, :-1]).astype(np.float32)
+        check_ids(windows, vocab=predictions.shape[-1])
         return optax.softmax_cross_entropy_with_integer_labels(predictions, ids[:, 1:]).mean()
 
-    run, params = (loss, params) if offload else (jax.jit(loss), jax.device_put(params))
+    run = loss if offload else jax.jit(loss)
+    if not offload:
+        params = jax.device_put(params)
     losses = []
     with progress_bar("Evaluating", len(windows), not progress) as advance:
         for window in windows:
             losses.append(float(run(params, window[None])))
+            if np.isnan(losses[-1]):
+                raise not_finite(params)
             advance()
     with np.errstate(over="ignore"):
         return float(np.exp(np.mean(losses)))

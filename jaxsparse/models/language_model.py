@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,44 +11,83 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.checks import check_integer
-from jaxsparse.core.messages import printable
-from jaxsparse.core.paths import PyTree
-from jaxsparse.models import gpt2, llama
-from jaxsparse.models.layers import Cache
-from jaxsparse.models.text import Tokenizer, read_text
+from jaxsparse.core.errors import InputError
+from jaxsparse.core.layout import Shape
+from jaxsparse.core.messages import counted
+from jaxsparse.core.paths import PyTree, flatten
+from jaxsparse.core.sharding import is_traced
+from jaxsparse.models import architectures
+from jaxsparse.models.architectures.base import HEAD, Architecture, Config, Transformer
+from jaxsparse.models.architectures.layers import Cache
+from jaxsparse.models.checks import check_ids
+from jaxsparse.models.text import TextFile
+from jaxsparse.models.tokenizer import Tokenizer
+from jaxsparse.models.windows import TextWindows
 from jaxsparse.storage.errors import PathLike
+from jaxsparse.storage.huggingface import read_config
 
 
 @dataclasses.dataclass(frozen=True)
 class LanguageModel:
-    """A GPT-2 or a Llama, without its params. Its methods are the `fn` that other functions take.
+    """A model without its params, from `load`. Its methods are the `fn` that other functions take.
 
     Attributes:
         module: The Flax module.
         folder: Where its config and its tokenizer are.
         start_token: The id that a text starts with, if the config names one.
         stop_tokens: The ids that end a text.
+        stored_dtypes: The dtype that its checkpoint has for each param, by path.
+
+    Example:
+        >>> model, params = js.models.load("distilbert/distilgpt2")
+        >>> ids = np.array([model.tokenizer.encode("The model")])
+        >>> model.logits(params, ids).shape == (*ids.shape, model.config.vocab)
+        True
     """
 
-    module: gpt2.GPT2 | llama.Llama = dataclasses.field(repr=False)
+    module: Transformer = dataclasses.field(repr=False)
     folder: Path
     start_token: int | None = None
     stop_tokens: tuple[int, ...] = ()
+    stored_dtypes: Mapping[str, np.dtype] = dataclasses.field(
+        default_factory=dict, repr=False, compare=False
+    )
 
     @property
-    def config(self) -> gpt2.Config | llama.Config:
+    def architecture(self) -> Architecture:
+        """Its row in the table of families."""
+        return architectures.for_module(self.module)
+
+    @property
+    def config(self) -> Config:
         """Its sizes, such as `vocab`, `positions`, `width` and `depth`."""
         return self.module.config
 
     @property
     def head(self) -> list[str]:
         """Selects the output layer, if it has weights of its own. It is usually left dense."""
-        return [] if self.config.tied else ["lm_head"]
+        return [] if self.config.tied else [HEAD]
+
+    @property
+    def param_shapes(self) -> Mapping[str, Shape]:
+        """The shape of each param, by path."""
+        return _param_shapes(self.module)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """Has `encode(text)`, which gives a list of ids, and `decode(ids)`."""
         return Tokenizer(self.folder / "tokenizer.json", self.config.vocab)
+
+    @functools.cached_property
+    def prompt_start(self) -> tuple[int, ...]:
+        """The ids that the tokenizer puts before every prompt: Llama's start token, or none.
+
+        In a folder without a tokenizer, this is the config's `bos_token_id`.
+        """
+        if (self.folder / "tokenizer.json").exists():
+            return self.tokenizer.prefix()
+        named = read_config(self.folder).get("bos_token_id")
+        return (named,) if named is not None and named == self.start_token else ()
 
     def logits(self, params: PyTree, ids: jax.Array) -> jax.Array:
         """From ids `(batch, length)`, the logits of each next token: `(batch, length, vocab)`."""
@@ -62,15 +102,33 @@ class LanguageModel:
     def decode(
         self, params: PyTree, ids: jax.Array, cache: Cache, position: jax.Array | int
     ) -> tuple[jax.Array, Cache]:
-        """Runs ids that start at `position`. Returns logits `(batch, vocab)` and the new cache."""
-        return self._apply(params, ids, cache=cache, position=position)
+        """Runs ids that start at `position`. Returns logits `(batch, vocab)` and the new cache.
+
+        Ids that do not fit into the cache are an error. Under `jit`, where the position is not
+        known, they give NaN.
+        """
+        _, _, room, _ = cache[0][0].shape
+        length = ids.shape[-1]
+        if length > room or not (is_traced(position) or 0 <= position <= room - length):
+            where = "" if is_traced(position) else f" from position {position}"
+            raise InputError(
+                f"{counted(length, 'token')}{where} cannot go into a cache with the positions 0 to "
+                f"{room - 1}. Make a longer one with empty_cache."
+            )
+        logits, cache = self._apply(params, ids, cache=cache, position=position)
+        fits = (position >= 0) & (position <= room - length)
+        return jnp.where(fits, logits, jnp.nan), cache
 
     def empty_cache(self, batch: int, length: int) -> Cache:
         """A KV cache for `length` tokens. Each step reads all of it, so keep it short."""
         self._check_length(check_integer("length", length))
-        c, batch = self.config, check_integer("batch", batch)
-        shapes = [(batch, c.block(i).key_heads, length, c.head_size) for i in range(c.depth)]
-        return tuple((jnp.zeros(s, jnp.float32), jnp.zeros(s, jnp.float32)) for s in shapes)
+        batch = check_integer("batch", batch)
+        c = self.config
+        cache = []
+        for index in range(c.depth):
+            shape = (batch, c.block(index).key_heads, length, c.head_size)
+            cache.append((jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)))
+        return tuple(cache)
 
     def read_windows(
         self,
@@ -78,22 +136,20 @@ class LanguageModel:
         count: int | None = None,
         length: int | None = None,
         encoding: str = "utf-8",
+        *,
+        column: str | None = None,
     ) -> np.ndarray:
-        """A text file's first `count` windows of `length` tokens, or all its whole ones.
+        """A file's first `count` windows of `length` tokens, or all its whole ones.
 
-        The file is tokenised as one string, without special tokens, and windows do not overlap.
+        The file is plain text, or JSON Lines, CSV or TSV, whose `text` fields (or those named by
+        `column`) are joined by blank lines. It is tokenized as one string, as far as is needed.
+        Windows do not overlap, and each starts with `prompt_start`.
         """
-        length = self.window_length(length)
         needed = 1 if count is None else check_integer("count", count)
-        ids = self.tokenizer.encode(read_text(path, encoding))
-        if len(ids) < needed * length:
-            windows = "a window of {} needs" if needed == 1 else f"{needed} windows of {{}} need"
-            raise ValueError(
-                f"{printable(str(path))} has {len(ids):,} tokens, but {windows.format(length)} "
-                f"{needed * length:,}. Give more text, or ask for fewer or shorter windows."
-            )
-        count = count or len(ids) // length
-        return np.array(ids[: count * length], np.int32).reshape(count, length)
+        file = TextFile(Path(path), encoding, column)
+        windows = TextWindows(file, self.tokenizer, self.window_length(length), most=count)
+        windows.require(needed)
+        return windows.ids
 
     def window_length(self, length: int | None = None) -> int:
         """`length` if the model takes it. By default 512 tokens, or the most that it takes."""
@@ -103,13 +159,63 @@ class LanguageModel:
         return length
 
     def _apply(self, params: PyTree, ids: jax.Array, **options: Any) -> Any:
-        if ids.ndim != 2:
-            raise ValueError(f"ids has the shape {ids.shape}. Give token ids as (batch, length).")
+        if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise InputError(
+                f"ids is {ids.dtype} of shape {ids.shape}. Give token ids as (batch, length)."
+            )
+        if is_traced(ids):
+            # The embedding gives NaN for an id past its end, but would count back from there.
+            ids = jnp.where(ids < 0, self.config.vocab, ids.astype(jnp.int32))
+        else:
+            check_ids(np.asarray(ids), self.config.vocab)
         return self.module.apply({"params": params}, ids, **options)
 
     def _check_length(self, length: int, least: int = 1) -> None:
         if not least <= length <= self.config.positions:
-            raise ValueError(
+            raise InputError(
                 f"The length is {length:,} tokens, but this model takes {least} to "
                 f"{self.config.positions:,}."
             )
+
+
+def with_config(model: LanguageModel, **changes: Any) -> LanguageModel:
+    """The same model with these changes to its config."""
+    config = dataclasses.replace(model.config, **changes)
+    return dataclasses.replace(model, module=model.module.clone(config=config))
+
+
+def resized(model: LanguageModel, params: PyTree) -> LanguageModel:
+    """The model whose blocks have as many heads and MLP units as these params."""
+    shapes = {path: np.shape(leaf) for path, leaf in flatten(params).items()}
+    if shapes == model.param_shapes:
+        return model
+    for path, shape in model.param_shapes.items():
+        if len(shapes.get(path, ())) != len(shape):
+            return model  # These are another model's, which `check_params` then says.
+
+    blocks = []
+    for index in range(model.config.depth):
+        start = model.architecture.block.format(index) + "/"
+        own_shapes = {path.removeprefix(start): shape for path, shape in shapes.items()}
+        sizes = model.architecture.block_sizes(own_shapes, model.config.head_size)
+        if 0 in sizes:
+            raise InputError(
+                "A block has lost all its heads or all its MLP units, which config.json cannot "
+                "describe. Give prune_channels keep_branches=True, or use js.save_shrunk."
+            )
+        blocks.append(sizes)
+    return with_config(model, blocks=tuple(blocks))
+
+
+def check_params(model: LanguageModel, params: PyTree) -> None:
+    """Refuses params that are not this model's."""
+    leaves = flatten(params)
+    for path, shape in model.param_shapes.items():
+        if path not in leaves or np.shape(leaves[path]) != shape:
+            raise InputError(f"The params need {path!r} with the shape {shape}, as the model has.")
+
+
+@functools.lru_cache(maxsize=4)
+def _param_shapes(module: Transformer) -> dict[str, Shape]:
+    variables = jax.eval_shape(module.init, jax.random.key(0), np.zeros((1, 1), np.int32))
+    return {path: leaf.shape for path, leaf in flatten(variables["params"]).items()}

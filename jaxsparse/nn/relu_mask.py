@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsparse.core.sharding import sharding_is_hidden
-from jaxsparse.structured.shrink_program import PACKING_SCOPE
+from jaxsparse.structured.shrink.custom_derivatives import PACKING_SCOPE
 
 
 def pack_positive(y: jax.Array) -> jax.Array:

@@ -1,28 +1,21 @@
-"""Pruning one layer, given its statistics."""
+"""Pruning one layer with a solver, given its statistics."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.core.sharding import freely_sharded
-from jaxsparse.oneshot.calibration.collect import Parts, Statistics
-from jaxsparse.oneshot.solvers.base import (
-    Solver,
-    all_finite,
-    checked_mask,
-    cholesky,
-    choose,
-    ridge,
-    working_dtype,
-)
-from jaxsparse.oneshot.solvers.obs import channel_ridge
+from jaxsparse.calibration.linalg import ridge, working_dtype
+from jaxsparse.calibration.refit import refit
+from jaxsparse.calibration.statistics import LayerStatistics, Statistics, input_energies
+from jaxsparse.core.checks import is_finite
+from jaxsparse.core.errors import InputError
+from jaxsparse.oneshot.solvers.base import checked_mask, choose
+from jaxsparse.oneshot.solvers.contract import Solver, SolverNeeds
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.ranked import Unstructured
-
-_ONLY_ZEROS = "pruned by magnitude: calibration gave {} no input but zeros"
 
 
 class ReconstructionError(NamedTuple):
@@ -39,8 +32,10 @@ class ReconstructionError(NamedTuple):
     tokens: int = 0
 
     @classmethod
-    def summed(cls, parts: Iterable["ReconstructionError"]) -> "ReconstructionError":
-        return cls(*map(sum, zip(*parts, strict=True)))
+    def summed(cls, parts: Sequence["ReconstructionError"]) -> "ReconstructionError":
+        lost = sum(part.lost for part in parts)
+        total = sum(part.total for part in parts)
+        return cls(lost, total, sum(part.tokens for part in parts))
 
     @property
     def error(self) -> float | None:
@@ -58,123 +53,96 @@ class Fit(NamedTuple):
     fallback: str | None = None
 
 
-def fit(
-    path: str, weight: jax.Array, parts: Parts, pattern: Pattern, prior: Any, solver: Solver
-) -> Fit:
-    """Prunes the matrix of one layer."""
-    parts = with_inputs(path, parts)
-    if not parts:
-        mask = choose(pattern, jnp.abs(weight), prior)
-        return Fit(
-            jnp.where(mask, weight, 0), mask, ReconstructionError(), _ONLY_ZEROS.format("it")
-        )
-    if whole := parts.get(tuple(range(weight.shape[1]))):
-        return _fit_part(path, weight, whole, pattern, prior, solver)
-    return _fit_groups(path, np.asarray(weight), parts, pattern, prior, solver)
+class LayerFitter(NamedTuple):
+    """A solver and its needs, at work on the weight with this path."""
 
+    path: str
+    solver: Solver
+    needs: SolverNeeds
 
-def with_inputs(path: str, parts: Parts) -> Parts:
-    """The parts of a layer that got something other than zeros. It refuses NaN and infinity."""
-    energies = {columns: np.asarray(_diagonal(each.gram)) for columns, each in parts.items()}
-    if not all(np.isfinite(each).all() for each in energies.values()):
-        raise ValueError(
-            f"The inputs of {path!r} hold NaN or infinity. Check the batches, and that fn gives "
-            "finite results for them. If the padding is at fault, mark it with valid=."
-        )
-    return {columns: each for columns, each in parts.items() if energies[columns].any()}
+    def fit(self, weight: Any, statistics: LayerStatistics, pattern: Pattern, prior: Any) -> Fit:
+        """Prunes the matrix of one layer."""
+        if not statistics:
+            mask = choose(pattern, jnp.abs(weight), prior)
+            fallback = "pruned by magnitude: calibration gave it no input but zeros"
+            return Fit(jnp.where(mask, weight, 0), mask, ReconstructionError(), fallback)
+        all_columns = tuple(range(weight.shape[1]))
+        if all_columns in statistics:
+            return self._fit_matrix(weight, statistics[all_columns], pattern, prior)
+        return self._fit_groups(np.asarray(weight), statistics, pattern, prior)
 
-
-def refit_rows(
-    path: str, weight: Any, parts: Parts, kept: np.ndarray, *, has_bias: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix that comes closest to the dense model's outputs with only the kept rows.
-
-    With it comes what to add to the layer's bias. `kept` is a mask that is alike in the columns of
-    each part, and the parts need their `sums`.
-    """
-    weight = np.asarray(weight)
-    new = np.where(kept, weight, np.zeros((), weight.dtype))
-    shift = np.zeros(weight.shape[1])
-    for key, each in with_inputs(path, parts).items():
-        columns: Any = slice(None) if len(key) == weight.shape[1] else list(key)
-        if each.residual is not None:
-            sums = *each.sums[:2], np.asarray(each.sums[2])[columns]
-            each = each._replace(residual=np.asarray(each.residual)[:, columns], sums=sums)
-        rows = kept[:, key[0]]
-        new[:, columns], shift[columns] = _refitted(weight[:, columns], each, rows, has_bias)
-    if not (np.isfinite(new).all() and np.isfinite(shift).all()):
-        raise FloatingPointError(
-            f"Refitting gave {path!r} weights that are not finite as {weight.dtype}. Run the model "
-            "in a wider dtype, or give more batches."
-        )
-    return new, shift
-
-
-def _fit_part(
-    path: str, weight: Any, statistics: Statistics, pattern: Pattern, prior: Any, solver: Solver
-) -> Fit:
-    tokens, gram, cross, residual, _ = statistics
-    target, mean_gram = _prepared(weight, gram, tokens)
-    if cross is not None:
-        target = _retarget(target, gram, cross, residual, getattr(solver, "damping", None))
-        if not all_finite(target):
-            raise ValueError(
-                f"The dense model gives {path!r} inputs that hold NaN or infinity, so its drift "
-                "cannot be corrected. Run it in a wider dtype, or give correct_drift=False."
+    def _fit_matrix(self, weight: Any, statistics: Statistics, pattern: Pattern, prior: Any) -> Fit:
+        target, mean_gram = _prepared(weight, statistics.gram, statistics.tokens)
+        if statistics.drift is not None:
+            target = self._correct_drift(target, statistics)
+        result = self.solver.solve(target, mean_gram, pattern, prior=prior)
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if not is_pair or np.shape(result[0]) != weight.shape:
+            raise TypeError(
+                f"{self.solver} did not return the pair (weight, mask) of shape {weight.shape} for "
+                f"{self.path!r}."
             )
-    result = solver.solve(target, mean_gram, pattern, prior=prior)
-    if (
-        not isinstance(result, tuple | list)
-        or len(result) != 2
-        or np.shape(result[0]) != weight.shape
-    ):
-        raise TypeError(
-            f"{solver} did not return the pair (weight, mask) of shape {weight.shape} for {path!r}."
-        )
-    mask = checked_mask(result[1], weight, prior, f"{solver}, for {path!r},")
-    new, lost, total = _finished(weight, target, result[0], mask, gram)
-    if not all_finite(new):
-        raise FloatingPointError(
-            f"{solver} gave {path!r} weights that are not finite as {weight.dtype}. "
-            "Give the solver more damping, or more batches."
-        )
-    return Fit(new, mask, ReconstructionError(float(lost), float(total), int(tokens)))
+        mask = checked_mask(result[1], weight, prior, f"{self.solver}, for {self.path!r},")
+        new, lost, total = _finished(weight, target, result[0], mask, statistics.gram)
+        if not is_finite(new):
+            raise FloatingPointError(
+                f"{self.solver} gave {self.path!r} weights that are not finite as {weight.dtype}. "
+                "Give the solver more damping, or more batches."
+            )
+        error = ReconstructionError(float(lost), float(total), int(statistics.tokens))
+        return Fit(new, mask, error)
+
+    def _correct_drift(self, weight: jax.Array, statistics: Statistics) -> jax.Array:
+        target, _ = refit(weight, statistics, ridge(statistics.gram, self.needs.damping))
+        if not is_finite(target):
+            raise InputError(
+                f"The dense model gives {self.path!r} inputs that hold NaN or infinity, so its "
+                "drift cannot be corrected. Run it in a wider dtype, or give correct_drift=False."
+            )
+        return target
+
+    def _fit_groups(
+        self, weight: np.ndarray, statistics: LayerStatistics, pattern: Pattern, prior: Any
+    ) -> Fit:
+        """For outputs with different inputs, as in a grouped convolution, which no one Gram has.
+
+        The pattern spans the groups, so it ranks them together by weight × input norm. The solver
+        then refits each group to that mask.
+        """
+        mask = np.asarray(choose(pattern, _scaled_by_input_norms(weight, statistics), prior))
+        new = np.where(mask, weight, np.zeros((), weight.dtype))
+        errors = []
+        for columns, own in statistics.items():
+            group = self._fit_matrix(weight[:, columns], own, Unstructured(0), mask[:, columns])
+            new[:, columns] = group.weight
+            errors.append(group.reconstruction)
+        tokens = max(error.tokens for error in errors)
+        error = ReconstructionError.summed(errors)._replace(tokens=tokens)
+
+        fallback = None
+        idle = weight.shape[1] - sum(map(len, statistics))
+        if idle:
+            fallback = (
+                f"partly pruned by magnitude: calibration gave {idle} of its outputs no input but "
+                "zeros"
+            )
+        return Fit(jnp.asarray(new), jnp.asarray(mask), error, fallback)
 
 
-def _fit_groups(
-    path: str, weight: np.ndarray, parts: Parts, pattern: Pattern, prior: Any, solver: Solver
-) -> Fit:
-    """For outputs with different inputs, as in a grouped convolution, which no one Gram describes.
-
-    The pattern spans the groups, so it ranks them together by weight × input norm. The solver then
-    refits each group to that mask.
-    """
-    norms = {c: np.sqrt(np.asarray(_diagonal(s.gram)) / int(s.tokens)) for c, s in parts.items()}
+def _scaled_by_input_norms(weight: np.ndarray, statistics: LayerStatistics) -> jax.Array:
+    """Wanda's scores. Outputs without statistics take the mean of the others' norms."""
+    norms = {}
+    for columns, own in statistics.items():
+        norms[columns] = np.sqrt(np.asarray(input_energies(own.gram)) / int(own.tokens))
     scale = np.full(weight.shape, np.mean(list(norms.values())))
     for columns, norm in norms.items():
         scale[:, columns] = norm[:, None]
-    scores = jnp.asarray(np.abs(weight).astype(scale.dtype) * scale)
-    mask = np.asarray(choose(pattern, scores, prior))
-    new, reconstructions = np.where(mask, weight, np.zeros((), weight.dtype)), []
-    for columns, each in parts.items():
-        if each.residual is not None:
-            each = each._replace(residual=np.asarray(each.residual)[:, columns])
-        part = _fit_part(path, weight[:, columns], each, Unstructured(0), mask[:, columns], solver)
-        new[:, columns] = part.weight
-        reconstructions.append(part.reconstruction)
-    reconstruction = ReconstructionError.summed(reconstructions)._replace(
-        tokens=max(each.tokens for each in reconstructions)
-    )
-    idle = weight.shape[1] - sum(map(len, parts))
-    fallback = "partly " + _ONLY_ZEROS.format(f"{idle} of its outputs") if idle else None
-    return Fit(jnp.asarray(new), jnp.asarray(mask), reconstruction, fallback)
-
-
-_diagonal = jax.jit(jnp.diagonal)
+    return jnp.asarray(np.abs(weight).astype(scale.dtype) * scale)
 
 
 @jax.jit
 def _prepared(weight: jax.Array, gram: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The weight and the Gram matrix as a solver takes them."""
     return weight.astype(working_dtype(weight.dtype)), gram / tokens.astype(gram.dtype)
 
 
@@ -182,7 +150,7 @@ def _prepared(weight: jax.Array, gram: jax.Array, tokens: jax.Array) -> tuple[ja
 def _finished(
     old: jax.Array, target: jax.Array, new: jax.Array, mask: jax.Array, gram: jax.Array
 ) -> tuple[jax.Array, ...]:
-    """The new weight as it will be stored, and its error once rounded so."""
+    """The new weight as it will be stored, its error once rounded so, and the target's energy."""
 
     def energy(matrix: jax.Array) -> jax.Array:
         return jnp.maximum((matrix * jnp.matmul(gram, matrix, precision="highest")).sum(), 0)
@@ -190,48 +158,3 @@ def _finished(
     # Without the barrier, the GPU compiler drops the cast down and up again.
     new = jax.lax.optimization_barrier(jnp.where(mask, new, 0).astype(old.dtype))
     return new, energy(new.astype(target.dtype) - target), energy(target)
-
-
-@jax.jit(static_argnums=4)
-def _retarget(
-    weight: jax.Array,
-    gram: jax.Array,
-    cross: jax.Array,
-    residual: jax.Array | None,
-    damping: float | None,
-) -> jax.Array:
-    """The weight that comes closest to the dense model's results, from the pruned one's inputs."""
-    with jax.default_matmul_precision("highest"):
-        pull = cross @ weight if residual is None else cross @ weight + residual
-        return weight + _solve(gram + jnp.diag(ridge(gram, damping)), pull)
-
-
-@jax.jit(static_argnums=3)
-def _refitted(
-    weight: jax.Array, statistics: Statistics, kept: jax.Array, has_bias: bool
-) -> tuple[jax.Array, jax.Array]:
-    """`_retarget` for some of the rows, which make up for the others too."""
-
-    def refit(weight: Any, statistics: Statistics, kept: Any) -> tuple[jax.Array, jax.Array]:
-        tokens, gram, cross, residual, (inputs, drift, stream) = statistics
-        tokens, dense = tokens.astype(gram.dtype), weight.astype(gram.dtype)
-        removed = jnp.where(kept[:, None], 0, dense)
-        pull, missing = gram @ removed, inputs @ removed
-        if cross is not None:
-            pull, missing = pull + cross @ dense, missing + drift @ dense
-        if residual is not None:
-            pull, missing = pull + residual, missing + stream
-        damped = gram + jnp.diag(channel_ridge(gram, tokens))
-        if has_bias:  # It takes the means, and leaves the weights what varies.
-            damped -= jnp.outer(inputs, inputs / tokens)
-            pull -= jnp.outer(inputs, missing / tokens)
-        damped = jnp.where(jnp.outer(kept, kept), damped, jnp.eye(len(gram), dtype=gram.dtype))
-        change = _solve(damped, jnp.where(kept[:, None], pull, 0))
-        return (dense - removed + change).astype(weight.dtype), (missing - inputs @ change) / tokens
-
-    with jax.default_matmul_precision("highest"):
-        return freely_sharded(refit, weight, statistics, kept)
-
-
-def _solve(matrix: jax.Array, right: jax.Array) -> jax.Array:
-    return jax.scipy.linalg.cho_solve((cholesky(matrix), True), right)

@@ -1,11 +1,13 @@
 """What one-shot pruning returns."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from jaxsparse.core.messages import printable
+from jaxsparse.core.tables import table_lines
 from jaxsparse.masks.apply import Masks
 from jaxsparse.masks.registry import Registry
+from jaxsparse.oneshot.fitting import ReconstructionError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +48,40 @@ class OneShotResult:
     registry: Registry | None = None
 
     def __repr__(self) -> str:
-        width = max(map(len, ["path", *map(printable, self.layers)]))
-        lines = [f"{'path':<{width}}  {'tokens':>10}  {'error':>9}  {'seconds':>8}  fallback"]
+        header = "path", "tokens", "error", "seconds", "fallback"
+        rows = []
         for path, layer in self.layers.items():
             error = "" if layer.error is None else f"{layer.error:.3g}"
-            cells = f"{layer.tokens:>10,}  {error:>9}  {layer.time:>8.2f}  {layer.fallback or ''}"
-            lines.append(f"{printable(path):<{width}}  {printable(cells)}".rstrip())
-        return "\n".join(lines)
+            rows.append(
+                (path, f"{layer.tokens:,}", error, f"{layer.time:.2f}", layer.fallback or "")
+            )
+        return "\n".join(table_lines(header, rows, right=["tokens", "error", "seconds"]))
+
+
+class SliceReport(NamedTuple):
+    """How pruning went for one slice of a weight."""
+
+    reconstruction: ReconstructionError
+    seconds: float
+    fallback: str | None
+
+
+def layer_report(slices: Sequence[SliceReport]) -> LayerReport:
+    """The report on a weight, from those on its slices in order."""
+    slices_by_fallback: dict[str, list[int]] = {}
+    for number, report in enumerate(slices):
+        if report.fallback:
+            slices_by_fallback.setdefault(report.fallback, []).append(number)
+    fallbacks = []
+    for fallback, numbers in slices_by_fallback.items():
+        applies_to_all = len(numbers) == len(slices)
+        fallbacks.append(fallback if applies_to_all else f"{fallback} (slices {numbers})")
+
+    whole = ReconstructionError.summed([report.reconstruction for report in slices])
+    return LayerReport(
+        error=whole.error,
+        time=sum(report.seconds for report in slices),
+        fallback="; ".join(fallbacks) or None,
+        tokens=whole.tokens,
+        slice_errors=tuple(report.reconstruction.error for report in slices),
+    )

@@ -5,6 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 import numpy as np
 
+from jaxsparse.core.checks import check_mask
 from jaxsparse.core.layout import Layout, Shape
 from jaxsparse.core.sharding import is_traced, place_like
 
@@ -36,11 +37,7 @@ def checked_scores(scores: Any, prior: Any) -> tuple[Any, Any]:
     if prior is None:
         return scores, None
     prior = as_array(prior)
-    if prior.shape != scores.shape or prior.dtype != bool:
-        raise ValueError(
-            f"The prior is {prior.dtype}{list(prior.shape)}, but it must be a mask of the scores' "
-            f"shape: bool{list(scores.shape)}, True where a weight is still kept."
-        )
+    check_mask("The prior", prior, scores.shape)
     return scores, place_like(prior, scores)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxsparse.core.checks import check_integer
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.host import namespace, on_host
 from jaxsparse.core.layout import Layout, Shape, extent, other_axes
 from jaxsparse.core.sharding import freely_sharded, varying_like
@@ -36,7 +37,7 @@ class NOfM:
         for field in ("n", "m"):
             object.__setattr__(self, field, check_integer(field, getattr(self, field)))
         if self.n > self.m:
-            raise ValueError(
+            raise InputError(
                 f"{name} got n={self.n} and m={self.m}, but n is the number kept in each group of "
                 f"m, so it cannot be larger. Did you mean {name}({self.m}, {self.n})?"
             )

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxsparse.core.checks import check_finite
 from jaxsparse.core.sharding import varying_like
 from jaxsparse.patterns.n_m import NM
 
@@ -81,8 +82,7 @@ def _validate(scores: jax.Array, pattern: object, effort: float) -> None:
         )
     if jnp.iscomplexobj(scores):
         raise TypeError("Complex scores cannot be ranked. Pass their absolute values.")
-    if not isinstance(scores, jax.core.Tracer) and not np.isfinite(np.asarray(scores)).all():
-        raise ValueError("scores holds NaN or infinity, so orders cannot be compared by their sum.")
+    check_finite("scores", scores, "orders cannot be compared by their sum.")
 
 
 class _Assignment(NamedTuple):

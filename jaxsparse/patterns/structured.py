@@ -33,11 +33,15 @@ class _Structured(RankedPattern):
     def _broadcast(self, kept: Any, shape: Shape, layout: Layout) -> jax.Array:
         """Each unit's flag at all of its entries."""
 
+    def _stack(self, shape: Shape, layout: Layout) -> tuple[int, ...]:
+        """The axes of the pooled array whose slices are ranked on their own."""
+        return tuple(range(len(layout.resolve(len(shape)).stack)))
+
     def ranking(self, scores: Any, layout: Layout, prior: Any) -> Ranking:
         return _ranking(Ranking(scores, prior=prior), self, layout)
 
     def any_in_unit(self, flags: Any, layout: Layout) -> tuple[Any, tuple[int, ...]]:
-        return self._any(flags, layout), tuple(range(len(layout.resolve(flags.ndim).stack)))
+        return self._any(flags, layout), self._stack(flags.shape, layout)
 
     def expand(self, kept: Any, like: Any, layout: Layout) -> Any:
         if isinstance(kept, np.ndarray):
@@ -50,7 +54,7 @@ def _ranking(entries: Ranking, pattern: _Structured, layout: Layout) -> Ranking:
     def pooled(entries: Ranking) -> Ranking:
         scores, prior = entries.values(), entries.prior
         scores = scores.astype(jnp.float64 if scores.dtype == jnp.float64 else jnp.float32)
-        stack = tuple(range(len(layout.resolve(scores.ndim).stack)))
+        stack = pattern._stack(scores.shape, layout)
         if prior is None:
             return Ranking(pattern._pool(scores, layout), stack=stack)
         units = pattern._pool(jnp.where(prior, scores, 0), layout)
@@ -76,12 +80,15 @@ class Block(_Structured):
     Attributes:
         sparsity: The fraction of the tiles to prune.
         shape: The inputs and outputs of a tile.
+        per_output: Whether each block of outputs is ranked on its own, so that all keep equally
+            many tiles. Such a weight is multiplied without padding, and shards along its outputs.
 
     >>> js.Block(0.5, shape=(2, 2)).mask(jnp.arange(8.0).reshape(2, 4)).astype(int).tolist()
     [[0, 0, 1, 1], [0, 0, 1, 1]]
     """
 
     shape: tuple[int, int]
+    per_output: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,7 +102,15 @@ class Block(_Structured):
     def units(self, shape: Shape, layout: Layout) -> tuple[Shape, int]:
         depth = len(layout.resolve(len(shape)).stack)
         grid = Tiling(shape, layout, self.shape).grid
+        if self.per_output:
+            return (*grid[:depth], grid[-1]), math.prod(grid[depth:-1])
         return grid[:depth], math.prod(grid[depth:])
+
+    def _stack(self, shape: Shape, layout: Layout) -> tuple[int, ...]:
+        stack = super()._stack(shape, layout)
+        if self.per_output:
+            return (*stack, Tiling(shape, layout, self.shape).flat_output_axis)
+        return stack
 
     def _pool(self, scores: jax.Array, layout: Layout) -> jax.Array:
         tiling = Tiling(scores.shape, layout, self.shape)
@@ -205,6 +220,11 @@ class Tiling:
     def outputs_first(self) -> bool:
         """Whether the weight is stored with its outputs before its inputs."""
         return min(self._axes.outputs, default=0) < min(self._axes.inputs, default=0)
+
+    @property
+    def flat_output_axis(self) -> int:
+        """The axis of `to_flat_order`'s result that runs across the outputs."""
+        return self._flat_order.index(len(self.grid) - 1)
 
     @property
     def sizes(self) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""Weights that store only their kept values, and products that skip the rest."""
+"""Weights that store only their kept values, and matmuls that skip the rest."""

@@ -1,4 +1,4 @@
-"""The two packed formats: their arrays, how NumPy packs them, and how JAX reads them.
+"""The kernels' formats: their arrays, how NumPy packs them, and how JAX reads them.
 
 A matrix is seen as (outputs, inputs). Its `values` are the kept weights in the format's order,
 followed by at least `SLACK` zeros, so that a kernel may read whole vectors from any offset.
@@ -8,13 +8,15 @@ tile has a bit for each weight in `positions`, the index of its first value in `
 int8 a scale for each of its outputs. That costs 1.125 bits a weight.
 
 CSR has the input of each value in `positions`, the index of each output's first value in `offsets`,
-and for int8 a scale for each output. That costs 16 bits a kept weight.
+and for int8 a scale for each run of 8 values of an output, from `scales[offset // 8 + output]` on.
+That costs 16 bits a kept weight.
 
 cpu/product.h has the same constants.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,6 +25,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxsparse.core.errors import InputError
+
 TILE_OUTPUTS = 4
 TILE_INPUTS = 64
 SLACK = TILE_OUTPUTS * TILE_INPUTS
@@ -30,6 +34,12 @@ _WORDS = SLACK // 32  # The bits of a tile are held as uint32, since JAX has no 
 
 CSR_DENSITY = 1 / 8
 """Up to here, visiting each kept weight is quicker than reading a bit for every weight."""
+
+SCALE_RUN = 8
+"""The values that share a scale in CSR: as many as in a bitmask at `CSR_DENSITY`.
+
+A large weight takes the precision of all those that share its scale.
+"""
 
 
 class Arrays(NamedTuple):
@@ -67,7 +77,7 @@ class Bitmask:
 
     @property
     def tiles(self) -> tuple[int, int]:
-        return -(-self.outputs // TILE_OUTPUTS), -(-self.inputs // TILE_INPUTS)
+        return math.ceil(self.outputs / TILE_OUTPUTS), math.ceil(self.inputs / TILE_INPUTS)
 
     def types(self, capacity: int) -> Arrays:
         """The shapes and dtypes of the arrays beside `capacity` values."""
@@ -78,18 +88,22 @@ class Bitmask:
             jax.ShapeDtypeStruct((*self.tiles, TILE_OUTPUTS), np.float32),
         )
 
-    def pack(self, matrix: np.ndarray, mask: np.ndarray, quantize: bool) -> Arrays:
-        """Packs a run of outputs. Its `offsets` are the counts of values, not yet summed."""
+    def pack(self, matrix: np.ndarray, mask: np.ndarray, quantize: bool, start: int) -> Arrays:
+        """Packs a run of outputs that follows `start` values. Its `offsets` are still counts."""
         mask = _as_tiles(mask)
         values = _as_tiles(matrix).ravel().compress(mask.ravel())
-        words = np.packbits(mask.ravel(), bitorder="little").view("<u8").reshape(mask.shape[:-1])
+        bits = np.packbits(mask.ravel(), bitorder="little")
+        words = bits.view("<u8").reshape(mask.shape[:-1])
         counts = np.bitwise_count(words).astype(np.int32)
-        values, scales = _quantize(values, counts) if quantize else (values, None)
+        scales = None
+        if quantize:
+            values, scales = to_int8(values, counts)
         return Arrays(values, words.view("<u4"), counts.sum(-1), scales)
 
     def count(self, arrays: Arrays) -> Any:
         """The number of kept weights in each matrix."""
-        last = np.bitwise_count(arrays.positions[..., -1, -1, :])
+        xp = arrays.positions.__array_namespace__()
+        last = xp.bitwise_count(arrays.positions[..., -1, -1, :])
         return arrays.offsets[..., -1, -1] + last.sum(-1, dtype=np.int32)
 
     def multiply(self, arrays: Arrays, x: jax.Array) -> jax.Array:
@@ -144,12 +158,15 @@ class Bitmask:
         or broadcast. So each step here has the whole shape, and reads the packed arrays by index.
         """
         shape = (rows, self.outputs, self.inputs)
-        output, input = (jax.lax.broadcasted_iota(np.uint32, shape, axis) for axis in (1, 2))
+        outputs = jax.lax.broadcasted_iota(np.uint32, shape, 1)
+        inputs = jax.lax.broadcasted_iota(np.uint32, shape, 2)
         # This changes nothing, but hides from XLA that each varies along one axis alone.
-        output, input = output ^ input ^ input, output ^ input ^ output
+        output = outputs ^ inputs ^ inputs
+        input = outputs ^ inputs ^ outputs
         tile = output // TILE_OUTPUTS * self.tiles[1] + input // TILE_INPUTS
         place = output % TILE_OUTPUTS * TILE_INPUTS + input % TILE_INPUTS
-        own, bit = place // 32, 1 << place % 32
+        own = place // 32
+        bit = 1 << place % 32
 
         def word(number: Any) -> jax.Array:
             return _read(arrays.positions.ravel(), tile * _WORDS + number)
@@ -161,8 +178,9 @@ class Bitmask:
                 at += _count(jnp.where(own > earlier, word(earlier), 0))
         else:
             at += (tile * _WORDS + own).astype(np.int32) * self.per_word
-        scales = arrays.scales
-        scales = None if scales is None else _read(scales.ravel(), tile * TILE_OUTPUTS + own // 2)
+        scales = None
+        if arrays.scales is not None:
+            scales = _read(arrays.scales.ravel(), tile * TILE_OUTPUTS + own // 2)
         return _Places(word(own) & bit > 0, at, scales)
 
 
@@ -182,13 +200,20 @@ class CSR:
             None,
             jax.ShapeDtypeStruct((capacity,), np.uint16),
             jax.ShapeDtypeStruct((self.outputs + 1,), np.int32),
-            jax.ShapeDtypeStruct((self.outputs,), np.float32),
+            jax.ShapeDtypeStruct((capacity // SCALE_RUN + self.outputs,), np.float32),
         )
 
-    def pack(self, matrix: np.ndarray, mask: np.ndarray, quantize: bool) -> Arrays:
+    def pack(self, matrix: np.ndarray, mask: np.ndarray, quantize: bool, start: int) -> Arrays:
         outputs, inputs = np.divmod(np.flatnonzero(mask), self.inputs)
-        values, counts = matrix[outputs, inputs], np.bincount(outputs, minlength=len(mask))
-        values, scales = _quantize(values, counts) if quantize else (values, None)
+        values = matrix[outputs, inputs]
+        counts = np.bincount(outputs, minlength=len(mask))
+        scales = None
+        if quantize:
+            firsts = (counts.cumsum() - counts)[outputs]
+            runs = _scale_index(outputs, start + firsts, np.arange(len(values)) - firsts)
+            before = start // SCALE_RUN
+            slots = (start + len(values)) // SCALE_RUN + len(mask) - before
+            values, scales = to_int8(values, np.bincount(runs - before, minlength=slots))
         return Arrays(values, inputs.astype(np.uint16), counts, scales)
 
     def count(self, arrays: Arrays) -> Any:
@@ -199,54 +224,38 @@ class CSR:
         taken = jax.vmap(_read, (0, None))(x, inputs)
         return jnp.where(kept[None], weights[None] * taken, 0).sum(-1)
 
-    def unpack(self, arrays: Arrays, dtype: DTypeLike) -> jax.Array:
+    def unpack(self, arrays: Arrays, dtype: DTypeLike, first: Any = 0) -> jax.Array:
         def scatter(kept: jax.Array, inputs: jax.Array, weights: jax.Array) -> jax.Array:
             places = jnp.where(kept, inputs, self.inputs + np.arange(self.longest, dtype=np.int32))
             zeros = jnp.zeros(self.inputs, dtype)
             return zeros.at[places].set(weights.astype(dtype), mode="drop", unique_indices=True)
 
-        return jax.vmap(scatter)(*self._padded(arrays))
+        return jax.vmap(scatter)(*self._padded(arrays, first))
 
     def take(self, arrays: Arrays, output: jax.Array) -> jax.Array:
         offsets = jax.lax.dynamic_slice_in_dim(arrays.offsets, output, 2)
-        scales = None if arrays.scales is None else arrays.scales[output][None]
-        return self.unpack(arrays._replace(offsets=offsets, scales=scales), np.float32)[0]
+        return self.unpack(arrays._replace(offsets=offsets), np.float32, output)[0]
 
-    def _padded(self, arrays: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each output's entries as (outputs, longest): which are real, their inputs and weights."""
-        at = arrays.offsets[:-1, None] + jnp.arange(self.longest, dtype=np.int32)[None]
+    def _padded(self, arrays: Arrays, first: Any = 0) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Each output's entries as (outputs, longest): which are real, their inputs and weights.
+
+        The offsets may be those of the outputs from `first` on.
+        """
+        starts = arrays.offsets[:-1, None]
+        places = jnp.arange(self.longest, dtype=np.int32)[None]
+        at = starts + places
         kept = at < arrays.offsets[1:, None]
-        places = _Places(kept, at, None if arrays.scales is None else arrays.scales[:, None])
-        return kept, _read(arrays.positions, at).astype(np.int32), places.weights(arrays.values)
+        scales = arrays.scales
+        if scales is not None:
+            outputs = first + jnp.arange(len(starts), dtype=np.int32)[:, None]
+            scales = _read(scales, _scale_index(outputs, starts, places))
+        weights = _Places(kept, at, scales).weights(arrays.values)
+        return kept, _read(arrays.positions, at).astype(np.int32), weights
 
 
-Format = Bitmask | CSR
-
-
-def uses_csr(inputs: int, density: float) -> bool:
-    """Whether a weight is packed as CSR, whose indices have 16 bits."""
-    return density <= CSR_DENSITY and inputs <= 2**16
-
-
-def choose_format(masks: np.ndarray) -> Format:
-    """The format for masks of shape (..., outputs, inputs)."""
-    outputs, inputs = masks.shape[-2:]
-    if not uses_csr(inputs, np.count_nonzero(masks) / masks.size):
-        return Bitmask(outputs, inputs, _per_word(masks))
-    # Rounded up, so that like layers mostly share a type and a compiled program.
-    return CSR(outputs, inputs, int(masks.sum(-1).max()) // 8 * 8 + 8)
-
-
-def _per_word(masks: np.ndarray) -> int | None:
-    if masks.shape[-2] % TILE_OUTPUTS or masks.shape[-1] % TILE_INPUTS:
-        return None  # The padding has no bits set.
-    words = masks.reshape(*masks.shape[:-1], -1, 32)
-    count = words[(0,) * masks.ndim].sum()
-    # The first output alone rules out most other masks.
-    even = all(
-        (part.sum(-1, dtype=np.uint8) == count).all() for part in (words[..., 0, :, :], words)
-    )
-    return int(count) if even else None
+def _scale_index(output: Any, offset: Any, place: Any) -> Any:
+    """In CSR, where the scale is of the value that comes `place` after its output's `offset`."""
+    return offset // SCALE_RUN + output + place // SCALE_RUN
 
 
 def _count(bits: jax.Array) -> jax.Array:
@@ -267,15 +276,18 @@ def _as_tiles(matrix: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(tiles.swapaxes(1, 2))
 
 
-def _quantize(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def to_int8(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Int8 values and their scales, one for each run of `counts` values."""
-    values, runs = values.astype(np.float32, copy=False), counts.ravel()
+    values = values.astype(np.float32, copy=False)
+    runs = counts.ravel()
     largest = np.zeros(runs.shape, np.float32)
-    largest[runs > 0] = np.maximum.reduceat(abs(values), (runs.cumsum() - runs)[runs > 0])
+    starts = runs.cumsum() - runs
+    largest[runs > 0] = np.maximum.reduceat(abs(values), starts[runs > 0])
     if not np.isfinite(largest).all():
-        raise ValueError(
+        raise InputError(
             "The weight keeps a NaN or an infinity, which int8 cannot hold. "
             "Fix the weight, or choose a floating dtype."
         )
     scales = np.maximum(largest / 127, np.finfo(np.float32).tiny)
-    return np.rint(values / scales.repeat(runs)).astype(np.int8), scales.reshape(counts.shape)
+    quantized = np.rint(values / scales.repeat(runs)).astype(np.int8)
+    return quantized, scales.reshape(counts.shape)

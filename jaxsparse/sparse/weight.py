@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import math
+import json
 from typing import Any
 
 import jax
@@ -11,12 +11,19 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxsparse.core.checks import check_outside_jit
 from jaxsparse.core.dtypes import cast_checked, is_floating, parse_dtype
 from jaxsparse.core.layout import Axes, Layout, Shape, extent
 from jaxsparse.core.sharding import freely_sharded, is_traced, sharding_of
-from jaxsparse.sparse.formats import SLACK, TILE_OUTPUTS, Arrays, Format, choose_format
+from jaxsparse.core.stored_sparse import DenseAxes, StoredSparse
+from jaxsparse.sparse.block_format import Blocks
+from jaxsparse.sparse.blocks import by_output
+from jaxsparse.sparse.format_choice import FORMATS, Format, capacity_for, choose_format
+from jaxsparse.sparse.formats import TILE_OUTPUTS, Arrays
+from jaxsparse.sparse.implementation import Implementation, check_implementation, uses_kernels
 
-DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8)))
+FLOAT_DTYPES = (np.dtype(jnp.float32), np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
+DTYPES = (*FLOAT_DTYPES, np.dtype(jnp.int8))
 
 _CHUNK = 2**17  # Weights packed at a time, so that NumPy's temporaries stay in the cache.
 
@@ -29,15 +36,12 @@ class Packing:
     """Of one shard of one layer."""
     shards: int
     """The outputs are packed in this many equal runs, which may live on different devices."""
-    layer_shape: Shape
-    layer_axes: Axes
-    stack_axes: tuple[int, ...]
-    """Where the stack axes were in the dense array."""
+    dense_axes: DenseAxes
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class SparseWeight:
+class SparseWeight(StoredSparse):
     """A pruned weight that stores only its kept values. `js.to_sparse` makes one.
 
     It is a pytree of arrays, whose format is private. Each array starts with the weight's stack
@@ -53,27 +57,7 @@ class SparseWeight:
     @property
     def shape(self) -> Shape:
         """The shape of the dense array."""
-        axes = self._axes
-        sizes = self.stack + tuple(
-            self.packing.layer_shape[i] for i in self.packing.layer_axes.order
-        )
-        return tuple(sizes[i] for i in np.argsort(axes.order))
-
-    @property
-    def dtype(self) -> np.dtype:
-        """What the kept values are stored in."""
-        return self.values.dtype
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes of all its arrays."""
-        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(self))
-
-    @property
-    def density(self) -> float:
-        """The share of the weights that is kept. It is not known under `jit`."""
-        counts = np.asarray(self.packing.format.count(jax.device_get(checked_arrays(self))))
-        return int(counts.sum(dtype=np.int64)) / math.prod(self.shape)
+        return self.packing.dense_axes.shape(self.stack)
 
     @property
     def stack(self) -> Shape:
@@ -90,6 +74,11 @@ class SparseWeight:
         """The size of the output axes together."""
         return self.packing.format.outputs * self.packing.shards
 
+    def kept_counts(self) -> Any:
+        """The number of kept weights in each shard of each layer."""
+        arrays = checked_arrays(self)._replace(values=None)
+        return self.packing.format.count(arrays if is_traced(arrays) else jax.device_get(arrays))
+
     def todense(self) -> jax.Array:
         """The dense array, with zeros where it is pruned. Int8 values come back as float32."""
         checked_arrays(self)
@@ -101,13 +90,28 @@ class SparseWeight:
         return f"SparseWeight(shape={self.shape}, {format_name(self)})"
 
     @property
-    def _axes(self) -> Axes:
-        """The dense array's axes. Mapping takes the first stack axis away; stacking adds one."""
-        places, layer = self.packing.stack_axes, self.packing.layer_axes
-        added = len(self.stack) - len(places)
-        stack = (*range(added), *(axis + added for axis in places[max(-added, 0) :]))
-        rest = [axis for axis in range(len(stack) + len(layer.order)) if axis not in stack]
-        return Axes(stack, *(tuple(rest[axis] for axis in group) for group in layer[1:]))
+    def axes(self) -> Axes:
+        """The dense array's axes."""
+        return self.packing.dense_axes.resolve(len(self.stack))
+
+
+def _serialize(static: tuple[Packing]) -> bytes:
+    (packing,) = static
+    return json.dumps([packing.format.name, *dataclasses.astuple(packing)]).encode()
+
+
+def _deserialize(data: bytes) -> tuple[Packing]:
+    name, sizes, shards, dense_axes = json.loads(data)
+    return (Packing(FORMATS[name](*sizes), shards, DenseAxes.from_lists(*dense_axes)),)
+
+
+# An exported program holds the code that reads the arrays, so a new format needs a new name.
+jax.export.register_pytree_node_serialization(
+    SparseWeight,
+    serialized_name="jaxsparse.SparseWeight.1",
+    serialize_auxdata=_serialize,
+    deserialize_auxdata=_deserialize,
+)
 
 
 def to_sparse(
@@ -116,6 +120,7 @@ def to_sparse(
     *,
     layout: Layout = Layout(),
     dtype: DTypeLike | None = None,
+    implementation: Implementation = None,
 ) -> SparseWeight:
     """Packs the kept values of a weight, for `js.sparse_matmul`. It runs on the host, outside jit.
 
@@ -125,16 +130,15 @@ def to_sparse(
         layout: The weight's axes. Any that it does not name must have size 1.
         dtype: What the values are stored in: float32, bfloat16, float16, or int8 with scales.
             By default it is the array's own, or float32 for any other.
+        implementation: That of `js.sparse_matmul`, for which the format is chosen. For plain
+            JAX, a mask of large blocks is packed so that it saves FLOPs.
 
     >>> weight = js.to_sparse(jnp.array([[1.0, 0.0], [0.0, 0.0], [2.0, 3.0]]))
     >>> weight.shape, weight.density
     ((3, 2), 0.5)
     """
-    if is_traced((array, mask)):
-        raise TypeError(
-            "to_sparse got a traced array, but the size of its result depends on the values. "
-            "Call it outside jit, and pass the SparseWeight in."
-        )
+    check_outside_jit("js.to_sparse", (array, mask), "Call it outside jit, and pass the result in.")
+    check_implementation(implementation)
     dense = np.asarray(array)
     if not is_floating(dense.dtype):
         raise TypeError(
@@ -147,15 +151,13 @@ def to_sparse(
     stack = tuple(dense.shape[axis] for axis in axes.stack)
 
     def as_matrices(whole: np.ndarray) -> np.ndarray:
-        moved = whole.transpose(axes.stack + axes.window + axes.outputs + axes.inputs)
-        return moved.reshape(*stack, shards, -1, extent(whole.shape, axes.inputs))
+        inputs = extent(whole.shape, axes.inputs)
+        return by_output(whole, axes).reshape(*stack, shards, -1, inputs)
 
     masks = as_matrices(_checked_mask(dense, mask))
-    format = choose_format(masks)
+    format = choose_format(masks, plain_jax=not uses_kernels(implementation))
     arrays = _pack(format, as_matrices(dense), masks, dtype)
-    rest = [axis for axis in range(dense.ndim) if axis not in axes.stack]
-    layer_axes = Axes((), *(tuple(map(rest.index, group)) for group in axes[1:]))
-    packing = Packing(format, shards, tuple(dense.shape[i] for i in rest), layer_axes, axes.stack)
+    packing = Packing(format, shards, DenseAxes.of(dense.shape, axes))
     return SparseWeight(**jax.device_put(arrays, sharding)._asdict(), packing=packing)
 
 
@@ -184,21 +186,36 @@ def checked_arrays(weight: SparseWeight) -> Arrays:
             "Make one with js.to_sparse."
         )
     arrays = Arrays(weight.values, weight.positions, weight.offsets, weight.scales)
-    found: list[Any] = [(getattr(a, "shape", ()), getattr(a, "dtype", None)) for a in arrays]
-    shape, dtype = found[0]
-    if dtype is not None and dtype in DTYPES and shape[-2:-1] == (weight.packing.shards,):
-        types = weight.packing.format.types(shape[-1])[1:]
-        wanted = [(shape[:-1] + each.shape, each.dtype) for each in types]
-        if dtype != np.int8:
-            wanted[-1] = ((), None)
-        if found[1:] == wanted and shape[-1] >= SLACK and 0 not in shape:
-            return arrays
-    listed = ", ".join(f"{dtype}{list(shape)}" for shape, dtype in found if dtype is not None)
+    if _fit(weight.packing, arrays):
+        return arrays
+    present = [array for array in arrays if hasattr(array, "dtype")]
+    listed = ", ".join(f"{array.dtype}{list(array.shape)}" for array in present)
     raise ValueError(
         f"The arrays of this SparseWeight ({listed}) no longer fit a layer of shape "
-        f"{weight.packing.layer_shape}. They were cast, cut, or mapped over an axis that is not a "
-        "stack axis. Make it again with js.to_sparse, which takes a dtype and a layout."
+        f"{weight.packing.dense_axes.layer_shape}. They were cast, cut, or mapped over an axis "
+        "that is not a stack axis. Make it again with js.to_sparse, which takes a dtype and a "
+        "layout."
     )
+
+
+def _fit(packing: Packing, arrays: Arrays) -> bool:
+    """Whether arrays have the shapes and the dtypes that a packing gives them."""
+    shape, dtype = _type_of(arrays.values)
+    if dtype is None or dtype not in DTYPES or shape[-2:-1] != (packing.shards,):
+        return False
+    leading = shape[:-1]
+    capacity = shape[-1]
+    if capacity < capacity_for(packing.format, 0) or 0 in shape:
+        return False
+    types = packing.format.types(capacity)
+    wanted = [(leading + each.shape, each.dtype) for each in types[1:]]
+    if dtype != np.int8:
+        wanted[-1] = _type_of(None)
+    return [_type_of(array) for array in arrays[1:]] == wanted
+
+
+def _type_of(array: Any) -> tuple[Shape, Any]:
+    return getattr(array, "shape", ()), getattr(array, "dtype", None)
 
 
 @jax.jit
@@ -209,7 +226,7 @@ def _todense(weight: SparseWeight) -> jax.Array:
         for _ in weight.values.shape[:-1]:
             each = jax.vmap(each)
         matrices = each(arrays).reshape(*weight.stack, weight.outputs, weight.inputs)
-        return weight._axes.from_matrices(matrices.mT, weight.shape)
+        return weight.axes.from_matrices(matrices.mT, weight.shape)
 
     return freely_sharded(unpack, checked_arrays(weight))
 
@@ -223,7 +240,7 @@ def _matrix_axes(shape: Shape, layout: Layout) -> Axes:
     if extent(shape, axes.window) > 1:
         raise ValueError(
             f"{layout} leaves the axes {axes.window} of a weight of shape {shape} unnamed, but a "
-            "sparse product has no window. Name them as inputs, outputs or stack."
+            "sparse matmul has no window. Name them as inputs, outputs or stack."
         )
     return axes
 
@@ -258,27 +275,31 @@ def _placement(array: Any, axes: Axes) -> tuple[int, Any]:
 def _pack(format: Format, matrices: np.ndarray, masks: np.ndarray, dtype: np.dtype) -> Arrays:
     """Packs matrices of shape (..., outputs, inputs), with room for the fullest in each."""
     leading = masks.shape[:-2]
-    capacity = max(int(np.count_nonzero(masks[index])) for index in np.ndindex(leading)) + SLACK
+    kept = max(int(np.count_nonzero(masks[index])) for index in np.ndindex(leading))
+    capacity = capacity_for(format, kept)
     if capacity >= 2**31:
         raise ValueError(
-            f"The weight keeps {capacity - SLACK:,} values in one matrix, but offsets have "
+            f"The weight keeps {kept:,} values in one matrix, but offsets have "
             "32 bits. Split it along its outputs."
         )
     quantize = dtype == np.int8
     types = format.types(capacity)._replace(values=jax.ShapeDtypeStruct((capacity,), dtype))
-    types = types if quantize else types._replace(scales=None)
+    if not quantize:
+        types = types._replace(scales=None)
     arrays = jax.tree.map(lambda each: np.zeros(leading + each.shape, each.dtype), types)
-    step = max(_CHUNK // format.inputs // TILE_OUTPUTS, 4) * TILE_OUTPUTS
+    together = format.block_outputs if isinstance(format, Blocks) else TILE_OUTPUTS
+    step = max(_CHUNK // format.inputs // together, 4) * together
     for index in np.ndindex(leading):
         filled = [0] * len(arrays)
         for start in range(0, format.outputs, step):
             run = (*index, slice(start, start + step))
-            piece = format.pack(matrices[run], masks[run], quantize)
+            piece = format.pack(matrices[run], masks[run], quantize, filled[0])
             piece = piece._replace(values=cast_checked("weight", piece.values, dtype))
             for number, (whole, part) in enumerate(zip(arrays, piece, strict=True)):
                 if part is not None:
-                    whole[index][filled[number] : filled[number] + len(part)] = part
-                    filled[number] += len(part)
+                    end = filled[number] + len(part)
+                    whole[index][filled[number] : end] = part
+                    filled[number] = end
         counts = arrays.offsets[index].reshape(-1)
-        counts[:] = counts.cumsum() - counts
+        counts[:] = counts.cumsum() - counts  # They become offsets, in place.
     return arrays

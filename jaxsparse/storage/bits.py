@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.host import aligned_empty
 from jaxsparse.core.sharding import Region
 from jaxsparse.masks.packing import PackedMask
@@ -98,26 +99,30 @@ def from_memory(name: str, mask: Any) -> LazyArray:
 def _from_packed(name: str, mask: PackedMask) -> LazyArray:
     """Unpacks only what is read, seeing the mask as planes of `length` lines of `line` entries."""
     streams.check_on_this_process(name, mask.bits)
-    shape, axis = tuple(mask.shape), mask.axis
+    shape = tuple(mask.shape)
+    axis = mask.axis
     if (mask.bits.shape, mask.bits.dtype) != (packed_shape(shape, axis), BYTE):
-        raise ValueError(
+        raise InputError(
             f"The packed mask {name!r} of shape {shape} needs uint8 bits of shape "
             f"{packed_shape(shape, axis)}, but has {mask.bits.dtype} of {mask.bits.shape}."
         )
-    length, line = shape[axis], math.prod(shape[axis + 1 :])
+    length = shape[axis]
+    line = math.prod(shape[axis + 1 :])
     plane = length * line
 
     def read(start: int, stop: int) -> np.ndarray:
         if start == stop:
             return np.empty(0, BOOL)
         bits = np.asarray(mask.bits).reshape(-1, byte_count(length), line)
-        first, last = start // plane, -(-stop // plane)
+        first = start // plane
+        last = -(-stop // plane)
         if plane <= streams.SLAB:
             entries = np.unpackbits(bits[first:last], 1, length, bitorder="little")
             return entries.reshape(-1)[start % plane :][: stop - start].view(BOOL)
         pieces = []
         for index in range(first, last):
-            low, high = max(start - index * plane, 0), min(stop - index * plane, plane)
+            low = max(start - index * plane, 0)
+            high = min(stop - index * plane, plane)
             lines = bits[index, low // (8 * line) : -(-high // (8 * line))]
             entries = np.unpackbits(lines, 0, bitorder="little")
             pieces.append(entries.reshape(-1)[low % (8 * line) :][: high - low])

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import flatten, replace_leaves
 from jaxsparse.core.sharding import assemble, sharding_of
 from jaxsparse.masks.apply import require_fit
@@ -99,11 +100,19 @@ def load(
     Raises:
         FileFormatError: If the file is truncated, corrupted, foreign, too large or too new.
         StateDictError: If it does not fit `like`.
+
+    Example:
+        >>> weight = jnp.array([0.0, 2.0])
+        >>> js.save("model.safetensors", {"w": weight}, {"w": weight != 0})
+        >>> like = {"w": jax.ShapeDtypeStruct((2,), jnp.float16)}
+        >>> params, masks = js.load("model.safetensors", like=like, cast=True)
+        >>> params
+        {'w': Array([0., 2.], dtype=float16)}
     """
     if cast and like is None:
-        raise ValueError("cast=True takes its dtypes from like=, which was not given.")
+        raise InputError("cast=True takes its dtypes from like=, which was not given.")
     if (rename is not None or not strict) and like is None:
-        raise ValueError("rename= and strict=False fit the file to like=, which was not given.")
+        raise InputError("rename= and strict=False fit the file to like=, which was not given.")
     with open_tensors(path, max_bytes) as (manifest, tensors, masked):
         if like is None:
             params = _unflatten(manifest, {name: _place(t) for name, t in tensors.items()})
@@ -121,21 +130,12 @@ def load(
 
 
 @contextlib.contextmanager
-def open_checkpoint(
-    path: PathLike, max_bytes: int
-) -> Iterator[tuple[dict[str, LazyArray], dict[str, LazyArray]]]:
-    """The dense tensors and the masks of a checkpoint, by name, of which nothing is read yet."""
-    with open_tensors(path, max_bytes) as (manifest, tensors, masked):
-        yield tensors, {name: stored_mask(manifest, name) for name in masked}
-
-
-@contextlib.contextmanager
 def open_tensors(
-    path: PathLike, max_bytes: int, format_: str = "checkpoint"
+    path: PathLike, max_bytes: int, formats: Sequence[str] = ("checkpoint",)
 ) -> Iterator[tuple[Manifest, dict[str, LazyArray], Collection[str]]]:
     """A file's manifest, its dense tensors, and the names of those that have a mask."""
     with open_container(path, "safetensors") as container:
-        manifest = _manifest(container, format_)
+        manifest = _manifest(container, formats)
         tensors = read_tensors(manifest)
         masked = {name: t.size for name, t in tensors.items() if "mask" in manifest.tensors[name]}
         needed = sum(tensor.nbytes for tensor in tensors.values()) + sum(masked.values())
@@ -145,8 +145,9 @@ def open_tensors(
 
 def check_suffix(path: PathLike) -> None:
     """Refuses a name that promises another container than safetensors."""
-    if (suffix := Path(path).suffix.lower()) in (".npz", ".sqlite", ".sqlite3", ".db"):
-        raise ValueError(f"A checkpoint is a safetensors file, so {path} cannot end in {suffix}.")
+    suffix = Path(path).suffix.lower()
+    if suffix in (".npz", ".sqlite", ".sqlite3", ".db"):
+        raise InputError(f"A checkpoint is a safetensors file, so {path} cannot end in {suffix}.")
 
 
 def write_checkpoint(
@@ -165,7 +166,7 @@ def write_checkpoint(
     arrays = {}
     for number, (name, tensor) in enumerate(tensors.items()):
         if not _DTYPE_NAME.fullmatch(tensor.dtype.name):
-            raise ValueError(f"{name!r} has the dtype {tensor.dtype}, which cannot be saved.")
+            raise InputError(f"{name!r} has the dtype {tensor.dtype}, which cannot be saved.")
         about = {"shape": tensor.shape, "dtype": tensor.dtype.name, "values": _key(number, name)}
         values = ChunkedArray(tensor.shape, tensor.dtype, tensor.slabs())
         if name in masks:
@@ -174,7 +175,8 @@ def write_checkpoint(
             arrays[mask_key(number)] = bits.to_bits(masks[name])
         if tensor.dtype not in CODES:
             values = ChunkedArray((values.nbytes,), BYTE, values.chunks)
-        described[name], arrays[_key(number, name)] = about, values
+        described[name] = about
+        arrays[_key(number, name)] = values
     tree = {} if outline is None else {"tree": outline}
     content = {"tensors": described, **tree, **(content or {})}
     write_with_manifest(path, "safetensors", format_, content, arrays, metadata)
@@ -192,7 +194,7 @@ def _key(number: int, name: str) -> str:
     return name if usable else f"{RESERVED}values.{number}"
 
 
-def _manifest(container: Container, format_: str) -> Manifest:
+def _manifest(container: Container, formats: Sequence[str]) -> Manifest:
     manifest = read_manifest(container)
     if manifest is None:
         raise FileFormatError(
@@ -200,8 +202,9 @@ def _manifest(container: Container, format_: str) -> Manifest:
             "this is a plain safetensors file, not a compressed checkpoint. Read it with the "
             "safetensors package, then use `js.load_state_dict` and `js.masks_from_zeros`.",
         )
-    if manifest.format != format_:
-        (found, reader), (wanted, _) = _FORMATS[manifest.format], _FORMATS[format_]
+    if manifest.format not in formats:
+        found, reader = _FORMATS[manifest.format]
+        wanted, _ = _FORMATS[formats[0]]
         raise FileFormatError(
             container.path, f"this is {found}, not {wanted}. Read it with `js.{reader}`."
         )
@@ -211,7 +214,8 @@ def _manifest(container: Container, format_: str) -> Manifest:
 def _tensor(manifest: Manifest, name: str, expander: Expander) -> LazyArray:
     about = manifest.tensors[name]
     shape = parse_shape(manifest.path, name, about.get("shape"))
-    dtype, found = _dtype(manifest, name), manifest.payload(name, "values")
+    dtype = _dtype(manifest, name)
+    found = manifest.payload(name, "values")
     # The file says which of the two it has: safetensors may have learnt the dtype since.
     if found.dtype not in (dtype, BYTE):
         raise corrupted(manifest.path, f"{name!r} is stored as {found.dtype}, not as described")
@@ -219,9 +223,9 @@ def _tensor(manifest: Manifest, name: str, expander: Expander) -> LazyArray:
     if rest or ("mask" not in about and count != math.prod(shape)):
         raise corrupted(manifest.path, f"{name!r} does not have the values for the shape {shape}")
     values = found if found.dtype == dtype else from_bytes((count,), dtype, found.read)
-    return (
-        expander.expand(name, values) if "mask" in about else LazyArray(shape, dtype, values.read)
-    )
+    if "mask" in about:
+        return expander.expand(name, values)
+    return LazyArray(shape, dtype, values.read)
 
 
 def _dtype(manifest: Manifest, name: str) -> np.dtype:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.host import as_unsigned
 from jaxsparse.storage import bits
 from jaxsparse.storage.errors import corrupted
@@ -23,7 +24,7 @@ def survivors(name: str, weight: np.ndarray, mask: np.ndarray) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             lost = weight[~mask][weight[~mask] != 0]  # -0.0 has a bit set, but is zero.
         if lost.size:
-            raise ValueError(
+            raise InputError(
                 f"{name!r} has the non-zero weight {lost[0]} at a pruned position, which would be "
                 "lost. Zero the pruned weights with `js.apply_masks`, or leave this mask out."
             )
@@ -59,7 +60,8 @@ class Expander:
             dense = np.zeros(stop - start, values.dtype)
             for first, last in spans(start, stop):
                 kept = np.flatnonzero(mask.read(first, last))
-                found = values.read(position, position := position + kept.size)
+                found = values.read(position, position + kept.size)
+                position += kept.size
                 as_unsigned(dense)[first - start :][kept] = as_unsigned(found)
             return dense
 
@@ -69,10 +71,12 @@ class Expander:
         """A tensor's mask in memory, and the number of survivors before each run of it."""
         shape, stored = bits.stored_bits(self.manifest, name)
         packed = stored.load()
-        ones, whole = np.bitwise_count(packed), packed.size // _RUN * _RUN
+        ones = np.bitwise_count(packed)
+        whole = packed.size // _RUN * _RUN
         runs = ones[:whole].reshape(-1, _RUN).sum(1, dtype=np.int64)
         counts = np.cumulative_sum(runs, include_initial=True)
-        if (kept := int(counts[-1]) + int(ones[whole:].sum())) != expected:
+        kept = int(counts[-1]) + int(ones[whole:].sum())
+        if kept != expected:
             raise corrupted(
                 self.manifest.path,
                 f"the mask of {name!r} keeps {kept:,} weights, but there are {expected:,} values",

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import printable
 
 PathLike = str | os.PathLike[str]
@@ -22,12 +23,19 @@ MAX_AXES = 64
 """NumPy's own limit, so that whatever can be saved can be loaded."""
 
 
-class FileFormatError(ValueError):
+class FileFormatError(InputError):
     """A file is truncated, corrupted, foreign, too large or from a newer release.
 
     Attributes:
         path: The file.
         cause: What is wrong with it.
+
+    Example:
+        >>> try:
+        ...     js.load_masks("masks.txt")
+        ... except js.FileFormatError as error:
+        ...     print(error.path)
+        masks.txt
     """
 
     def __init__(self, path: PathLike, cause: str) -> None:
@@ -61,6 +69,13 @@ def truncated(path: Path, size: int, promised: int) -> FileFormatError:
     return FileFormatError(
         path, f"the file is truncated: it has {size:,} bytes, and its header needs {promised:,}"
     )
+
+
+def refuse_lfs_pointer(path: PathLike, start: bytes) -> None:
+    """Refuses what a `git clone` without LFS leaves in place of a large file."""
+    if start.startswith(b"version https://git-lfs"):
+        cause = "this is a Git LFS pointer; fetch the real file with `git lfs pull`"
+        raise FileFormatError(path, cause)
 
 
 def check_limit(path: Path, what: str, needed: int, max_bytes: int) -> None:
@@ -107,5 +122,5 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
         if result.setdefault(key, value) is not value and result[key] != value:
-            raise ValueError(f"the key {key!r} has two different values")
+            raise InputError(f"the key {key!r} has two different values")
     return result

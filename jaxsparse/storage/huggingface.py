@@ -4,16 +4,22 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.layout import Layout
 from jaxsparse.core.messages import some
 from jaxsparse.core.selectors import segments
 from jaxsparse.masks.conventions import LeafInfo
-from jaxsparse.storage.atomic import is_draft, status_of
-from jaxsparse.storage.errors import MAX_HEADER_BYTES, FileFormatError, PathLike, without_repeats
+from jaxsparse.storage.atomic import status_of
+from jaxsparse.storage.errors import (
+    MAX_HEADER_BYTES,
+    FileFormatError,
+    refuse_lfs_pointer,
+    without_repeats,
+)
 
 # The first two as in transformers, so that the file that gets pruned is the one that it loads.
 _WEIGHTS = (
@@ -29,11 +35,11 @@ _WEIGHTS = (
 
 ARRAY_SUFFIXES = {".safetensors", ".npz", ".sqlite", ".bin", ".pt", ".pth", ".ckpt", ".h5"}
 ARRAY_SUFFIXES |= {".msgpack", ".onnx", ".ot", ".tflite", ".gguf", ".mlmodel", ".pdparams"}
-
-_NOT_COPIED = (".git", ".cache")  # They describe the original files, and not their copies.
+ARRAY_SUFFIXES |= {".onnx_data", ".data", ".npy", ".pkl", ".pb", ".keras", ".pte", ".engine"}
 
 # Models that name their matrices as GPT-2 does: some use its Conv1D, and the rest a Linear.
-_IN_OUT, _OUT_IN = Layout(inputs=0, outputs=1), Layout(inputs=1, outputs=0)
+_IN_OUT = Layout(inputs=0, outputs=1)
+_OUT_IN = Layout(inputs=1, outputs=0)
 _GPT2_LAYOUTS = {
     **dict.fromkeys(("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer"), _IN_OUT),
     **dict.fromkeys(("gpt_bigcode", "gpt_neo", "starcoder2", "qwen", "exaone"), _OUT_IN),
@@ -49,18 +55,10 @@ def read_json(path: Path) -> dict[str, Any]:
     """A JSON object, in any Unicode encoding and with or without a byte-order mark."""
     if path.stat().st_size > MAX_HEADER_BYTES:
         raise FileFormatError(path, f"it is over the limit of {MAX_HEADER_BYTES:,} bytes")
+    data = path.read_bytes()
+    refuse_lfs_pointer(path, data)
     try:
-        value = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
-    except UnicodeDecodeError as error:
-        raise FileFormatError(path, f"byte {error.start} is not UTF-8. Save it as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        refuse_lfs_pointer(path, error.doc)
-        rest = error.doc[error.pos :].partition("\n")[0][:20]
-        where = (
-            f"at {rest!r} in line {error.lineno}" if rest else f"at the end of line {error.lineno}"
-        )
-        cause = f"it is not valid JSON {where}: {error.msg}" if error.doc.strip() else "it is empty"
-        raise FileFormatError(path, cause) from None
+        value = json.loads(data, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise FileFormatError(path, f"it is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -68,36 +66,31 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def refuse_lfs_pointer(path: PathLike, text: str) -> None:
-    """Refuses the text that Git leaves in place of a large file."""
-    if text.startswith("version https://git-lfs"):
-        cause = "this is a Git LFS pointer; fetch the real file with `git lfs pull`"
-        raise FileFormatError(path, cause) from None
-
-
 def find_weights(folder: Path) -> Path:
     """The file of a folder's weights, or the index of their shards."""
     config: dict[str, Any] = {}
     with contextlib.suppress(FileFormatError):  # It is reported wherever a layout depends on it.
         config = read_config(folder)
-    if (name := config.get("transformers_weights")) is not None:
+    name = config.get("transformers_weights")
+    if name is not None:
         return _listed_file(folder / "config.json", name, "names as transformers_weights")
-    if not (found := _candidates(folder)):
+    found = _candidates(folder)
+    if not found:
         inner = [each.name for each in sorted(folder.iterdir()) if _holds_weights(each)]
         if inner:
-            raise ValueError(
+            raise InputError(
                 f"{folder} has no .safetensors or .npz file of its own: its weights are in the "
                 f"subfolders {some(inner)}. Name one of those."
             )
-        raise ValueError(
+        raise InputError(
             f"{folder} has no .safetensors or .npz file, and no .msgpack. Pickled weights, such as "
             "pytorch_model.bin, are never opened: convert them first."
         )
     names = some(each.name for each in found)
     if found[0].suffix == ".json" and len(found) > 1:
-        raise ValueError(f"{folder} has several indexes: {names}. Give each model its own folder.")
+        raise InputError(f"{folder} has several indexes: {names}. Give each model its own folder.")
     if len(found) > 1 or "-of-0" in found[0].name:
-        raise ValueError(
+        raise InputError(
             f"{folder} has {names}, but no model.safetensors.index.json that says what belongs "
             "together. Restore the index, or name one file."
         )
@@ -110,6 +103,14 @@ def read_index(index: Path) -> dict[str, Path]:
     if not isinstance(listed, dict) or not listed:
         raise FileFormatError(index, "it has no weight_map from tensors to files")
     return {name: _listed_file(index, file, f"puts {name!r} in") for name, file in listed.items()}
+
+
+def updated_index(index: Path, shard_of: Mapping[str, Path], total_size: int) -> bytes:
+    """The content of an index, for these tensors in these shards."""
+    content = read_json(index)
+    content["metadata"] = {"total_size": total_size}
+    content["weight_map"] = {name: shard.name for name, shard in sorted(shard_of.items())}
+    return (json.dumps(content, indent=2) + "\n").encode()
 
 
 def check_index(
@@ -129,23 +130,13 @@ def check_index(
 
 def loadable_files(folder: Path, with_flax: bool) -> set[Path]:
     """The files of a folder that transformers may take for its model."""
-    names = ["model*.safetensors", "*.safetensors.index*.json", *["flax_model*"] * with_flax]
-    return {path for name in names for path in folder.glob(name)}
-
-
-def files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """The files to copy from a folder. Links are followed: the Hub's cache is made of them."""
-    if folder.resolve() in above:
-        raise ValueError(f"{folder} is a link to a folder that holds it, so it cannot be copied.")
-    for path in sorted(folder.iterdir()):
-        if path.name in _NOT_COPIED or is_draft(path):
-            continue
-        if path.is_dir():
-            yield from files_in(path, (*above, folder.resolve()))
-        elif status_of(path) and path.is_file():
-            yield path
-        else:
-            raise ValueError(f"{path} is a broken link or a special file, so it cannot be copied.")
+    patterns = ["model*.safetensors", "*.safetensors.index*.json"]
+    if with_flax:
+        patterns.append("flax_model*")
+    files: set[Path] = set()
+    for pattern in patterns:
+        files.update(folder.glob(pattern))
+    return files
 
 
 def gpt2_layout(name: str, info: LeafInfo, config: Mapping[str, Any], from_flax: bool) -> LeafInfo:
@@ -168,7 +159,11 @@ def gpt2_layout(name: str, info: LeafInfo, config: Mapping[str, Any], from_flax:
 def _candidates(folder: Path) -> list[Path]:
     # Not `glob`, which hides a broken link, and so its cause.
     files = sorted(folder.iterdir())
-    return next(filter(None, ([f for f in files if f.match(each)] for each in _WEIGHTS)), [])
+    for pattern in _WEIGHTS:
+        found = [file for file in files if file.match(pattern)]
+        if found:
+            return found
+    return []
 
 
 def _holds_weights(folder: Path) -> bool:
@@ -182,6 +177,7 @@ def _listed_file(listing: Path, file: Any, how: str) -> Path:
         raise FileFormatError(
             listing, f"it {how} {file!r}, which is not a file's name in its folder"
         )
-    if not status_of(path := listing.with_name(file)) or not path.is_file():
+    path = listing.with_name(file)
+    if not status_of(path) or not path.is_file():
         raise FileFormatError(listing, f"it {how} {file!r}, which is not in the folder")
     return path

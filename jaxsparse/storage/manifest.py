@@ -25,7 +25,7 @@ from jaxsparse.storage.streams import (
     raw_bytes,
 )
 
-VERSIONS = {"masks": 1, "checkpoint": 1, "shrunk": 1}
+VERSIONS = {"masks": 1, "checkpoint": 1, "shrunk": 2}
 """The version of each format that is written, which is also the newest that is read."""
 
 BLOCK = 2**18
@@ -56,10 +56,12 @@ class Manifest:
 
         `block` is its bytes per checksum, if it does not have those of the file.
         """
-        key, block = self.tensors[name].get(field), block or self.content["block"]
+        key = self.tensors[name].get(field)
+        block = block or self.content["block"]
         if not isinstance(key, str) or key not in self.container.arrays:
             raise corrupted(self.path, f"it has lost the {field} of {name!r}")
-        array, sums = self.container.arrays[key], self.content["crc32"].get(key)
+        array = self.container.arrays[key]
+        sums = self.content["crc32"].get(key)
         width = array.dtype.itemsize
         if not width or block % width or array.dtype.hasobject:
             raise corrupted(self.path, f"the {field} of {name!r} cannot be of dtype {array.dtype}")
@@ -67,7 +69,8 @@ class Manifest:
             raise corrupted(self.path, f"checksums do not cover the {field} of {name!r}")
 
         def read_bytes(start: int, stop: int) -> np.ndarray:
-            first, last = start - start % block, min(stop + -stop % block, array.nbytes)
+            first = start - start % block
+            last = min(stop + -stop % block, array.nbytes)
             data = raw_bytes(array.read(first // width, last // width))
             if not sums.startswith(_block_checksums(data, block), 8 * (first // block)):
                 raise corrupted(self.path, f"a checksum fails in the {field} of {name!r}")
@@ -97,7 +100,8 @@ def read_manifest(container: Container) -> Manifest | None:
         )
     if text is None or checksum != _checksum(format_, version, text):
         raise corrupted(path, "the checksum of its manifest fails")
-    match content := parse_object(path, "its manifest", text):
+    content = parse_object(path, "its manifest", text)
+    match content:
         case {"block": block, "crc32": dict(), "tensors": dict(tensors)} if (
             is_count(block) and block and all(isinstance(t, dict) for t in tensors.values())
         ):

@@ -7,6 +7,7 @@ from typing import Any
 
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import flatten, nearest
 from jaxsparse.core.sharding import assemble, sharding_of
 from jaxsparse.masks.apply import require_fit, require_flat
@@ -69,9 +70,14 @@ def load_masks(
     Raises:
         FileFormatError: If the file is truncated, corrupted, foreign, too large or too new.
         ValueError: If a name is not in the store, or a mask does not fit `like`.
+
+    Example:
+        >>> js.save_masks("masks.npz", {"a": jnp.array([True, False]), "b": jnp.array([True])})
+        >>> js.load_masks("masks.npz", names="a")
+        {'a': Array([ True, False], dtype=bool)}
     """
     if axis is not None and not packed:
-        raise ValueError("axis= says how to pack the masks, so it needs packed=True.")
+        raise InputError("axis= says how to pack the masks, so it needs packed=True.")
     weights = None if like is None else flatten(like)
     kind = kind_of(path, kind)
     with open_container(path, kind) as container:
@@ -94,7 +100,13 @@ def load_masks(
 
 
 def list_masks(path: PathLike, *, kind: str | None = None) -> dict[str, tuple[int, ...]]:
-    """The names and shapes in a store, from its header alone."""
+    """The names and shapes in a store, from its header alone.
+
+    Example:
+        >>> js.save_masks("masks.npz", {"w": jnp.ones((2, 3), bool)})
+        >>> js.list_masks("masks.npz")
+        {'w': (2, 3)}
+    """
     with open_container(path, kind_of(path, kind)) as container:
         store = MaskStore(container)
         return {name: store.shape(name) for name in store.names}
@@ -114,13 +126,16 @@ def mask_key(number: int) -> str:
 def write_masks(path: PathLike, kind: str, masks: Mapping[str, LazyArray]) -> None:
     """Writes a store, reading each mask once and in order."""
     tensors: dict[str, dict[str, Any]] = {}
-    arrays, blocks = {}, {}
+    arrays = {}
+    blocks = {}
     for number, (name, mask) in enumerate(masks.items()):
         key = mask_key(number)
         tensors[name] = {"shape": mask.shape, "mask": key}
-        if tile := tiles.choose_tile(mask.shape):
+        tile = tiles.choose_tile(mask.shape)
+        if tile:
             tensors[name]["tile"] = tile
-            arrays[key], blocks[key] = tiles.to_bits(mask, tile), tiles.block_of(tile)
+            arrays[key] = tiles.to_bits(mask, tile)
+            blocks[key] = tiles.block_of(tile)
         else:
             arrays[key] = bits.to_bits(mask)
     write_with_manifest(path, kind, "masks", {"tensors": tensors}, arrays, blocks=blocks)
@@ -137,7 +152,8 @@ class MaskStore:
     """The masks in an open file, whoever wrote it."""
 
     def __init__(self, container: Container) -> None:
-        self.container, self.path = container, container.path
+        self.container = container
+        self.path = container.path
         self.manifest = read_manifest(container)
         self.names: Collection[str] = container.arrays
         if self.manifest is not None:
@@ -175,20 +191,23 @@ def _choose(
     if names is None:
         found = [name for name in store.names if name.endswith(suffix)]
         if suffix and not found:
-            raise ValueError(f"No name in {store.path} ends in {suffix!r}.")
-        chosen = {path_of.get(n.removesuffix(suffix), n.removesuffix(suffix)): n for n in found}
+            raise InputError(f"No name in {store.path} ends in {suffix!r}.")
+        chosen = {}
+        for name in found:
+            stem = name.removesuffix(suffix)
+            chosen[path_of.get(stem, stem)] = name
         if len(chosen) < len(found):
-            raise ValueError(f"Two names in {store.path} spell one path. Choose with names=.")
+            raise InputError(f"Two names in {store.path} spell one path. Choose with names=.")
         return chosen
+    if isinstance(names, str):
+        names = [names]
     if not isinstance(names, Mapping):
-        names = {
-            path_of.get(name, name): name for name in ([names] if isinstance(names, str) else names)
-        }
+        names = {path_of.get(name, name): name for name in names}
     chosen = {}
     for path, name in names.items():
         present = [each + suffix for each in spellings(name) if each + suffix in store.names]
         if not present:
-            raise ValueError(
+            raise InputError(
                 f"{store.path} has no mask named {name + suffix!r}, which was asked for {path!r}. "
                 f"{nearest(name + suffix, store.names)}"
             )
@@ -206,7 +225,7 @@ def _check_fit(
             hint = (
                 "" if path in weights else " To read it under another path, see names= and suffix=."
             )
-            raise ValueError(
+            raise InputError(
                 f"{names[path]!r} in {store.path} does not fit `like`. {error}{hint}"
             ) from None
 
@@ -215,7 +234,7 @@ def _axis_to_pack(
     path: str, shape: tuple[int, ...], sharding: Sharding | None, axis: int | None
 ) -> int:
     if not shape or (axis is not None and not -len(shape) <= axis < len(shape)):
-        raise ValueError(f"The mask {path!r} of shape {shape} has no axis {axis or 0} to pack.")
+        raise InputError(f"The mask {path!r} of shape {shape} has no axis {axis or 0} to pack.")
     if axis is not None:
         return axis % len(shape)
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,9 @@ import flax.serialization
 import jax
 import numpy as np
 
-from jaxsparse.core.layout import Layout
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import flatten
-from jaxsparse.core.selectors import match
+from jaxsparse.core.selectors import exact, match
 from jaxsparse.masks.conventions import GPT2_LAYERS, LeafInfo, embedding_layout
 from jaxsparse.masks.registry import Registry
 from jaxsparse.storage import huggingface
@@ -23,7 +22,7 @@ from jaxsparse.storage.containers import check_kind, open_container
 from jaxsparse.storage.errors import MAX_BYTES, FileFormatError, as_corruption
 from jaxsparse.storage.manifest import own_metadata, read_manifest
 from jaxsparse.storage.mask_stores import MaskStore
-from jaxsparse.storage.streams import LazyArray, in_memory, raw_bytes
+from jaxsparse.storage.streams import LazyArray, Shaped, in_memory, raw_bytes
 
 _GPT2_NAMES = match([f"{layer}.{leaf}" for layer in GPT2_LAYERS for leaf in ("weight", "kernel")])
 
@@ -55,10 +54,15 @@ class ModelFiles:
 
     path: Path
     shards: list[Shard]
+    index: Path | None = None
+    """The file that lists the shards, if there is one."""
 
     @functools.cached_property
     def tensors(self) -> dict[str, LazyArray]:
-        return {name: tensor for shard in self.shards for name, tensor in shard.tensors.items()}
+        tensors: dict[str, LazyArray] = {}
+        for shard in self.shards:
+            tensors |= shard.tensors
+        return tensors
 
     @functools.cached_property
     def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -82,27 +86,46 @@ class ModelFiles:
     def compressed(self) -> bool:
         return any(shard.masks is not None for shard in self.shards)
 
-    def describe(self, layouts: Mapping[str, Layout] = {}) -> dict[str, LeafInfo]:
-        """Each tensor's role and axes: from `layouts`, or else `config.json`, or else its name."""
-        infos = Registry().describe_tree(self.shapes)
+    def has_shapes_of(self, tensors: Mapping[str, Shaped]) -> bool:
+        """Whether these are the names and the shapes that the files hold."""
+        if tensors.keys() != self.tensors.keys():
+            return False
+        return all(tensor.shape == self.tensors[name].shape for name, tensor in tensors.items())
+
+    def registry(self) -> Registry:
+        """A registry that knows the axes that `config.json` settles, beside those that names do."""
+        registry = Registry()
+        names = [name for name in self.shapes if _GPT2_NAMES(name, None)]
+        infos = registry.describe_tree(self.shapes) if names else {}
         from_flax = self.shards[0].metadata.get("format") == "flax"
+        for name in names:
+            info = infos[name]
+            if info.role in ("other", "embedding") or self.shapes[name].ndim != 2:
+                continue
+            known = huggingface.gpt2_layout(name, info, self.config, from_flax)
+            if known != info:
+                layout = known.layout if known.declared else None
+                registry = registry.add(exact(name), layout, role=info.role, doubt=known.doubt)
+        return registry
+
+    def describe(self, registry: Registry | None = None) -> dict[str, LeafInfo]:
+        """Each tensor's role and axes, by this registry or else by the files' own."""
+        infos = (registry or self.registry()).describe_tree(self.shapes)
         for name, info in infos.items():
-            if name in layouts:
-                infos[name] = info.with_layout(layouts[name])
-            elif info.role == "embedding":
+            if info.role == "embedding":
                 infos[name] = dataclasses.replace(info, layout=embedding_layout(info))
-            elif info.role != "other" and self.shapes[name].ndim == 2 and _GPT2_NAMES(name, None):
-                infos[name] = huggingface.gpt2_layout(name, info, self.config, from_flax)
         return infos
 
     def tied(self, first: str, second: str) -> bool:
         """Whether two tensors are copies of one, as an output head may be of the embedding."""
-        a, b = self.tensors[first], self.tensors[second]
-        if (a.shape, a.dtype) != (b.shape, b.dtype):
+        one = self.tensors[first]
+        other = self.tensors[second]
+        if one.shape != other.shape or one.dtype != other.dtype:
             return False
-        slabs = zip(map(raw_bytes, a.slabs()), map(raw_bytes, b.slabs()), strict=True)
-        equal = all(itertools.starmap(np.array_equal, slabs))
-        return equal and self.config.get("tie_word_embeddings") is not False
+        for slab, other_slab in zip(one.slabs(), other.slabs(), strict=True):
+            if not np.array_equal(raw_bytes(slab), raw_bytes(other_slab)):
+                return False
+        return self.config.get("tie_word_embeddings") is not False
 
 
 @contextlib.contextmanager
@@ -115,7 +138,7 @@ def open_model(path: Path, max_bytes: int = MAX_BYTES) -> Iterator[ModelFiles]:
         files = sorted({*listed.values()}) or [main]
         shards = [stack.enter_context(_open_shard(file, max_bytes)) for file in files]
         huggingface.check_index(main, listed, {shard.path: shard.tensors for shard in shards})
-        yield ModelFiles(path, shards)
+        yield ModelFiles(path, shards, main if listed else None)
 
 
 def weights_kind(path: Path) -> str:
@@ -123,7 +146,7 @@ def weights_kind(path: Path) -> str:
     kind = path.suffix.lower().removeprefix(".")
     if kind not in ("safetensors", "npz", "msgpack"):
         hint = " For a sharded model, name its folder." if kind == "json" else ""
-        raise ValueError(
+        raise InputError(
             f"{path}: a file of weights must end in .safetensors, .npz or .msgpack.{hint}"
         )
     return kind
@@ -139,20 +162,25 @@ def _open_shard(path: Path, max_bytes: int) -> Iterator[Shard]:
                 "If you trust the file and have the memory, raise --max-bytes.",
             )
 
-    if (kind := weights_kind(path)) == "msgpack":
+    kind = weights_kind(path)
+    if kind == "msgpack":
         check_size("this file, which is read whole,", path.stat().st_size)
         yield _read_msgpack(path)
         return
     with open_container(path, kind) as container:
-        tensors, masks, outline = container.arrays, None, None
-        if manifest := read_manifest(container):
+        tensors = container.arrays
+        masks = None
+        outline = None
+        manifest = read_manifest(container)
+        if manifest:
             if manifest.format == "shrunk":
                 raise FileFormatError(
                     path, "this is a shrunk model, which `js.load_shrunk` reads with its code"
                 )
             if manifest.format != "checkpoint":
                 raise FileFormatError(path, "this is a mask store, which holds no weights")
-            tensors, masks = read_tensors(manifest), MaskStore(container).masks()
+            tensors = read_tensors(manifest)
+            masks = MaskStore(container).masks()
             outline = manifest.content.get("tree")
         for name, tensor in tensors.items():
             check_size(repr(name), tensor.nbytes)
@@ -168,6 +196,5 @@ def _read_msgpack(path: Path) -> Shard:
     if not isinstance(tree, dict):
         raise FileFormatError(path, "this msgpack file holds no tree of Flax's parameters")
     metadata = {"format": "flax"} if path.name.startswith("flax_model") else {}
-    return Shard(
-        path, {name: in_memory(name, a) for name, a in arrays.items()}, metadata, tree=tree
-    )
+    tensors = {name: in_memory(name, array) for name, array in arrays.items()}
+    return Shard(path, tensors, metadata, tree=tree)

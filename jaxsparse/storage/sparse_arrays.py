@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.dtypes import jax_keeps
+from jaxsparse.core.errors import InputError
 from jaxsparse.storage import bits
 from jaxsparse.storage.compression import survivors
 from jaxsparse.storage.streams import in_memory
@@ -46,7 +47,7 @@ def to_bcsr(weight: Any, mask: Any = None) -> "BCSR":
     from jax.experimental.sparse import BCSR
 
     if np.ndim(weight) != 2:
-        raise ValueError(
+        raise InputError(
             f"BCSR is for matrices, but the weight has the shape {np.shape(weight)}. "
             "Reshape it, or use `js.to_bcoo`."
         )
@@ -60,10 +61,10 @@ def _entries(weight: Any, mask: Any) -> tuple[jax.Array, np.ndarray]:
     """The values to store, in row-major order, and where they are."""
     dense = in_memory("weight", weight).load()
     if not jax_keeps(dense.dtype):
-        raise ValueError(f"JAX would narrow {dense.dtype}. Turn on `jax_enable_x64`, or cast.")
+        raise InputError(f"JAX would narrow {dense.dtype}. Turn on `jax_enable_x64`, or cast.")
     keep = dense != 0 if mask is None else bits.from_memory("mask", mask).load()
     if keep.shape != dense.shape:
-        raise ValueError(f"The mask has the shape {keep.shape}, but the weight has {dense.shape}.")
+        raise InputError(f"The mask has the shape {keep.shape}, but the weight has {dense.shape}.")
     return jnp.asarray(survivors("weight", dense.reshape(-1), keep.reshape(-1))), keep
 
 
@@ -71,5 +72,5 @@ def _indices(indices: np.ndarray) -> jax.Array:
     if indices.max(initial=0) <= np.iinfo(np.int32).max:
         return jnp.asarray(indices.astype(np.int32))
     if not jax_keeps(np.int64):
-        raise ValueError("The indices need 64 bits. Turn on `jax_enable_x64`, or split the weight.")
+        raise InputError("The indices need 64 bits. Turn on `jax_enable_x64`, or split the weight.")
     return jnp.asarray(indices)

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxsparse.core.dtypes import cast_checked, is_floating, jax_keeps, parse_dtype
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import printable
 from jaxsparse.core.paths import flatten, nearest, replace_leaves
 from jaxsparse.core.sharding import Region, assemble, read_whole, sharding_of
@@ -80,11 +81,12 @@ def state_dict(
         >>> list(flat), flat["dense/kernel"].dtype
         (['dense/kernel'], dtype(bfloat16))
     """
-    leaves, floats = _state_leaves(tree), _float_dtype(dtype)
+    leaves = _state_leaves(tree)
+    floats = _float_dtype(dtype)
     flat = {}
     for path, name in _renamed(leaves, rename).items():
         if name in flat:
-            raise ValueError(f"rename= gives the name {name!r} to {path!r} and to another path.")
+            raise InputError(f"rename= gives the name {name!r} to {path!r} and to another path.")
         flat[name] = _as_array(leaves[path])
         if floats is not None and _is_float_array(leaves[path]):
             flat[name] = cast_checked(path, flat[name], floats)
@@ -128,14 +130,16 @@ def load_state_dict(
         raise TypeError(f"`flat` must map names to arrays, but is a {type(flat).__name__}.")
     if not isinstance(cast, bool):
         raise TypeError(f"cast= is True or False, not {cast!r}. To name a dtype, use dtype=.")
-    leaves, floats = _state_leaves(like), _float_dtype(dtype)
+    leaves = _state_leaves(like)
+    floats = _float_dtype(dtype)
     names, spare = _pair(_renamed(leaves, rename), flat)
     missing = [path for path in leaves if path not in names and not _is_number(leaves[path])]
     entries = {path: _as_entry(name, flat[name]) for path, name in names.items()}
     wanted = {path: _wanted(leaves[path], floats) for path in entries}
 
     def may_cast(path: str) -> bool:
-        leaf, found = leaves[path], entries[path].dtype
+        leaf = leaves[path]
+        found = entries[path].dtype
         both_float = _is_float_array(leaf) and is_floating(found)
         return cast or _takes_number(leaf, found) or (floats is not None and both_float)
 
@@ -191,7 +195,7 @@ def _is_float_array(leaf: Any) -> bool:
 def _float_dtype(dtype: DTypeLike | None) -> np.dtype | None:
     parsed = None if dtype is None else parse_dtype(dtype)
     if parsed is not None and not is_floating(parsed):
-        raise ValueError(f"dtype= casts the floating arrays, so it cannot be {parsed}.")
+        raise InputError(f"dtype= casts the floating arrays, so it cannot be {parsed}.")
     return parsed
 
 
@@ -206,7 +210,7 @@ def _renamed(paths: Collection[str], rename: Rename | None) -> dict[str, str]:
         return {path: rename(path) for path in paths}
     for path in rename or ():
         if path not in paths:
-            raise ValueError(
+            raise InputError(
                 f"rename= maps paths in the tree to names, but the tree has no {path!r}. "
                 f"{nearest(path, paths)}"
             )
@@ -223,7 +227,8 @@ def _pair(wanted: dict[str, str], flat: Mapping[str, Any]) -> tuple[dict[str, st
     known |= by_parameter | {name: name for name in present}
     names = {}
     for path, name in wanted.items():
-        if found := [known[spelling] for spelling in spellings(name) if spelling in known]:
+        found = [known[spelling] for spelling in spellings(name) if spelling in known]
+        if found:
             names[path] = found[0]
     used = {table.get(name, name) for name in names.values()}
     return names, [name for name in present if table.get(name, name) not in used]
@@ -234,7 +239,7 @@ def _paddle_table(flat: Mapping[str, Any]) -> Mapping[str, str]:
     if isinstance(table, np.ndarray) and table.shape == ():
         table = table.item()  # What `np.asarray` makes of a dict.
     if not isinstance(table, Mapping) or not all(isinstance(n, str) for n in table.values()):
-        raise ValueError(f"{PADDLE_NAMES!r} must map names to names, but is {table!r:.80}.")
+        raise InputError(f"{PADDLE_NAMES!r} must map names to names, but is {table!r:.80}.")
     return table
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.core.host import aligned_empty
 from jaxsparse.core.sharding import Region
 
@@ -80,7 +81,8 @@ class LazyArray(Shaped):
         """The regions in pieces: the number of one, a part of it, and the elements there."""
         for box, data in self.covering(regions):
             for number, region in enumerate(regions):
-                if all(overlap := _overlap(box, region)):
+                overlap = _overlap(box, region)
+                if all(overlap):
                     yield number, overlap, data[within(overlap, box)]
 
     def covering(self, regions: Sequence[Region]) -> Iterator[tuple[Region, np.ndarray]]:
@@ -129,7 +131,7 @@ def check_on_this_process(name: str, array: Any) -> None:
     if isinstance(array, jax.Array) and not (
         array.is_fully_addressable or array.is_fully_replicated
     ):
-        raise ValueError(
+        raise InputError(
             f"{name!r} is spread over several processes. Gather it with "
             "`jax.experimental.multihost_utils.process_allgather`, and save from one of them."
         )
@@ -153,11 +155,13 @@ def in_multiples(pieces: Iterable[np.ndarray], block: int) -> Iterator[np.ndarra
     for piece in pieces:
         if spare.size:  # Only the block that two pieces share is copied.
             missing = block - spare.size
-            spare, piece = np.concatenate([spare, piece[:missing]]), piece[missing:]
+            spare = np.concatenate([spare, piece[:missing]])
+            piece = piece[missing:]
             if spare.size < block:
                 continue
             yield spare
-        if whole := piece.size - piece.size % block:
+        whole = piece.size - piece.size % block
+        if whole:
             yield piece[:whole]
         spare = piece[whole:]
     if spare.size:

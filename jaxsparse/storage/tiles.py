@@ -78,7 +78,8 @@ def to_bits(mask: LazyArray, tile: Shape) -> ChunkedArray:
 def stored_mask(manifest: Manifest, name: str) -> LazyArray:
     """The mask of a tensor that has a `tile`, of which nothing is read yet."""
     about = manifest.tensors[name]
-    shape, tile = parse_shape(manifest.path, name, about.get("shape")), about["tile"]
+    shape = parse_shape(manifest.path, name, about.get("shape"))
+    tile = about["tile"]
     if not (
         manifest.format == "masks"
         and isinstance(tile, list)
@@ -130,7 +131,9 @@ def _boxes(shape: Shape, tile: Shape, regions: Sequence[Region]) -> Iterator[Reg
     def inside(leading: Region, needed: np.ndarray) -> Iterator[Region]:
         """The boxes within `leading`, which is one tile long on each of the first axes."""
         axis = len(leading)
-        length, step, trailing = shape[axis], tile[axis], shape[axis + 1 :]
+        length = shape[axis]
+        step = tile[axis]
+        trailing = shape[axis + 1 :]
         layer = math.prod(region_shape(leading)) * step * math.prod(trailing)
         layers = needed.reshape(len(needed), -1)
         # Runs of layers that are needed whole are read together. The others are cut further.

@@ -13,18 +13,19 @@ import numpy as np
 
 from jaxsparse.core.layout import other_axes
 from jaxsparse.core.sharding import is_traced
-from jaxsparse.ir.dataflow import Dataflow
-from jaxsparse.ir.positions import NONE, compact
-from jaxsparse.ir.signature import is_known
-from jaxsparse.ir.trace import Traced
-from jaxsparse.structured.blocks import Blocks, block_axis, find_blocks
-from jaxsparse.structured.coupling import (
+from jaxsparse.ir.coupling.blocks import Blocks, block_axis, find_blocks
+from jaxsparse.ir.coupling.channels import (
     CoupledChannels,
     find_outer_and_inner,
-    reordering_constraints,
 )
-from jaxsparse.structured.scanned_layers import ScannedLayers
-from jaxsparse.structured.weight_axes import LeafAxis
+from jaxsparse.ir.coupling.constraints import reordering_constraints
+from jaxsparse.ir.coupling.scanned_layers import ScannedLayers
+from jaxsparse.ir.coupling.weight_axes import LeafAxis
+from jaxsparse.ir.dataflow import Dataflow
+from jaxsparse.ir.positions import NONE, compact
+from jaxsparse.ir.program import Value
+from jaxsparse.ir.signature import is_known
+from jaxsparse.ir.trace import Traced
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,16 +41,19 @@ class ChannelOrder:
 
     def apply(self, array: Any) -> Any:
         """The leaf, or an array that broadcasts to its shape, in the new order."""
-        unmoved = np.indices(array.shape, sparse=True)
-        index = (
-            self.positions.get(k, own) if own.size > 1 else own for k, own in enumerate(unmoved)
-        )
-        return (array if is_traced(array) else np.asarray(array))[tuple(index)]
+        index = list(np.indices(array.shape, sparse=True))
+        for axis, old in self.positions.items():
+            if index[axis].size > 1:
+                index[axis] = old
+        array = array if is_traced(array) else np.asarray(array)
+        return array[tuple(index)]
 
     def then(self, later: "ChannelOrder") -> "ChannelOrder":
         """Both orders as one."""
-        moved = {axis: later.apply(old) for axis, old in self.positions.items()}
-        return ChannelOrder({k: compact(old) for k, old in {**later.positions, **moved}.items()})
+        positions = dict(later.positions)
+        for axis, old in self.positions.items():
+            positions[axis] = later.apply(old)
+        return ChannelOrder({axis: compact(old) for axis, old in positions.items()})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ChannelOrder) and _same(self.positions, other.positions)
@@ -81,7 +85,8 @@ class Reorderable:
     def leaf_orders(self, order: np.ndarray) -> Iterator[tuple[str, ChannelOrder]]:
         """How the leaves move, given a row of old channels in their new order for each copy."""
         for (path, axis), labels in self.labels.items():
-            places, column = self.leaves[path, axis], np.zeros(labels.shape[axis], int)
+            places = self.leaves[path, axis]
+            column = np.zeros(labels.shape[axis], int)  # Which of its channel's positions each is.
             column[places] = np.arange(places.shape[1])
             old = places[order.ravel()[labels], _laid(column, axis, labels.ndim)]
             unmoved = _laid(np.arange(len(column)), axis, labels.ndim)
@@ -113,55 +118,61 @@ class Reorderings:
         self._found: list[Reorderable] = []
         if not all(is_known(*value.shape) for value in traced.args):
             return  # Positions along a symbolic axis cannot be listed.
-        outputs, updates = flow.program.outputs, {path: k for k, path in versions.items()}
-        self._params, self._new_names = traced.params, {p: f"{p}, updated" for p in updates}
-        self._values = {
-            **self._params,
-            **{self._new_names[p]: outputs[updates[p]] for p in updates},
-        }
+        self._params = traced.params
+        self._values = dict(traced.params)
+        self._updated_names = {}
+        outputs = flow.program.outputs
+        updates = {path: position for position, path in versions.items()}
+        for path, position in updates.items():
+            self._updated_names[path] = f"{path}, updated"
+            self._values[f"{path}, updated"] = outputs[position]
         movable = list(movable)
-        self._layers = ScannedLayers(flow, self._values, (outputs[k] for k in movable))
-        outer, inner = find_outer_and_inner(
-            flow,
-            self._values,
-            reordering_constraints(
-                traced, flow, noise=noise, movable=[*movable, *updates.values()]
-            ),
-            through=[(self._params[p], k) for p in paths for k in range(self._params[p].ndim)],
-        )
+        self._layers = ScannedLayers(flow, self._values, [outputs[k] for k in movable])
+
+        unordered = [*movable, *updates.values()]
+        constraints = reordering_constraints(traced, flow, noise=noise, movable=unordered)
+        through = []
+        for path in paths:
+            value = traced.params[path]
+            through += [(value, axis) for axis in range(value.ndim)]
+        outer, inner = find_outer_and_inner(flow, self._values, constraints, through=through)
         for coupled in outer + inner:
-            if not coupled.obstacles and coupled.size > 1:
-                blocks = find_blocks(flow, coupled)
-                self._add(coupled, blocks, self._layers.is_private(coupled), coupled in inner)
+            if coupled.obstacles or coupled.size == 1:
+                continue
+            blocks = find_blocks(flow, coupled)
+            is_private = self._layers.is_private(coupled)
+            if blocks or (is_private and coupled not in inner):
+                self._add(coupled, blocks, is_private)
         # Blocks are numbered as they lie once each layer has its order.
         self._found.sort(key=lambda each: each.has_blocks)
 
-    def _add(
-        self, coupled: CoupledChannels, blocks: Blocks | None, is_private: bool, is_inner: bool
-    ) -> None:
-        if not blocks and (is_inner or not is_private):
-            return
-        stacks = {path: self._layers.axes[path] for path, _ in coupled.leaves if is_private}
-        count = 1 + max(numbers.max() for numbers in blocks.values()) if blocks else 1
+    def _add(self, coupled: CoupledChannels, blocks: Blocks | None, is_private: bool) -> None:
+        stacks = {}
+        if is_private:
+            stacks = {path: self._layers.axes[path] for path, _ in coupled.leaves}
         labels = {}
         for (path, axis), places in coupled.leaves.items():
             value = self._values[path]
-            copy = np.zeros((1,) * value.ndim, int)
-            if is_private:
-                copy = count * _laid(np.arange(value.shape[stacks[path]]), stacks[path], value.ndim)
-            if blocks and (k := block_axis(blocks, value, axis)) is not None:
-                copy = copy + _laid(blocks[value, k], k, value.ndim)
+            copy = _copy_labels(value, axis, stacks.get(path), blocks)
             channels = channel_labels(places, axis, value.shape)
             labels[path, axis] = np.where(channels == NONE, NONE, copy * coupled.size + channels)
+
+        # The new version of a leaf has to move just as the leaf does.
         own = {axis: array for axis, array in labels.items() if axis[0] in self._params}
-        updated = {(self._new_names.get(path, path), k): array for (path, k), array in own.items()}
-        if _same(own | updated, labels):
+        expected = dict(own)
+        for (path, axis), array in own.items():
+            if path in self._updated_names:
+                expected[self._updated_names[path], axis] = array
+        if _same(expected, labels):
             leaves = {axis: coupled.leaves[axis] for axis in own}
             self._found.append(Reorderable(coupled.size, leaves, own, stacks, bool(blocks)))
 
     def of(self, coupled: CoupledChannels) -> Reorderable | None:
         """The copies of these very channels, if there are several."""
-        return next((each for each in self._found if _same(each.leaves, coupled.leaves)), None)
+        for each in self._found:
+            if _same(each.leaves, coupled.leaves):
+                return each
+        return None
 
     def masked_last(self, masks: Mapping[str, np.ndarray]) -> dict[str, ChannelOrder]:
         """Orders that put each copy's masked channels last, wherever copies differ in them."""
@@ -169,13 +180,16 @@ class Reorderings:
         def order_of(each: Reorderable, so_far: Mapping[str, ChannelOrder]) -> np.ndarray | None:
             votes = np.zeros(each.num_copies * each.size, int)
             for (path, _), labels in each.labels.items():
-                if path in masks:
-                    left = np.asarray(masks[path].any(repeated_axes(labels), keepdims=True))
-                    if path in so_far:
-                        left = so_far[path].apply(left)
-                    empty, full = (sum_by_label(x, labels, len(votes)) for x in (~left, left))
+                if path not in masks:
+                    continue
+                is_kept = np.asarray(masks[path].any(repeated_axes(labels), keepdims=True))
+                if path in so_far:
+                    is_kept = so_far[path].apply(is_kept)
+                if each.has_blocks:
                     # The rows of a grouped kernel meet columns that are masked for other reasons.
-                    votes += full == 0 if each.has_blocks else empty > 0
+                    votes += sum_by_label(is_kept, labels, len(votes)) == 0
+                else:
+                    votes += sum_by_label(~is_kept, labels, len(votes)) > 0
             rows = votes.reshape(-1, each.size)
             if (rows == rows[0]).all() or (each.has_blocks and not rows.any(axis=1).all()):
                 return None
@@ -211,6 +225,19 @@ class Reorderings:
                 for path, later in each.leaf_orders(order):
                     orders[path] = orders.get(path, ChannelOrder({})).then(later)
         return orders
+
+
+def _copy_labels(value: Value, axis: int, stack: int | None, blocks: Blocks | None) -> np.ndarray:
+    """The copy, by layer and then by block, of the channels along an axis of a leaf."""
+    copy = np.zeros((1,) * value.ndim, int)
+    if stack is not None:
+        copy = _laid(np.arange(value.shape[stack]), stack, value.ndim)
+    if blocks:
+        copy = copy * (1 + max(numbers.max() for numbers in blocks.values()))
+        place = block_axis(blocks, value, axis)
+        if place is not None:
+            copy = copy + _laid(blocks[value, place], place, value.ndim)
+    return copy
 
 
 def channel_labels(places: np.ndarray, axis: int, shape: tuple[int, ...]) -> np.ndarray:

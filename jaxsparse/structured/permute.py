@@ -1,6 +1,6 @@
 """Reordering a model's channels so that N:M pruning keeps more of its weight."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,24 +10,25 @@ from jaxsparse.core.paths import PyTree, flatten, replace_leaves
 from jaxsparse.core.selectors import Selector
 from jaxsparse.core.sharding import place_like
 from jaxsparse.graph.trace_registry import read_layouts
-from jaxsparse.ir.trace import Traced, trace
-from jaxsparse.ir.uses import ParameterUses
+from jaxsparse.ir.coupling.channels import (
+    Constraint,
+    CoupledChannels,
+    find_couplings,
+    parts_of_layers,
+)
+from jaxsparse.ir.coupling.constraints import reordering_constraints
+from jaxsparse.ir.coupling.weight_axes import LeafAxis, weight_axes
+from jaxsparse.ir.model import AnalysedModel, analyse
+from jaxsparse.ir.obstacles import Obstacle
+from jaxsparse.ir.rewritten import earlier_rewrites
 from jaxsparse.masks.apply import require_fit, require_flat
 from jaxsparse.masks.plan import make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Rule
 from jaxsparse.patterns import NM, Layout, Unstructured
 from jaxsparse.patterns.permutation import find_permutation, validate_search
-from jaxsparse.structured.coupling import (
-    NOT_CHOSEN,
-    CoupledChannels,
-    find_couplings,
-    parts_of_layers,
-    reordering_constraints,
-)
-from jaxsparse.structured.obstacles import Obstacle, require_concrete, require_some_used, warn
-from jaxsparse.structured.slices import channel_flow
-from jaxsparse.structured.weight_axes import LeafAxis, weight_axes
+from jaxsparse.structured.obstacles import require_concrete, require_some_used, warn
+from jaxsparse.structured.remaining_masks import remaining_masks
 
 Orders = dict[LeafAxis, np.ndarray]
 """For axes of parameters, the old position of what comes to stand at each position."""
@@ -53,12 +54,13 @@ def permute_channels(
 
     Args:
         fn: The model, as `fn(params, *args)`. It has to use every leaf that you mean to keep.
+            If it is shrunk, channels stay in place wherever `fn.masks` would no longer line up.
         params: All its variables, batch statistics too.
         *args: Example arguments. Only their shapes and dtypes matter.
         pattern: The `NM` that you will prune to.
         where: The weights that you will prune, as in `Rule`. Others are reordered as needed.
         exclude: The weights that you will not prune, as in `Rule`.
-        scores: `{path: array}` to maximise in place of those weights' magnitudes.
+        scores: `{path: array}` to maximize in place of those weights' magnitudes.
         effort: That of `find_permutation`, for each set of channels.
         key: Varies the search.
         registry: Says which leaves are weights. By default it is read from the program.
@@ -79,83 +81,97 @@ def permute_channels(
         17.0
     """
     validate_search(pattern, effort)
+    scores = scores or {}
     leaves = flatten(params)
-    require_flat(scores or {}, what="score")
-    require_fit(scores or {}, leaves, what="score")
-    traced = trace(fn, params, *args)
-    uses = ParameterUses(traced, channel_flow(traced.program))
-    registry = read_layouts(ParameterUses(traced), params) if registry is None else registry
-    layouts, doubts = _layouts(params, pattern, where, exclude, registry)
+    require_flat(scores, what="score")
+    require_fit(scores, leaves, what="score")
+    model = analyse(fn, params, *args)
+    if registry is None:
+        registry = read_layouts(model.uses, params)
+    layouts, unknown_layouts = _target_layouts(params, pattern, where, exclude, registry)
     require_some_used(scores, layouts, "will be pruned")
-    require_concrete({path: leaves[path] for path in traced.params}, "params", "permute_channels")
-    search = _Search(pattern, layouts, leaves, scores or {})
+    require_concrete({path: leaves[path] for path in model.params}, "params", "permute_channels")
 
-    couplings = [
-        coupled for coupled in _couplings(traced, uses, layouts) if search.readers(coupled)
-    ]
+    search = _Search(pattern, layouts, leaves, scores)
+    masks = remaining_masks(earlier_rewrites(model.traced), params)
+    couplings = [each for each in _couplings(model, layouts, masks) if search.input_axes(each)]
     for coupled in couplings:
         if not coupled.obstacles:
             search.improve(coupled, effort, key)
-    if left := _left_alone(traced, couplings, bool(search.orders)) + doubts:
-        warn("permute_channels left some things in their order.", left)
-    moved = dict.fromkeys(path for path, _ in search.orders)
-    new = {
-        p: place_like(_reordered(p, np.asarray(leaves[p]), search.orders), leaves[p]) for p in moved
-    }
+    obstacles = _left_alone(model, couplings, any_moved=bool(search.orders)) + unknown_layouts
+    if obstacles:
+        warn("permute_channels left some things in their order.", obstacles)
+
+    new = {}
+    for path in dict.fromkeys(path for path, _ in search.orders):
+        reordered = _reordered(path, np.asarray(leaves[path]), search.orders)
+        new[path] = place_like(reordered, leaves[path])
     return replace_leaves(params, new)
 
 
-def _layouts(
+def _target_layouts(
     params: PyTree, pattern: NM, where: Any, exclude: Any, registry: Registry
 ) -> tuple[dict[str, Layout], list[Obstacle]]:
     """The layouts of the weights that will be pruned, and those of them whose axes are unknown."""
     infos = registry.describe_tree(params)
-    # A pattern that needs no axes selects the same leaves, without refusing those in doubt.
-    targets = make_plan(params, Rule(Unstructured(0), where, exclude), registry).targets
-    doubts = {path: infos[path].doubt for path in targets if infos[path].doubt}
-    layouts = {
-        path: target.layout
-        for path, target in targets.items()
-        if path not in doubts and pattern.applies(target.shape, target.layout)
-    }
-    return layouts, [Obstacle(path, f"has no known inputs: {why}") for path, why in doubts.items()]
+    # A pattern that needs no axes selects the same leaves, without refusing any for its layout.
+    plan = make_plan(params, Rule(Unstructured(0), where, exclude), registry)
+    layouts = {}
+    unknown = []
+    for path, target in plan.targets.items():
+        if infos[path].doubt:
+            unknown.append(Obstacle(path, f"has no known inputs: {infos[path].doubt}"))
+        elif pattern.applies(target.shape, target.layout):
+            layouts[path] = target.layout
+    return layouts, unknown
 
 
 def _couplings(
-    traced: Traced, uses: ParameterUses, targets: Iterable[str]
+    model: AnalysedModel, layouts: Mapping[str, Layout], masks: Mapping[str, np.ndarray]
 ) -> list[CoupledChannels]:
-    weights = {path: traced.params[path] for path in targets}
-    weight_uses = weight_axes(uses, weights)
-    read = [axis.index for axis in weight_uses if axis.side == "reads"]
-    constraints = reordering_constraints(traced, uses.flow)
-    return find_couplings(uses.flow, traced.params, constraints, through=read, prefer_slowest=False)
+    """The sets of channels that the weights with these layouts read."""
+    uses = model.channels.uses
+    weights = {path: model.params[path] for path in layouts}
+    read = [axis.index for axis in weight_axes(uses, weights) if axis.side == "reads"]
+    constraints = list(reordering_constraints(model.traced, uses.flow))
+    constraints += _mask_constraints(model, masks)
+    return find_couplings(uses.flow, model.params, constraints, through=read, prefer_slowest=False)
+
+
+def _mask_constraints(
+    model: AnalysedModel, masks: Mapping[str, np.ndarray]
+) -> Iterator[Constraint]:
+    """The axes along which the masks that `fn` holds would no longer line up."""
+    for path, mask in masks.items():
+        for axis in range(mask.ndim):
+            if (mask != mask.take([0], axis)).any():
+                obstacle = Obstacle(path, "has a mask in fn.masks, so permute before you prune it")
+                yield (model.params[path], axis), obstacle
 
 
 def _left_alone(
-    traced: Traced, couplings: list[CoupledChannels], any_moved: bool
+    model: AnalysedModel, couplings: Sequence[CoupledChannels], any_moved: bool
 ) -> list[Obstacle]:
     """What the user would be surprised not to hear of."""
     if all(coupled.obstacles for coupled in couplings):
         nothing = Obstacle("fn", "has no channels that are both free to move and read by a weight")
         return [nothing, *(coupled.obstacles[0] for coupled in couplings)]
-    held = [
-        coupled.obstacles[0]
-        for coupled in couplings
-        if coupled.obstacles
-        and not any(o.place == "fn" or o.reason == NOT_CHOSEN for o in coupled.obstacles)
-    ]
-    parts = [
-        Obstacle(f"regrouping by {coupled.regrouping}", "keeps each channel in its part of a layer")
-        for coupled in parts_of_layers(couplings)
-        if not coupled.obstacles
-    ]
-    used = set(traced.read_by(traced.program))
-    unused = [
-        Obstacle(path, "is not used by fn, so it may no longer line up with the other leaves")
-        for path, value in traced.params.items()
-        if any_moved and path not in used and value.ndim
-    ]
-    return held + parts + unused
+    found = []
+    for coupled in couplings:
+        kinds = {obstacle.kind for obstacle in coupled.obstacles}
+        if kinds and kinds.isdisjoint({"interface", "inner axis"}):
+            found.append(coupled.obstacles[0])
+    for coupled in parts_of_layers(couplings):
+        if not coupled.obstacles:
+            place = f"regrouping by {coupled.regrouping}"
+            found.append(Obstacle(place, "keeps each channel in its part of a layer"))
+    if any_moved:
+        used = set(model.traced.read_by(model.program))
+        reason = "is not used by fn, so it may no longer line up with the other leaves"
+        for path, value in model.params.items():
+            if path not in used and value.ndim:
+                found.append(Obstacle(path, reason))
+    return found
 
 
 def _reordered(path: str, array: np.ndarray, orders: Orders) -> np.ndarray:
@@ -166,7 +182,7 @@ def _reordered(path: str, array: np.ndarray, orders: Orders) -> np.ndarray:
 
 
 class _Search:
-    """Finds an order for one coupled after another, and keeps those that help."""
+    """Finds an order for one set of coupled channels after another, and keeps those that help."""
 
     def __init__(
         self,
@@ -175,62 +191,75 @@ class _Search:
         leaves: Mapping[str, Any],
         scores: Mapping[str, Any],
     ) -> None:
-        self._pattern, self._layouts, self._leaves, self._given = pattern, layouts, leaves, scores
+        self._pattern = pattern
+        self._layouts = layouts
+        self._leaves = leaves
+        self._given_scores = scores
         self.orders: Orders = {}
 
-    def readers(self, coupled: CoupledChannels) -> dict[LeafAxis, np.ndarray]:
-        """The input axes along which the coupled's channels are neighbours in N:M groups."""
-        return {
-            (path, axis): places
-            for (path, axis), places in coupled.leaves.items()
-            if self._inputs(path)[-1:] == (axis,) and (np.diff(places, axis=0) == 1).all()
-        }
+    def input_axes(self, coupled: CoupledChannels) -> dict[LeafAxis, np.ndarray]:
+        """The axes along which these channels are neighbours in N:M groups, with the positions."""
+        found = {}
+        for (path, axis), positions in coupled.leaves.items():
+            is_last_input = self._inputs(path)[-1:] == (axis,)
+            if is_last_input and (np.diff(positions, axis=0) == 1).all():
+                found[path, axis] = positions
+        return found
 
     def improve(self, coupled: CoupledChannels, effort: float, key: jax.Array | None) -> None:
-        movable, matrix = self._problem(coupled)
+        """Reorders these channels, if more of the scores then survive."""
+        movable, matrix = self._score_matrix(coupled)
+        permutation = find_permutation(matrix, self._pattern, effort=effort, key=key)
         order = np.arange(coupled.size)
-        order[movable] = order[movable][
-            find_permutation(matrix, self._pattern, effort=effort, key=key)
-        ]
+        order[movable] = order[movable][permutation]
+
         candidate = dict(self.orders)
-        for (path, axis), places in coupled.leaves.items():
-            positions = np.array(candidate.get((path, axis), range(self._leaves[path].shape[axis])))
-            positions[places] = places[order]
-            candidate[path, axis] = positions
+        for (path, axis), positions in coupled.leaves.items():
+            unmoved = np.arange(self._leaves[path].shape[axis])
+            axis_order = candidate.get((path, axis), unmoved).copy()
+            axis_order[positions] = positions[order]
+            candidate[path, axis] = axis_order
+
         # Some weights may group the channels otherwise than the search assumed.
-        affected = dict.fromkeys(
-            path for path, axis in coupled.leaves if axis in self._inputs(path)
-        )
-        if sum(self._kept(p, candidate) - self._kept(p, self.orders) for p in affected) > 0:
+        affected = [path for path, axis in coupled.leaves if axis in self._inputs(path)]
+        gain = 0.0
+        for path in dict.fromkeys(affected):
+            gain += self._kept(path, candidate) - self._kept(path, self.orders)
+        if gain > 0:
             self.orders = candidate
 
-    def _problem(self, coupled: CoupledChannels) -> tuple[slice, np.ndarray]:
-        """The channels that fill groups of their own, and a row of scores for each."""
-        m, readers = self._pattern.m, self.readers(coupled)
-        offset = int(next(iter(readers.values()))[0, 0]) % m
-        aligned = {leaf: places[:, places[0] % m == offset] for leaf, places in readers.items()}
-        ends_axis = all(
-            (places[-1] == self._leaves[path].shape[axis] - 1).all()
-            for (path, axis), places in aligned.items()
-        )
-        movable = slice(
-            -offset % m, coupled.size - (0 if ends_axis else (offset + coupled.size) % m)
-        )
-        rows = [
-            np.moveaxis(self._scores(path), axis, 0)[places].reshape(coupled.size, -1)
-            for (path, axis), places in aligned.items()
-        ]
-        movable = movable if movable.start <= movable.stop else slice(0, 0)
-        return movable, np.concatenate(rows, axis=1)[movable]
+    def _score_matrix(self, coupled: CoupledChannels) -> tuple[slice, np.ndarray]:
+        """The channels that fill N:M groups of their own, and a row of scores for each."""
+        m = self._pattern.m
+        input_axes = self.input_axes(coupled)
+        first_positions = next(iter(input_axes.values()))
+        offset = int(first_positions[0, 0]) % m  # Where the first channel lies in its group.
+
+        columns = []
+        ends_every_axis = True
+        for (path, axis), positions in input_axes.items():
+            aligned = positions[:, positions[0] % m == offset]
+            by_input = np.moveaxis(self._scores(path), axis, 0)
+            columns.append(by_input[aligned].reshape(coupled.size, -1))
+            ends_every_axis &= bool((aligned[-1] == len(by_input) - 1).all())
+
+        start = -offset % m
+        stop = coupled.size
+        if not ends_every_axis:  # The last group is shared with other channels.
+            stop -= (offset + coupled.size) % m
+        movable = slice(start, stop) if start <= stop else slice(0, 0)
+        return movable, np.concatenate(columns, axis=1)[movable]
 
     def _inputs(self, path: str) -> tuple[int, ...]:
-        layout = self._layouts.get(path)
-        return () if layout is None else layout.resolve(self._leaves[path].ndim).inputs
+        if path not in self._layouts:
+            return ()
+        return self._layouts[path].resolve(self._leaves[path].ndim).inputs
 
     def _scores(self, path: str) -> np.ndarray:
-        given = self._given.get(path)
-        scores = np.abs(np.asarray(self._leaves[path])) if given is None else np.asarray(given)
-        scores = scores.astype(np.float32)
+        if path in self._given_scores:
+            scores = np.asarray(self._given_scores[path]).astype(np.float32)
+        else:
+            scores = np.abs(np.asarray(self._leaves[path])).astype(np.float32)
         if not np.isfinite(scores).all():
             raise ValueError(f"{path!r} holds NaN or infinity, so orders cannot be compared.")
         return scores

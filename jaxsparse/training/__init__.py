@@ -3,7 +3,7 @@
 from jaxsparse.training.methods.acdc import ACDC
 from jaxsparse.training.methods.base import Method, Snapshot, StepResult
 from jaxsparse.training.methods.gradual import Gradual
-from jaxsparse.training.methods.regrowth import SET, RigL
+from jaxsparse.training.methods.regrowth import GSE, SET, RigL
 from jaxsparse.training.methods.ste import STE
 from jaxsparse.training.metrics import mask_metrics
 from jaxsparse.training.state import MaskHolder, get_masks, set_masks
@@ -12,6 +12,7 @@ from jaxsparse.training.transforms import MaskUpdatesState, SparsifyState, mask_
 
 __all__ = [
     "ACDC",
+    "GSE",
     "SET",
     "STE",
     "Gradual",

@@ -115,7 +115,8 @@ def _require_mask_nodes(opt_state: Any) -> list[MaskHolder]:
         raise ValueError(
             f"This {type(opt_state).__name__} holds no masks. Pass the state of an optimizer built "
             "with js.sparsify or js.mask_updates, not the params or the optimizer's definition. A "
-            "state restored as plain dicts needs its types back: restore it with a target."
+            "state restored as plain dicts needs its types back: restore it with a target. In "
+            "sparse form, the params hold the pattern: js.to_dense(params) gives the masks."
         )
     return holders
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,10 @@ from jaxsparse.training.methods.base import (
     Snapshot,
     cancel_pruned,
 )
+from jaxsparse.training.methods.regrowth import GSE, SET
 from jaxsparse.training.moments import place_moments, reset_pruned
+from jaxsparse.training.sparse_form.transform import sparse_form_transformation
+from jaxsparse.training.sparse_form.weights import is_trainable
 from jaxsparse.training.state import (
     NOT_A_PARAM,
     box_like_weights,
@@ -71,7 +74,7 @@ class MaskUpdatesState(NamedTuple):
 
 def sparsify(
     inner: optax.GradientTransformation | optax.MultiSteps,
-    masks_or_method: Masks | Method,
+    masks_or_method: Masks | Method | GSE | None = None,
     *,
     registry: Registry | None = None,
     packed: bool = False,
@@ -86,7 +89,9 @@ def sparsify(
     Args:
         inner: Any optax optimizer. Extra arguments of `update` are forwarded to it.
         masks_or_method: Fixed masks, or a method that changes them: `Gradual`, `RigL`, `SET`,
-            `STE`, `ACDC`, or a `Method` of your own.
+            `STE`, `ACDC`, or a `Method` of your own. Params in sparse form, from
+            `js.accelerate(..., trainable=True)` or `js.init_sparse`, hold their own pattern. For
+            them give nothing, which keeps it, or `SET` without masks or `GSE`, which change it.
         registry: Says which leaves are weights and how they are laid out. By default the default
             registry as it is now.
         packed: Keep one bit per weight in the state, instead of one byte.
@@ -105,14 +110,23 @@ def sparsify(
         [0.0, 0.0, 2.5, 3.5]
     """
     optimizer = _as_optimizer(inner)
-    method = masks_or_method if isinstance(masks_or_method, Method) else Fixed(masks_or_method)
     known = registry_or_default(registry)
+    if _is_for_sparse_form(masks_or_method):
+        if packed or boxed:
+            raise ValueError(
+                "packed= and boxed= say how the state holds masks, but sparsify got none. Give it "
+                "the masks, or for params in sparse form leave these options out."
+            )
+        return sparse_form_transformation(optimizer, masks_or_method, known)
+    given: Any = masks_or_method
+    method = given if isinstance(given, Method) else Fixed(given)
 
     def init(params: optax.Params) -> SparsifyState:
         step = jnp.zeros((), jnp.int32)
         if is_placeholder(params):
             memory = None if method.init_memory({}) is None else NOT_A_PARAM
             return SparsifyState(step, _mask_placeholders(method), memory, optimizer.init(params))
+        _refuse_sparse_form(params)
         held = _initial_masks(method.init_masks(params, known), params, packed, boxed)
         weights = _masked_leaves(params, visible(held), "params")
         # A method may simply return the weights: sharing their buffers would break donation.
@@ -197,6 +211,21 @@ def mask_updates(
         return replace_leaves(updates, cancelled), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _is_for_sparse_form(method: Any) -> TypeGuard[SET | GSE | None]:
+    return (
+        method is None or isinstance(method, GSE) or (isinstance(method, SET) and not method.masks)
+    )
+
+
+def _refuse_sparse_form(params: Any) -> None:
+    if any(map(is_trainable, jax.tree.leaves(params, is_trainable))):
+        raise TypeError(
+            "These params are in sparse form and hold their own pattern, but sparsify was given "
+            "masks, or a method that needs dense weights. Use js.sparsify(optimizer), with "
+            "js.SET(end=..., key=...) or js.GSE to change the pattern."
+        )
 
 
 def _as_optimizer(inner: Any) -> optax.GradientTransformationExtraArgs:

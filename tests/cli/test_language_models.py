@@ -2,14 +2,18 @@
 
 import json
 import re
-import sys
 
+import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import scipy.special
+from flax.traverse_util import flatten_dict
 
 import jaxsparse as js
-from jaxsparse.models.calibration import TextOptions
+from jaxsparse.models.calibration import TextOptions, gather_text
+from jaxsparse.models.configs import read_module
+from jaxsparse.sparse.cpu import library
 from tests.models.helpers import IDS, LOGITS, WORDS, copy_model, edit_config, stored
 
 SMALL = "--windows 6 --length 8 --eval-windows 2"
@@ -50,7 +54,10 @@ def test_calibration_and_distillation_report_what_was_written(model, run, tmp_pa
     options = (
         f"--pattern 2:4 --calibrate text.txt --solver wanda --distill 12 --masks m.npz {SMALL}"
     )
+    (model / "README.md").write_text("# Llama")
     out = run(f"prune model -o out {options}").out
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert "2:4 sparsity, by Wanda, with calibration on 6 windows of 8 tokens. It was then" in card
     old, new = stored(model), stored(tmp_path / "out")
     masks = js.load_masks(tmp_path / "m.npz")
     for name, tensor in new.items():
@@ -112,7 +119,8 @@ def test_the_model_writes_what_the_files_lack(model, monkeypatch, options, calib
 
     monkeypatch.setattr("jaxsparse.models.calibration.sample_windows", numbered)
     options = {k: model.parent / v if isinstance(v, str) else v for k, v in options.items()}
-    text = TextOptions(length=8, **options).gather(*js.models.load(model, host=True), False, False)
+    data = TextOptions(length=8, **options)
+    text = gather_text(*js.models.load(model, host=True), data, offload=False, progress=False)
     for found, expected in [(text.calibration, calibration), (text.held_out, held_out)]:
         assert {path and path.name: len(ids) for path, ids in found.items()} == expected
     windows = np.concatenate([text.batches()[:, 0], *text.held_out.values()])
@@ -128,6 +136,12 @@ def test_the_model_writes_what_the_files_lack(model, monkeypatch, options, calib
         ("prune model -o out --flops 0.1", "10.0% of the blocks' FLOPs is out of reach"),
         ("prune model -o out --flops 0.5 --compress", "--compress goes with --pattern"),
         ("prune model -o out --pattern 2:4 --uniform", "--uniform goes with --flops"),
+        ("prune model -o out --pattern 2:4 --multiple-of 8", "--multiple-of goes with --flops"),
+        ("prune model -o out --flops 0.2 --multiple-of 32", "a smaller --multiple-of"),
+        ("prune model -o out --pattern 2:4 --revision v1", "no effect without --calibrate"),
+        ("eval model --text text.txt --revision v1", "model is a folder"),
+        ("eval model --text text.txt --column body", "it is plain text"),
+        ("generate model --prompt caf\udce9", "not valid Unicode at 'caf\\udce9'"),
         ("prune model -o out --pattern 2:4 --seed 0", "no effect without --calibrate"),
         ("prune model -o out --pattern 2:4 --distill 0", "above 0"),
         ("prune model -o out --pattern 2:4 --distill 1 --offload", "does not go with --distill"),
@@ -155,6 +169,29 @@ def test_mistakes_come_before_the_work(model, refused, line, message):
     assert message in refused(line)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--flops 0.55 --where layers.0.mlp", "cannot be met"),
+        ("--flops 0.9 --where up_proj", "found no channels"),
+    ],
+)
+def test_what_the_library_refuses_is_no_bug(model, refused, options, message):
+    text = "--calibrate text.txt --generated 0 --length 8 --eval-windows 1"
+    assert message in refused(f"prune model -o out {options} {text}")
+
+
+@pytest.mark.parametrize("name", ["JAXSPARSE_NUM_THREADS", "JAXSPARSE_INSTRUCTION_SET"])
+def test_a_wrong_setting_of_the_kernels_is_no_bug(model, run, refused, monkeypatch, name):
+    if library.problem():
+        pytest.skip("the kernels are not built")
+    run("prune model -o out --pattern 50% --compress")
+    monkeypatch.setattr("jaxsparse.sparse.packer.why_slower", lambda *_: None)
+    monkeypatch.setattr(library, "_loaded", None)
+    monkeypatch.setenv(name, "many")
+    assert name in refused("generate out --prompt w5 --tokens 1 --dtype int8")
+
+
 def test_another_kind_of_model_is_pointed_to_python(model, refused):
     edit_config(model, {"model_type": "gemma"})
     assert "js.one_shot" in refused("prune model -o out --pattern 2:4 --calibrate")
@@ -162,14 +199,14 @@ def test_another_kind_of_model_is_pointed_to_python(model, refused):
 
 @pytest.mark.filterwarnings("default")
 def test_generate_runs_sparse_weights_to_the_same_text(model, run, monkeypatch):
-    monkeypatch.setattr(sys.modules["jaxsparse.sparse.accelerate"], "is_slower", lambda *_: False)
+    monkeypatch.setattr("jaxsparse.sparse.packer.why_slower", lambda *_: None)
     run("prune model -o out --pattern 50% --compress")
     sparse, dense = (
         run(f"generate out --prompt 'w3 w4' --tokens 6 {flag}").out.split("\n\n")
         for flag in ("", "--dense")
     )
     assert sparse[0] == dense[0]
-    assert "15 sparse weights" in sparse[1]
+    assert "with 14 sparse weights." in sparse[1]
     assert "dense weights" in dense[1]
 
 
@@ -204,4 +241,99 @@ def test_a_lone_head_keeps_its_size(run, tmp_path):
     js.models.save(model, params, tmp_path / "lone")
     out = run(f"prune lone -o out --flops 0.7 --calibrate text.txt --generated 0 {SMALL}").out
     assert "Heads left in each block: 1\n" in out
+    assert "Only jaxsparse loads these sizes, as transformers' gpt2 refuses them" in out
     assert js.models.load(tmp_path / "out")[1]["h.0"]["attn"]["c_proj"]["kernel"].shape == (4, 8)
+
+
+def test_eval_reads_the_named_field_of_json_lines(model, run, tmp_path):
+    words = (tmp_path / "text.txt").read_text().split()
+    records = (json.dumps({"id": 7, "body": word}) for word in words)
+    (tmp_path / "text.jsonl").write_text("\n".join(records))
+    found = perplexity(run, "model", "text.jsonl --column body")
+    assert found == perplexity(run, "model", "text.txt")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "generate model --prompt w1 --tokens 2",
+        "eval model --text text.txt --length 8",
+        f"prune model -o out --pattern 2:4 --calibrate text.txt --generated 0 {SMALL}",
+    ],
+)
+def test_a_model_that_gives_nan_is_an_error_that_names_the_weight(refused, tmp_path, line):
+    folder = copy_model("gpt2", tmp_path)
+    tensors = stored(folder)
+    tensors["transformer.ln_f.bias"][0] = np.nan
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    assert "NaN or infinity in ln_f/bias" in refused(line)
+
+
+def test_a_lack_of_memory_is_no_bug(model, refused, monkeypatch):
+    def too_large(*_, **__):
+        return jax.numpy.zeros(2**58, "int8").block_until_ready()
+
+    monkeypatch.setattr("jaxsparse.cli.eval.perplexity", too_large)
+    assert "not enough memory" in refused("eval model --text text.txt --length 8")
+
+
+def test_dense_weights_in_int8_are_not_called_sparse(model, run, monkeypatch):
+    monkeypatch.setattr("jaxsparse.sparse.packer.why_slower", lambda *_: None)
+    summary = run("generate model --prompt w3 --tokens 1 --dtype int8").out.splitlines()[-1]
+    assert summary == "1 token, with 15 dense int8 weights."
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxsparse.PruningWarning")  # Such steps are coarse here.
+@pytest.mark.parametrize(("option", "units"), [("", 64), ("--multiple-of 25", 75)])
+def test_widths_are_multiples_of_32_or_of_what_is_asked(run, tmp_path, option, units):
+    folder = copy_model("gpt2", tmp_path)
+    edit_config(folder, {"n_embd": 32, "n_layer": 1, "n_inner": 128})
+    module = read_module(folder)
+    params = jax.jit(module.init)(jax.random.key(0), IDS)["params"]
+    tensors = {}
+    for path, leaf in flatten_dict(params, sep=".").items():
+        tensors[re.sub("(kernel|scale|embedding)$", "weight", path)] = np.asarray(leaf)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    text = f"--calibrate text.txt --generated 0 {SMALL}"
+    run(f"prune model -o out --flops 0.76 --where mlp {option} {text}")
+    assert stored(tmp_path / "out")["h.0.mlp.c_proj.weight"].shape == (units, 32)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:distill raised the loss")  # Two steps are too few.
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--pattern 2:4 --where c_fc",
+        "--pattern 2:4 --where c_fc --offload",
+        "--pattern 2:4 --where attn --distill 2",
+    ],
+)
+def test_a_second_prune_keeps_and_counts_the_zeros_of_the_first(run, tmp_path, options):
+    copy_model("gpt2", tmp_path)
+    run("prune model -o first --pattern 75%")
+    out = run(f"prune first -o second {options} --calibrate text.txt --generated 0 {SMALL}").out
+    first, second = stored(tmp_path / "first"), stored(tmp_path / "second")
+    for name, tensor in first.items():
+        assert not second[name][tensor == 0].any()
+    counts = [sum(map(np.count_nonzero, each.values())) for each in (first, second)]
+    assert row(out, "Parameters")[:2] == counts
+    assert f"Pruned {2 if 'c_fc' in options else 4} tensors" in out
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:distill raised the loss")
+def test_removing_channels_keeps_the_zeros_of_those_that_remain(run, tmp_path):
+    copy_model("gpt2", tmp_path)
+    run("prune model -o first --pattern 2:4")
+    text = f"--calibrate text.txt --generated 0 {SMALL}"
+    run(f"prune first -o second --flops 0.8 --where mlp --distill 2 {text}")
+    first, second = stored(tmp_path / "first"), stored(tmp_path / "second")
+    for block in ("transformer.h.0.mlp", "transformer.h.1.mlp"):
+        # A unit is known by its zeros, in the layer that writes it and the one that reads it.
+        old, new = (
+            np.hstack([each[f"{block}.c_fc.weight"].T, each[f"{block}.c_proj.weight"]]) == 0
+            for each in (first, second)
+        )
+        assert {tuple(unit) for unit in new} <= {tuple(unit) for unit in old}

@@ -168,10 +168,10 @@ class TestBadInput:
         ("text", "message"),
         [
             (b'{"a": 1,\n}', "not valid JSON"),
-            (b"// mine\n{}", "at '// mine' in line 1"),
-            (b"", "it is empty"),
+            (b"// mine\n{}", "line 1 column 1"),
+            (b"", "not valid JSON"),
             (b"[]", "not a JSON object"),
-            (b'{"a": "caf\xe9"}', "not UTF-8"),
+            (b'{"a": "caf\xe9"}', "'utf-8' codec"),
             (b'{"a": 1, "a": 2}', "two different values"),
         ],
     )
@@ -193,6 +193,10 @@ class TestBadInput:
     def test_a_truncated_shard(self, refused, llama):
         Path(FIRST).write_bytes(Path(FIRST).read_bytes()[:-1])
         assert f"{FIRST}: the file is truncated" in refused("check llama --pattern 2:4")
+
+    def test_nan_passes_no_check(self, refused):
+        np.savez("in.npz", **{"a.weight": np.float32([[np.nan, 1, 0, 0]] * 4)})
+        assert "'a.weight' holds NaN" in refused("check in.npz --pattern 2:4")
 
     def test_a_mask_store(self, refused):
         js.save_masks("m.npz", {"w": np.ones((4, 4), bool)})

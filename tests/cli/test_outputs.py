@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import jaxsparse as js
 from jaxsparse.cli import main, prune
-from jaxsparse.storage import atomic
+from jaxsparse.storage import outputs
 from tests.cli.helpers import (
     LLAMA_WEIGHTS,
     at_2_4,
@@ -85,8 +85,8 @@ class TestReplacing:
 
     @posix_only
     def test_renames_wait_for_those_of_another_command(self, refused, llama, monkeypatch):
-        monkeypatch.setattr(atomic, "_LOCK_SECONDS", 0.1)
-        with atomic._locked(Path.cwd()):
+        monkeypatch.setattr(outputs, "_LOCK_SECONDS", 0.1)
+        with outputs._locked(Path.cwd()):
             assert "has locked it" in refused(f"{PRUNE} -o out")
 
     @posix_only
@@ -163,7 +163,7 @@ class TestWhichFile:
         config.write_text(json.dumps({"transformers_weights": "other.safetensors"}))
         assert "'other.safetensors', which is not in the folder" in refused(f"{PRUNE} -o out")
         safetensors.numpy.save_file(llama, "llama/other.safetensors")
-        assert "no weights in them pruned: model-00001" in run(f"{PRUNE} -o out").out
+        assert "no config, tokenizer or licence: model-00001" in run(f"{PRUNE} -o out").out
         assert_same(read_tensors(Path("out/other.safetensors")), at_2_4(llama, LLAMA_WEIGHTS))
 
     @pytest.mark.parametrize("space", [b" ", b"\r\n\t" * 30])

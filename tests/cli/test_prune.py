@@ -39,7 +39,7 @@ def test_a_sharded_folder(run, llama, monkeypatch):
     assert_same(read_tensors(OUT), at_2_4(llama, LLAMA_WEIGHTS))
     assert snapshot(Path("llama")) == before
     copies = snapshot(OUT)
-    assert set(copies) == set(before) - {".git", ".git/HEAD"}
+    assert set(copies) == set(before) - {".git", ".git/HEAD", "pytorch_model.bin"}
     for name in copies:
         if name.endswith(".safetensors"):
             with safetensors.safe_open(OUT / name, "numpy") as file:

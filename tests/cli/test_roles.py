@@ -1,4 +1,4 @@
-"""Routers, experts, ties, weight norm and quantised weights."""
+"""Routers, experts, ties, weight norm and quantized weights."""
 
 from pathlib import Path
 

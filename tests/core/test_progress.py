@@ -2,7 +2,6 @@ import io
 import itertools
 import types
 
-import pytest
 import rich.console
 
 from jaxsparse.core import progress
@@ -29,14 +28,17 @@ def test_a_terminal_gets_a_bar_whose_words_stay_text(monkeypatch):
     assert "\x1b[2J" not in screen.getvalue()
 
 
-@pytest.mark.parametrize("log", [True, False])
-def test_a_log_gets_lines_on_request(log, monkeypatch, capsys):
+def test_a_log_gets_lines_on_request(monkeypatch, capsys, caplog):
     clock = itertools.count(step=10)  # Each report reads it twice.
     monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
-    work(log=log)
+    work()
     name = r"[red]{x}\x1b[2J"
     lines = [f"{name}: 33%, 0:00:40 left", f"{name}: 100%, 0:00:00 left {name}"]
-    assert capsys.readouterr().err.splitlines() == lines * log
+    assert not capsys.readouterr().err
+    with caplog.at_level("INFO", "jaxsparse"):
+        work()
+        work(quiet=True)
+    assert caplog.messages == lines
     with progress.logged_progress():
         work()
     assert capsys.readouterr().err.splitlines() == lines

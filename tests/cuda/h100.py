@@ -88,6 +88,18 @@ class Program:
         everything = (each for body in self.computations.values() for each in body)
         return [each for each in everything if each.opcode in opcodes]
 
+    def matmul_flops(self):
+        """Those of its dots and its calls of cuBLAS, each counted once."""
+        total = 0
+        for each in self.find("dot", "custom-call"):
+            summed = re.search(r'lhs_contracting_dim(?:s=\{|ensions":\[)(.*?)[}\]]', each.line)
+            if summed:
+                left = re.search(rf"{each.opcode}\((%[^,]+)", each.line)[1]
+                shape = _first_shape(self.text.split(f" {left} = ")[1])
+                terms = math.prod(shape[int(axis)] for axis in re.findall(r"\d+", summed[1]))
+                total += 2 * terms * math.prod(_first_shape(each.type))
+        return total
+
     def usual_path(self, name=None):
         """The instructions that run, outside fusions, when every predicate is false."""
         for each in self.computations[name or self.entry]:
@@ -123,6 +135,10 @@ class Program:
             else:
                 total += each.opcode not in NO_KERNEL and not each.opcode.endswith("-done")
         return total
+
+
+def _first_shape(text):
+    return [int(size) for size in re.findall(r"\d+", re.search(r"\[(.*?)\]", text)[1])]
 
 
 @functools.cache

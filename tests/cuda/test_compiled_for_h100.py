@@ -23,14 +23,6 @@ WEIGHTS = math.prod(SHAPE)
 SMALL = 2**20  # Bytes that do not follow the size of a weight.
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _optimise_as_for_users():
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @functools.cache
 def compiled(name):
     is_step = name in DENSE_STEPS | TABLE_STEPS

@@ -63,6 +63,27 @@ def test_a_scale_of_a_weight_is_no_second_product():
     assert cost.flops == cost.layers["w"].flops == 48
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        jnp.exp,
+        jnp.tanh,
+        lambda w: w + 1,
+        lambda w: 2 * w,
+        lambda w: w - w.mean(),
+        lambda w: jnp.maximum(w, 0.1),
+        lambda w: jnp.clip(w, -1, 1),
+    ],
+)
+def test_zeros_are_free_only_if_they_reach_the_product(change):
+    mask = np.tri(4, dtype=bool)
+    cost = js.cost(
+        lambda p, x: x @ change(p["w"]), {"w": shape(4, 4)}, shape(1, 4), masks={"w": mask}
+    )
+    assert cost.flops == 2 * np.count_nonzero(change(np.float32(mask)))
+    assert cost.parameters == 10
+
+
 def test_a_cond_counts_its_costliest_branch():
     def fn(p, x):
         return jax.lax.cond(x.sum() > 0, lambda: x @ p["a"], lambda: x @ p["b"] @ p["b"])

@@ -109,9 +109,9 @@ def indexed(w, x):
 
 
 def straight_through(w, x):
-    quantise = jax.custom_vjp(lambda w: jnp.round(w * 64) / 64)
-    quantise.defvjp(lambda w: (quantise(w), None), lambda _, grad: (grad,))
-    return x @ quantise(w.T)
+    quantize = jax.custom_vjp(lambda w: jnp.round(w * 64) / 64)
+    quantize.defvjp(lambda w: (quantize(w), None), lambda _, grad: (grad,))
+    return x @ quantize(w.T)
 
 
 def per_device(w, x):
@@ -186,7 +186,7 @@ CASES = {
     "sliced layers": lambda: plain(unrolled, (4, 3, 4), (2, 4)),
     "indexed layers": lambda: plain(indexed, (3, 4, 4), (2, 4)),
     "weight norm": lambda: plain(lambda w, x: x @ (w / jnp.linalg.norm(w, axis=0)), (4, 3), (2, 4)),
-    "quantised": lambda: plain(straight_through, (3, 4), (2, 4)),
+    "quantized": lambda: plain(straight_through, (3, 4), (2, 4)),
     "split": lambda: plain(
         lambda w, x: jnp.hstack([x @ part.T for part in jnp.split(w, 3)]), (6, 4), (2, 4)
     ),

@@ -98,7 +98,7 @@ DOUBTFUL = {
         lambda w, x: jax.lax.scan(lambda w, x: (w * 2, x @ w), w, x)[1],
         "followed through the scan",
     ),
-    "unused": (lambda w, x: x, "uses it in no product"),
+    "unused": (lambda w, x: x, "uses it in no matmul"),
 }
 
 
@@ -235,6 +235,6 @@ def test_fixed_indices_along_the_inputs_make_no_stack_of_them():
 )
 def test_zeros_that_do_not_reach_the_product_are_reported(change):
     params = {"kernel": normal(4, 4)}
-    with pytest.warns(js.PruningWarning, match="(?s)no product sparse.*kernel: the (sub|exp) at"):
+    with pytest.warns(js.PruningWarning, match="(?s)no matmul sparse.*kernel: the (sub|exp) at"):
         (info,) = describe(lambda p, x: x @ change(p["kernel"]), params, X).values()
     assert info.layout == js.Layout(0, 1)

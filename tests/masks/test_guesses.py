@@ -1,4 +1,4 @@
-"""A layout or a role is worked out from the shapes round it, or the user is told of the guess."""
+"""A layout or a role is worked out from the shapes round it, or the guess is refused or told."""
 
 import numpy as np
 import pytest
@@ -40,26 +40,45 @@ def test_erk_shares_among_attention_and_mlp_by_their_true_sides():
     assert counts["up/w"] == 128
 
 
+GUESSED_SIDES = {
+    "heads first": {"query/kernel": (4, 8, 4), "key/kernel": (2, 8, 4)},
+    "unusual stack": {"mixer/a": (2, 8, 4)},
+    "experts": {"experts.fc1.weight": (2, 4, 4)},
+    "upsampling": {"resize.weight": (4, 4, 4, 2), "resize.bias": (4,)},
+    "beside transposed": {"q.weight": (4, 4), "q.bias": (4,), "up.weight": (4, 8), "up.bias": (8,)},
+    "unusual among PyTorch's": {"mixer.a": (8, 4), "up.weight": (4, 8)},
+}
+
+
+@pytest.mark.parametrize("pattern", [NM, js.Channel(0.5), js.Unstructured(0.5, per_output=True)])
+@pytest.mark.parametrize("case", GUESSED_SIDES)
+def test_a_pattern_that_needs_the_axes_refuses_a_guess(case, pattern):
+    params = weights(GUESSED_SIDES[case])
+    path = next(iter(GUESSED_SIDES[case]))
+    rule = js.Rule(pattern, js.exact(path))
+    with pytest.raises(ValueError, match=f"axes of '{path}'.*trace_registry.*layout="):
+        js.prune(params, rule)
+    assert next(row for row in js.summary(params).rows if row.path == path).assumed
+    assert path in js.make_masks(params, rule, registry=js.Registry().add("**", js.Layout(1, 0)))
+
+
+def test_a_plain_matrix_is_inputs_by_outputs():
+    params = weights({"mixer/a": (8, 4), "up/kernel": (4, 8)})
+    assert is_2_4(js.make_masks(params, js.Rule(NM, "a"))["mixer/a"], 0)
+
+
 GUESSES = {
-    "heads first": ({"query/kernel": (4, 8, 4), "key/kernel": (2, 8, 4)}, NM),
     "erk": ({"q_proj/kernel": (8, 2, 4), "up/kernel": (8, 8)}, js.Rule(HALF, spread="erk")),
     "stack": ({"q_proj/kernel": (8, 2, 4)}, HALF),
     "lamp": ({"q/kernel": (8, 2, 4)}, js.Rule(HALF, spread="global", score=js.scores.lamp)),
-    "unusual matrix": ({"mixer/a": (8, 4)}, js.Rule(NM, "a")),
     "unusual stack": ({"mixer/a": (2, 8, 4)}, js.Rule(HALF, "a")),
     "experts in rows": ({"experts.mlp.w1": (8, 4)}, js.Rule(HALF, "w1")),
-    "experts": ({"experts.fc1.weight": (2, 4, 4)}, NM),
     "long window": ({"blocks.up.weight": (2, 4, 16)}, HALF),
-    "upsampling": ({"resize.weight": (4, 4, 4, 2), "resize.bias": (4,)}, NM),
-    "beside transposed": (
-        {"q.weight": (4, 4), "q.bias": (4,), "up.weight": (4, 8), "up.bias": (8,)},
-        js.Rule(NM, "q"),
-    ),
 }
 
 
 @pytest.mark.parametrize("case", GUESSES)
-def test_a_guess_that_changes_a_mask_is_told(case):
+def test_a_guess_at_how_a_sparsity_is_shared_is_told(case):
     shapes, spec = GUESSES[case]
     path, params = next(iter(shapes)), weights(shapes)
     with pytest.warns(js.PruningWarning, match=f"guess.*'{path}'.*trace_registry.*layout="):
@@ -125,7 +144,7 @@ def test_check_names_all_that_it_could_not_judge():
     assert not js.check(params, js.Rule(NM, "b")).unchecked
 
 
-def test_quantised_weights_are_not_passed_over_or_misranked_in_silence():
+def test_quantized_weights_are_not_passed_over_or_misranked_in_silence():
     params = weights({"a.weight": (4, 4), "b.scales": (2, 4)}) | {
         "b.qweight": np.ones((4, 4), "i4")
     }

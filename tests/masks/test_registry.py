@@ -81,8 +81,8 @@ def test_leaves_with_a_pruning_function_are_outside_a_global_budget():
     [
         (lambda w, *_: w, "Return the pair"),
         (lambda w, *_: (w.T, w > 0), r"weight of shape \(4, 8\)"),
-        (lambda w, *_: (w, w[0] > 0), r"mask of shape \(4,\)"),
-        (lambda w, *_: (w, w), "dtype float32"),
+        (lambda w, *_: (w, w[0] > 0), r"is bool\[4\], but it must be a mask"),
+        (lambda w, *_: (w, w), r"is float32\[8, 4\]"),
     ],
 )
 def test_a_pruning_function_that_returns_something_else(prune_fn, message):

@@ -65,7 +65,7 @@ def test_the_summary_gives_every_reason():
         "Dense_1/kernel     8×4      in×out                      0.0%  excluded by the rule",
         "Embed_0/embedding  8×4      in×out                      0.0%  embedding: only on request",
         "LayerNorm_0/scale  8×4                                  0.0%  not a weight",
-        "mixer/a            8×4      in×out (assumed)            0.0%  "
+        "mixer/a            8×4      in×out                      0.0%  "
         + "unknown name: only on request",
         "moe/kernel         2×4×4    stack×in×out (assumed)     25.0%  " + doubt,
         "-" * (62 + len(doubt)),

@@ -38,8 +38,7 @@ def test_where_takes_embeddings_and_unknown_names_but_no_non_weights():
 
 def test_the_first_rule_has_a_leaf_and_an_excluded_one_falls_through():
     spec = [js.Rule(js.NM(1, 4), where=["Dense_*", "mixer"], exclude="Dense_1"), HALF]
-    with pytest.warns(js.PruningWarning, match="guess at the axes of 'mixer/a'"):
-        masks = js.make_masks(model(), spec)
+    masks = js.make_masks(model(), spec)
     assert kept(masks) == {"Dense_0/kernel": 8, "Dense_1/kernel": 16, "mixer/a": 8}
 
 

@@ -45,3 +45,28 @@ def edit_config(folder, changes, drop=()):
     config = json.loads((folder / "config.json").read_text())
     config = {key: value for key, value in config.items() if key not in drop} | changes
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def edit_tokenizer(folder, changes):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer | changes))
+
+
+def add_special_tokens(folder, template):
+    """Makes the tokenizer wrap every text, `$`, as in `"w1 $ w2"`."""
+    single = [
+        {"Sequence": {"id": "A", "type_id": 0}}
+        if word == "$"
+        else {"SpecialToken": {"id": word, "type_id": 0}}
+        for word in template.split()
+    ]
+    processor = {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": [*single, {"Sequence": {"id": "B", "type_id": 0}}],
+        "special_tokens": {
+            word: {"id": word, "ids": [WORDS.index(word)], "tokens": [word]}
+            for word in template.replace("$", "").split()
+        },
+    }
+    edit_tokenizer(folder, {"post_processor": processor})

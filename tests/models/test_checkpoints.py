@@ -10,6 +10,7 @@ import jaxsparse as js
 from tests.models.helpers import DATA, IDS, LOGITS, copy_model, edit_config, stored
 
 EDITS = json.loads((DATA / "config_edits.json").read_text())
+SPARSE = {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense"}}
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
@@ -81,7 +82,18 @@ def test_a_tied_table_may_be_stored_as_the_head(twice, tmp_path):
         ({"num_hidden_layers": 1}, "holds layers.1"),
         ({"num_hidden_layers": "2"}, "must be a whole number"),
         ({"num_key_value_heads": 3}, "does not divide"),
-        ({"quantization_config": {"bits": 8}}, "is quantised"),
+        ({"quantization_config": {"bits": 8}}, "is quantized"),
+        ({"compression_config": SPARSE | {"config_groups": {"a": {}}}}, "is quantized"),
+        ({"quantization_config": SPARSE | {"sparsity_config": {"format": "x"}}}, "is quantized"),
+        ({"is_causal": False}, "is_causal is False"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config is"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "has 'linear_attention'"),
+        ({"head_dim": 3}, "need an even number"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
+        ({"vocab_size": 2**70}, "vocab_size is"),
+        ({"rms_norm_eps": 10**400}, "rms_norm_eps is"),
+        ({"model_type": "gpt2", "num_attention_heads": 100}, "n_head is 100, which does not"),
+        ({"jaxsparse_blocks": [{"heads": 3, "key_heads": 2, "mlp_width": 8}] * 2}, "not divide"),
         ({"intermediate_size": 4}, "config.json implies"),
     ],
 )
@@ -169,8 +181,58 @@ def test_a_llama_whose_heads_do_not_divide_its_width_is_written_as_a_mistral(fol
         attention = params[block]["self_attn"]
         attention["q_proj"]["kernel"] = np.pad(attention["q_proj"]["kernel"], [(0, 0), (0, 8)])
         attention["o_proj"]["kernel"] = np.pad(attention["o_proj"]["kernel"], [(0, 8), (0, 0)])
+    edit_config(folder, {"transformers_version": "4.45.0", "quantization_config": SPARSE})
     js.models.save(model, params, tmp_path / "out")
     config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert config["transformers_version"] == "5.0.0"
+    assert "quantization_config" not in config
     assert (config["model_type"], config["num_attention_heads"]) == ("mistral", 3)
     assert config["sliding_window"] is None
     assert_logits(tmp_path / "out", LOGITS["llama"])
+
+
+def test_a_config_that_only_describes_zeros_is_no_obstacle(folder):
+    edit_config(folder, {"quantization_config": SPARSE, "is_causal": True})
+    assert_logits(folder, LOGITS["llama"])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("hf_quant_config.json", "quantized"), ("adapter_config.json", "Merge")]
+)
+def test_a_file_that_changes_the_function_is_refused(folder, name, message):
+    (folder / name).write_text("{}")
+    with pytest.raises(js.FileFormatError, match=f"{name}: .*{message}"):
+        js.models.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("mlp.up_proj.weight_scale_inv", "is quantized"), ("self_attn.sinks", "has no place for")],
+)
+def test_a_tensor_that_changes_the_function_is_refused(tmp_path, name, message):
+    folder = copy_model("qwen2", tmp_path)
+    extra = ["layers.0.self_attn.rotary_emb.inv_freq", f"layers.1.{name}"]
+    tensors = stored(folder) | {f"model.{each}": np.ones(1, np.float32) for each in extra}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        js.models.load(folder)
+
+
+def test_save_tells_the_card_what_was_pruned_from_any_working_folder(folder, tmp_path, monkeypatch):
+    (folder / "README.md").write_text("# Llama")
+    monkeypatch.chdir(tmp_path)
+    model, params = js.models.load("model", host=True)
+    monkeypatch.chdir(tmp_path.parent)
+    js.models.save(model, params, tmp_path / "same")
+    assert (tmp_path / "same" / "README.md").read_text() == "# Llama"
+    pruned, _ = js.prune(params, js.Rule(js.NM(1, 4), "mlp"))
+    js.models.save(model, pruned, tmp_path / "out")
+    assert "In 6 layers, 75% of the weights are zero" in (tmp_path / "out/README.md").read_text()
+
+
+def test_save_writes_no_nan(folder, tmp_path):
+    model, params = js.models.load(folder, host=True)
+    params["norm"]["scale"] = np.full(model.config.width, np.nan, np.float32)
+    with pytest.raises(ValueError, match="NaN or infinity in norm/scale"):
+        js.models.save(model, params, tmp_path / "out")
+    assert not (tmp_path / "out").exists()

@@ -95,3 +95,61 @@ def test_more_positions_than_the_model_has_are_refused():
         model.empty_cache(1, 17)
     with pytest.raises(ValueError, match="takes 1 to 16"):
         model.logits(params, np.zeros((1, 17), int))
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize(
+    ("chances", "prompt", "message"),
+    [
+        ([1, 2, 3], [[3, 0]], "id 3 is outside the model's vocabulary, 0 to 2"),
+        ([1, 2, 3], [[0, -1]], "id -1 is outside"),
+        ([1, 2, 3], [[0, 2**32]], "id 4294967296 is outside"),
+        ([1, np.nan, 3], [[0, 1]], "NaN or infinity in"),
+        ([0, 0, 0], [[0, 1]], "NaN, although its weights are finite"),
+    ],
+)
+def test_a_step_that_fails_gives_no_token(chances, prompt, message, offload):
+    cache = [np.zeros((1, 1, 4, 1), "f")]
+    with pytest.raises(ValueError, match=message):
+        js.models.generate(fixed_chances, np.float32(chances), prompt, cache, 2, offload=offload)
+
+
+@pytest.mark.parametrize("temperature", [1e-38, 1e-300])
+def test_a_tiny_temperature_takes_the_likeliest_token(temperature):
+    args = fixed_chances, np.float32([0, 3e9, 2e9]), [[0]], [np.zeros((1, 1, 4, 1), "f")], 3
+    ids = js.models.generate(*args, temperature=temperature, key=jax.random.key(0))
+    assert ids.tolist() == [[1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("token", "position", "message"),
+    [
+        (5, 3, "2 tokens from position 3 cannot go"),
+        (5, -1, "from position -1"),
+        (32, 0, "id 32 is outside"),
+        (-1, 0, "id -1 is outside"),
+    ],
+)
+def test_what_is_out_of_range_is_refused_or_under_jit_gives_nan(qwen, token, position, message):
+    model, params = qwen
+    args = params, np.array([[1, token]]), model.empty_cache(1, 4), position
+    with pytest.raises(ValueError, match=message):
+        model.decode(*args)
+    logits, _ = jax.jit(model.decode)(*args)
+    assert np.isnan(logits).all()
+
+
+def test_an_accelerated_decode_refuses_a_position_past_the_cache_after_others(qwen):
+    model, params = qwen
+    params, masks = js.prune(params, js.Rule(js.NM(2, 4), "layers.0/mlp/down_proj"))
+    args = np.array([[5]]), model.empty_cache(1, 2)
+    decode, fast = js.accelerate(model.decode, params, masks, *args, 0, only_if_faster=False)
+    jax.eval_shape(lambda: decode(fast, *args, 0))
+    assert np.isfinite(decode(fast, *args, 1)[0]).all()
+    with pytest.raises(ValueError, match="from position 2 cannot go"):
+        decode(fast, *args, 2)
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    return js.models.load(DATA / "qwen2")

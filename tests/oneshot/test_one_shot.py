@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import rich.console
-from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxsparse as js
-from jaxsparse.oneshot.calibration import schedule, statistics
+from jaxsparse.calibration import schedule, statistics
 from tests.oneshot.helper import (
     HALF,
     Spy,
@@ -367,10 +366,14 @@ def with_a_mutable_array(params, x):
             {"params": {"b01": blocks(1)["b01"] | {"up": np.full((8, 8), np.nan)}}},
             "'b01/up' holds NaN",
         ),
+        (
+            {"fn": lambda p, x: model(p[0], x) * p[1], "params": [blocks(1), np.float32([np.nan])]},
+            "'1' holds 1 NaN",
+        ),
         ({"solver": js.Wanda}, r"Give js.ADMM\(\)"),
         ({"solver": "wanda"}, "is not a solver"),
         ({"solver": returning(X)}, "did not return the pair"),
-        ({"solver": returning(np.ones((8, 8)), np.ones((8, 8)))}, "must return a bool array"),
+        ({"solver": returning(np.ones((8, 8)), np.ones((8, 8)))}, "must be a mask"),
         ({"solver": returning(np.full((8, 8), np.inf), np.ones((8, 8), bool))}, "not finite"),
         ({"spec": js.Rule(HALF, score=js.scores.lamp)}, "the solver ranks the weights"),
         ({"spec": js.Rule(HALF, where="upp")}, "b01/up"),
@@ -385,16 +388,9 @@ def test_bad_input_is_refused(change, message):
         js.one_shot(**arguments | change)
 
 
-@pytest.mark.parametrize(
-    ("layer", "sign"),
-    [(nnx.Dropout, "random numbers"), (nnx.BatchNorm, "use_running_average=False")],
-)
-def test_a_model_in_training_mode_is_reported(layer, sign):
-    rngs = nnx.Rngs(0)
-    first = layer(0.5 if layer is nnx.Dropout else 8, rngs=rngs)
-    module = nnx.Sequential(first, nnx.Linear(8, 8, rngs=rngs))
-    with pytest.warns(js.PruningWarning, match=f"training mode.*{sign}"):
-        js.one_shot(lambda m, x: m(x), module, X, HALF, solver=js.Wanda())
-    module.eval()
-    result = js.one_shot(lambda m, x: m(x), module, X, HALF, solver=js.Wanda())
-    assert js.check(result.params, HALF)
+def test_dropout_that_fn_turns_on_is_reported():
+    def fn(params, x):
+        return model(params, x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape))
+
+    with pytest.warns(js.PruningWarning, match="training mode: it draws random numbers"):
+        spied(fn, blocks(1), [X])

@@ -13,7 +13,7 @@ from tests.reference import cases
 
 REFERENCE = cases("layerwise")
 SOLVERS = [js.Wanda(), js.SparseGPT(), js.ADMM()]
-FITTING = SOLVERS[1:]
+FITTING = [js.SparseGPT(), js.ADMM()]
 X, W = correlated(96, 32), normal(32, 16)
 GRAM = gram_of(X).astype(np.float32)
 PAIR = np.array([[1.0], [2.0]], np.float32)
@@ -96,7 +96,7 @@ def test_a_pattern_that_was_changed_is_compiled_anew():
         assert np.sum(js.Wanda().solve(W, GRAM, pattern)[1]) == 16 * pattern.count
 
 
-@pytest.mark.parametrize("solver", SOLVERS[:2], ids=name)
+@pytest.mark.parametrize("solver", [js.Wanda(), js.SparseGPT()], ids=name)
 def test_a_subclass_of_a_pattern_chooses_its_own_mask(solver):
     class LastRow(js.Unstructured):
         def mask(self, scores, layout=None, *, prior=None):
@@ -205,7 +205,7 @@ def test_the_program_lowers_everywhere_and_does_not_grow_with_the_layer(solver):
         ((W, GRAM * np.nan, HALF), "Gram matrix holds NaN"),
         ((W * np.inf, GRAM, HALF), "weight holds NaN or infinity"),
         ((W, GRAM, 0.5), "not a pattern"),
-        ((W, GRAM, FirstRows(1, "f")), "FirstRows .* dtype float32. It must return a bool array"),
+        ((W, GRAM, FirstRows(1, "f")), "FirstRows.* is float32.*it must be a mask"),
         ((W, GRAM, HALF, W), "must be a mask"),
     ],
 )

@@ -14,6 +14,7 @@ PATTERNS = [
     js.TransposableNM(2, 4),
     js.TransposableNM(2, 4, "greedy"),
     js.Block(0.5, (2, 4)),
+    js.Block(0.5, (2, 4), per_output=True),
     js.Channel(0.5),
     js.Channel(0.5, "input"),
 ]

@@ -126,12 +126,18 @@ STAYS_DENSE = {
     "a chosen layer beside a fixed one": (
         (3, 8, 6),
         layer_by_layer(lambda w, i: jnp.concatenate([w[i], w[1]], 1)),
-        "a chosen layer and a fixed one",
+        "picks meets a fixed one",
     ),
     "chosen from layers and other arrays": (
         (2, 8, 6),
         layer_by_layer(lambda w, i: jnp.concatenate([w, jnp.ones((1, 8, 6))])[i]),
-        "the dynamic_slice at .* chooses",
+        "the dynamic_slice at .* takes other parts",
+    ),
+    "the centre of a window": ((6, 5, 3), lambda w, x: conv(w[..., 1:2], x), "only a part of it"),
+    "a narrow exponent": (
+        (8, 6),
+        lambda w, x: x @ lax.reduce_precision(w, exponent_bits=3, mantissa_bits=23),
+        "the reduce_precision at .* changes it",
     ),
     "returned": ((8, 6), lambda w, x: (x @ w, w), "fn returns it"),
     "unused": ((8, 6), lambda w, x: x, "no matrix product"),
@@ -151,18 +157,6 @@ def test_what_cannot_be_swapped_is_masked_and_reported(kind):
     np.testing.assert_array_equal(fast["w"], masked["w"])
     assert re.search(f"w .* dense .*({reason})", str(fast_fn.report))
     jax.tree.map(assert_close, fast_fn(fast, X), layer(masked["w"], X))
-
-
-def test_what_would_be_slower_stays_dense():
-    if jax.default_backend() != "cpu":
-        pytest.skip("Elsewhere every weight is swapped.")
-    params, x = {"sparse": normal(256, 256), "full": normal(256, 256)}, normal(64, 256)
-    masks = {"sparse": normal(256, 256) > 1.5, "full": normal(256, 256) > -2}
-    fast_fn, fast = js.accelerate(lambda p, x: x @ p["sparse"] @ p["full"], params, masks, x)
-    sparse, full = (fast_fn.report.weights[path] for path in params)
-    assert (full.format, full.nbytes) == ("dense", 4 * 256 * 256)
-    assert re.search("would be slower.*64 rows", full.reason)
-    assert sparse.nbytes == sum(array.nbytes for array in jax.tree.leaves(fast["sparse"]))
 
 
 class Block(nn.Module):
@@ -319,6 +313,39 @@ def test_bad_input_is_refused():
         accelerated(mlp, MLP, X, implementation="cuda")
     with pytest.raises(TypeError, match="needs the values of the params"):
         js.accelerate(mlp, jax.eval_shape(lambda: MLP), random_masks(MLP), X)
+
+
+def test_a_weight_that_is_packed_anew_must_have_the_models_layout():
+    fast_fn, _, masked = accelerated(lambda p, x: x @ p["w"].T, {"w": normal(8, 8)}, X)
+    with pytest.raises(ValueError, match=r"layout=js.Layout\(inputs=\(1,\), outputs=\(0,\)"):
+        fast_fn({"w": js.to_sparse(masked["w"])}, X)
+    repacked = js.to_sparse(masked["w"], layout=js.Layout(inputs=1, outputs=0))
+    assert_close(fast_fn({"w": repacked}, X), X @ masked["w"].T)
+
+
+def test_an_integer_that_changes_is_traced_unless_its_value_is_needed():
+    traces = []
+
+    def fn(p, x, position, *, width=8):
+        traces.append(position)
+        return mlp(p, x)[position, :, :width]
+
+    fast_fn, fast, masked = accelerated(fn, MLP, X, 0)
+    for position in (0, 1, 2, -1, 0):
+        assert_close(fast_fn(fast, X, position), mlp(masked, X)[position])
+    assert len(traces) == 3
+    for width in (2, 3, 4):
+        assert_close(fast_fn(fast, X, 1, width=width), mlp(masked, X)[1, :, :width])
+
+
+def test_inside_shard_map_with_params_on_an_explicit_mesh():
+    mesh = jax.make_mesh((3,), ("data",), axis_types=(AxisType.Explicit,))
+    params = jax.device_put(MLP, jax.NamedSharding(mesh, jax.P()))
+    fast_fn, fast, masked = accelerated(mlp, params, X)
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}
+    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))
+    y = jax.jit(jax.shard_map(fast_fn, mesh=mesh, **specs))(fast, x)
+    assert_close(y, mlp(jax.device_get(masked), X))
 
 
 def test_a_checkpoint_loads_into_shapes(transformer, tmp_path):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import os
 import time
 import warnings
 from pathlib import Path
@@ -13,7 +14,7 @@ import pytest
 
 import jaxsparse as js
 from jaxsparse.sparse import matmul
-from jaxsparse.sparse.cpu import build, library
+from jaxsparse.sparse.cpu import build, cores, library
 from tests.sparse.products import assert_product, normal, pruned
 
 native_matmul = functools.partial(js.sparse_matmul, implementation="native")
@@ -64,8 +65,40 @@ def test_a_missing_compiler_is_named_and_leaves_nothing(tmp_path, monkeypatch):
 def test_wrong_settings(configure):
     with pytest.raises(ValueError, match=r"'sse', but this CPU has .*portable"):
         configure(instruction_set="sse")
-    with pytest.raises(TypeError, match="JAXSPARSE_NUM_THREADS is 'all'"):
+    with pytest.raises(ValueError, match="JAXSPARSE_NUM_THREADS is 'all'"):
         configure(instruction_set="", num_threads="all")
+
+
+QUOTAS = {
+    "no control groups": ("", {}, 64),
+    "v2 without a limit": ("0::/", {"cpu.max": "max 100000"}, 64),
+    "v2": ("0::/", {"cpu.max": "250000 100000"}, 3),
+    "v2, more than there is": ("0::/", {"cpu.max": "9000000 100000"}, 64),
+    "v2, on a parent": ("0::/a/b", {"a/cpu.max": "20000 100000", "a/b/cpu.max": "max 100000"}, 1),
+    "v1 without a limit": (
+        "1:cpu:/",
+        {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"},
+        64,
+    ),
+    "v1, with the group as the root": (
+        "3:cpuset:/docker/x\n2:cpu,cpuacct:/docker/x\n0::/",
+        {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+        4,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", QUOTAS)
+def test_the_threads_follow_a_containers_quota(case, tmp_path, monkeypatch):
+    groups, limits, expected = QUOTAS[case]
+    files = {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
+    if groups:
+        files["proc/self/cgroup"] = groups
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert cores.usable_cores(tmp_path) == expected
 
 
 @pytest.mark.parametrize("density", [0.06, 0.5])

@@ -71,7 +71,7 @@ def test_the_form_for_accelerators(shape, rows, dtype, n, m, monkeypatch):
     mask = normal(shape[0] // m, m, shape[1]).argsort(1).reshape(shape) < n
     dense, x = normal(*shape) * mask, normal(rows, shape[0])
     weight = js.to_sparse(dense, dtype=dtype)
-    multiply = jax.jit(functools.partial(xla.product, weight.packing.format))
+    multiply = jax.jit(functools.partial(xla.matmul, weight.packing.format))
     assert_product(multiply(x, checked_arrays(weight))[:, 0], x, dense, dtype)
 
 
@@ -150,6 +150,76 @@ def test_derivatives(density, implementation):
     assert_product(forward, cotangent, dense.T)
 
 
+@both_formats
+@pytest.mark.parametrize("rows", [1, 6])
+def test_jax_transposes_it(rows, density, implementation):
+    dense, x, cotangent = pruned(2, 20, 20, density=density), normal(rows, 20), normal(rows, 20)
+    weight = js.to_sparse(dense, layout=STACK)
+    multiply = functools.partial(js.sparse_matmul, implementation=implementation)
+
+    def scanned(x):
+        step = jax.checkpoint(lambda x, layer: (multiply(x, layer), None))
+        return jax.lax.scan(step, x, weight)[0]
+
+    def mapped(x):
+        return jax.vmap(multiply, (None, 0))(x, weight).sum(0)
+
+    for fn, matrix in ((scanned, dense[0] @ dense[1]), (mapped, dense.sum(0))):
+        (got,) = jax.jit(jax.linear_transpose(fn, x))(cotangent)
+        np.testing.assert_allclose(got, cotangent @ matrix.T, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "solver", ["cg", pytest.param("gmres", marks=pytest.mark.slow), "bicgstab"]
+)
+def test_iterative_solvers_and_their_gradients(solver, implementation):
+    matrix = pruned(24, 24, density=0.04)
+    matrix = 8 * np.eye(24, dtype=np.float32) + (matrix + matrix.T if solver == "cg" else matrix)
+    b, weights = normal(24), normal(24, seed=1)
+    weight = js.to_sparse(matrix)
+
+    def loss(b, values):
+        operator = dataclasses.replace(weight, values=values)
+        multiply = functools.partial(
+            js.sparse_matmul, weight=operator, implementation=implementation
+        )
+        x, _ = getattr(jax.scipy.sparse.linalg, solver)(multiply, b, tol=1e-6)
+        return x @ weights, x
+
+    (b_grad, values_grad), x = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(b, weight.values)
+    expected_x, expected_grad = np.linalg.solve(matrix.T, b), np.linalg.solve(matrix, weights)
+    np.testing.assert_allclose(x, expected_x, atol=1e-5)
+    np.testing.assert_allclose(b_grad, expected_grad, atol=1e-5)
+    matrix_grad = dataclasses.replace(weight, values=values_grad).todense()
+    expected = -np.outer(expected_x, expected_grad) * (matrix != 0)
+    np.testing.assert_allclose(matrix_grad, expected, atol=1e-5)
+
+
+def test_the_transpose_of_csr_builds_no_dense_matrix_for_a_vector(implementation):
+    weight, x = js.to_sparse(pruned(300, 200, density=0.01)), normal(300)
+    multiply = functools.partial(js.sparse_matmul, weight=weight, implementation=implementation)
+    text = jax.jit(jax.linear_transpose(multiply, x)).lower(normal(200)).as_text()
+    assert "200x300" not in text
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("density", [0.11, 0.14], ids=["CSR", "bitmask"])
+def test_one_large_input_leaves_int8_precise_elsewhere(density, rows, implementation):
+    dense, x = pruned(2000, 12, density=density), normal(rows, 2000)
+    dense[0] = 1000
+    x[:, :200] = 0  # The inputs that may share a scale with it.
+    y = js.sparse_matmul(x, js.to_sparse(dense, dtype="int8"), implementation=implementation)
+    assert np.linalg.norm(y - x @ dense) < 0.01 * np.linalg.norm(x @ dense)
+
+
+@pytest.mark.parametrize("scale", [1e5, 1e-8])
+def test_int8_weights_outside_the_range_of_a_float16_x(scale, implementation):
+    dense = pruned(20, 6, density=0.5) * np.float32(scale)
+    x = (normal(6, 20) * (1e-3 if scale > 1 else 1e4)).astype(np.float16)
+    y = js.sparse_matmul(x, js.to_sparse(dense, dtype="int8"), implementation=implementation)
+    assert np.linalg.norm(y - x @ dense) < 0.01 * np.linalg.norm(x @ dense)
+
+
 def test_second_derivatives_through_int8():
     dense, x = np.float32([[127, 0], [-3, 254]]), normal(2)
     weight = js.to_sparse(dense, dtype="int8")
@@ -177,6 +247,15 @@ def test_plain_jax_is_exported(density):
         like = jax.ShapeDtypeStruct(shape, x.dtype)
         exported = jax.export.export(fn, platforms=["cpu", "cuda", "tpu"])(like)
         assert_product(exported.call(x), x, dense)
+
+
+@both_formats
+def test_an_export_that_takes_the_weight_is_serialized(density):
+    dense, x = pruned(2, 20, 6, density=density), normal(2, 3, 20)
+    weight = js.to_sparse(dense, layout=STACK)
+    fn = jax.jit(functools.partial(js.sparse_matmul, implementation="xla"))
+    stored = jax.export.export(fn)(x, weight).serialize()
+    assert_product(jax.export.deserialize(stored).call(x, weight), x, dense)
 
 
 def test_the_default_follows_the_platform_that_is_compiled_for(kernels):

@@ -81,3 +81,40 @@ def test_under_shard_map(mesh):
     assert_product(y, x, dense)
     assert_product(grad, y, dense.T)
     np.testing.assert_allclose(total, (x[:4] + x[4:]) @ dense, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("split", ["rows", "outputs"])
+def test_the_program_holds_no_address_that_would_defeat_the_cache(split, kind, kernels):
+    mesh = jax.make_mesh((2,), ("devices",), (kind,))
+    dense, x = pruned(20, 6, density=0.5), normal(4, 20)
+    weight = js.to_sparse(put(dense, mesh, None, "devices" if split == "outputs" else None))
+    x = put(x, mesh, "devices" if split == "rows" else None)
+    assert "CustomSPMDPartitioning" not in jax.jit(js.sparse_matmul).lower(x, weight).as_text()
+    assert_product(run_apart(js.sparse_matmul, x, weight), x, dense)
+    with jax.set_mesh(mesh):
+        assert_product(run_apart(jax.vmap(js.sparse_matmul, (0, None)), x, weight), x, dense)
+
+
+def test_a_sharded_stack_and_its_transpose(mesh, implementation):
+    dense, x = pruned(2, 20, 6, density=0.5), normal(2, 5, 20)
+    weight = js.to_sparse(put(dense, mesh, "data", None, "model"), layout=js.Layout(stack=0))
+
+    @jax.jit
+    def there_and_back(x, weight):
+        multiply = functools.partial(js.sparse_matmul, weight=weight, implementation=implementation)
+        y = multiply(x)
+        return y, jax.linear_transpose(multiply, x)(y)[0]
+
+    with jax.set_mesh(mesh):
+        y, back = there_and_back(put(x, mesh, "data"), weight)
+    assert_product(y, x, dense)
+    assert_product(back, y, dense.mT)
+
+
+def test_a_mesh_with_both_kinds_of_axis(implementation):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit, AxisType.Auto))
+    dense, x = pruned(20, 6, density=0.5), normal(6, 20)
+    weight = js.to_sparse(put(dense, mesh, None, "model"))
+    multiply = functools.partial(js.sparse_matmul, implementation=implementation)
+    assert_product(run_apart(multiply, put(x, mesh, "data"), weight), x, dense)

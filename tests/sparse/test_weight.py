@@ -30,6 +30,8 @@ def test_weights_larger_than_a_chunk(density):
     dense = pruned(2, 700, 403, density=density)
     weight = js.to_sparse(dense, layout=js.Layout(stack=0))
     np.testing.assert_array_equal(weight.todense(), dense)
+    quantized = js.to_sparse(dense, layout=js.Layout(stack=0), dtype="int8")
+    np.testing.assert_allclose(quantized.todense(), dense, atol=abs(dense).max() / 253)
 
 
 @pytest.mark.parametrize(

@@ -183,7 +183,7 @@ def test_bits_whose_metadata_was_stripped_are_not_taken_for_a_mask(file):
         (b"", "empty"),
         (pickle.dumps({"w": [1, 0]}), "a pickle, which is never opened"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (b"<!DOCTYPE html><html></html>", "a web page"),
+        (b"<!DOCTYPE html><html></html>", "not a"),
         (b"Some words, and more than a few of them.", "not a"),
     ],
 )

@@ -9,7 +9,7 @@ from flax import nnx
 
 import jaxsparse as js
 from jaxsparse.core.paths import flatten
-from jaxsparse.models import gpt2, llama
+from jaxsparse.models.architectures import gpt2, llama
 from tests.structured.helper import (
     Block,
     ResNet,
@@ -103,7 +103,7 @@ def test_rounding_counts_the_features_of_a_head():
 
 def test_gpt2_with_its_fused_projection():
     def model(heads, hidden):
-        return gpt2.GPT2(gpt2.Config(11, 8, 6, 1, heads, 2, hidden))
+        return gpt2.GPT2(gpt2.Config(11, 8, 6, 1, heads, heads, 2, hidden))
 
     ids = np.array([[1, 5, 2], [7, 0, 3]])
     assert halved(model(4, 12), ids) == shapes(init(model(2, 6), ids))

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 import jaxsparse as js
-from jaxsparse.models import llama
+from jaxsparse.models.architectures import llama
 from tests.structured.helper import assert_close, drop, init, normal, shapes, shrunk, weights
 
 TOKENS, SIGNAL = normal(3, 5, 6), normal(2, 3, 4)

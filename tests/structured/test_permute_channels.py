@@ -5,7 +5,7 @@ import pytest
 
 import jaxsparse as js
 from jaxsparse.core.paths import flatten
-from jaxsparse.models import gpt2
+from jaxsparse.models.architectures import gpt2
 from jaxsparse.structured import permute
 from tests.structured.architectures import random_network
 from tests.structured.helper import ResNet, assert_close, init, normal, quietly, weights
@@ -54,7 +54,7 @@ def test_a_resnet_moves_its_stream_and_its_statistics():
 
 
 def test_a_transformer_moves_its_stream_through_layer_norm_and_tied_embeddings():
-    model, ids = gpt2.GPT2(gpt2.Config(11, 8, 8, 1, 2, 8, 8)), np.array([[1, 5, 2]])
+    model, ids = gpt2.GPT2(gpt2.Config(11, 8, 8, 1, 2, 2, 8, 8)), np.array([[1, 5, 2]])
     variables = init(model, ids)
     new, changed = permuted(model.apply, variables, ids)
     assert changed == list(flatten(variables))

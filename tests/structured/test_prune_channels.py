@@ -80,6 +80,13 @@ class TestResult:
         np.testing.assert_array_equal(result.params["bias"], params["bias"])
         assert error(halved, mlp, params) < error(result, mlp, params) / 2
 
+    def test_a_size_that_the_mesh_does_not_divide_is_reported(self):
+        mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+        params = mlp_params()
+        params["up"] = jax.device_put(params["up"], jax.NamedSharding(mesh, jax.P(None, "d")))
+        with pytest.warns(js.PruningWarning, match=r"up has shape \(8, 15\).*multiple_of"):
+            js.prune_channels(mlp, params, [X], js.Budget(flops=0.48), refit=False)
+
 
 class TestWorth:
     def test_one_of_two_equal_channels_stays(self):
@@ -133,8 +140,70 @@ class TestWorth:
             )
         assert sizes(result) == [16]
 
+    def test_a_result_with_nan_is_refused(self):
+        with pytest.raises(ValueError, match="fn returns NaN"):
+            js.prune_channels(
+                lambda p, x: jnp.log(mlp(p, x)), mlp_params(), [X], js.Budget(flops=0.5)
+            )
+
+
+def either(p, x):
+    """It costs as much as the dearer branch, and pruning changes which one that is."""
+    x = x + mlp(p[0], x)
+    return jax.lax.cond(x[0, 0] > -99, lambda: mlp(p[1], x), lambda: x @ p[2] @ p[2])
+
 
 class TestBudget:
+    def test_more_goes_if_the_first_cut_saves_too_little(self):
+        params = [*two_blocks(1), normal(6, 8, 8)]
+        params[1]["up"][:, 1:] = 0
+        result = js.prune_channels(either, params, [X], js.Budget(flops=0.5), keep_branches=True)
+        units = sizes(result)
+        assert 16 * units[0] + max(16 * units[1], 128) == 512  # Of 1,024 for each token.
+
+    def test_it_never_ends_over_the_budget(self):
+        params = [*two_blocks(1), normal(6, 8, 8)]
+        with pytest.raises(ValueError, match=r"(?s)14\.1% of the FLOPs remain.*costliest branch"):
+            js.prune_channels(either, params, [X], js.Budget(flops=0.1), keep_branches=True)
+
+    def test_a_last_layer_counts_only_for_the_token_that_is_read(self):
+        def fn(p, x):
+            x = mlp(p[0], x)
+            return mlp(p[1], x + x.mean(1, keepdims=True))[:, 0]
+
+        params, x = two_blocks(1), X.reshape(64, 8, 8)
+        result = js.prune_channels(fn, params, [x], js.Budget(flops=0.5), where="up")
+        first, last = sizes(result)
+        assert 0.47 <= (first + last / 8) / 64 <= 0.5
+        assert result.cost_after.flops == js.cost(result.fn, result.params, x).flops
+        assert result.cost_after.flops == 4 * 8 * (512 * first + 64 * last)
+        with pytest.warns(js.PruningWarning, match="No channel had to go"):
+            result = js.prune_channels(fn, params, [x], js.Budget(flops=0.7), where="up")
+        assert sizes(result) == [32, 32]
+
+    def test_what_an_empty_branch_frees_goes_to_the_others(self):
+        def fn(p, x):
+            x = x + mlp(p[0], x)
+            return x + mlp(p[1], jax.nn.standardize(x @ p[2]) @ p[3])
+
+        params = [*two_blocks(0), normal(6, 8, 16), normal(7, 16, 8)]
+        # Of 80 units' FLOPs, 16 are in the normalized layer, which is in no free group.
+        with pytest.warns(js.PruningWarning, match="mixes the channels"):
+            result = js.prune_channels(fn, params, [X], js.Budget(flops=0.375))
+        assert sizes(result)[0] == 30
+
+    def test_the_model_is_traced_once_for_each_shape_of_batch(self):
+        shapes = []
+
+        def fn(p, x):
+            shapes.append(x.shape)
+            return either(p, x)
+
+        params = [*two_blocks(1), normal(6, 8, 8)]
+        params[1]["up"][:, 1:] = 0  # So that it takes several cuts to meet the budget.
+        js.prune_channels(fn, params, [X, X[:256], X], js.Budget(flops=0.5), keep_branches=True)
+        assert shapes == [(512, 8), (256, 8)]
+
     def test_a_worthless_branch_goes_whole(self):
         def fn(p, x):
             x = x + mlp(p[0], x)

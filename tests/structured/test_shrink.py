@@ -10,6 +10,11 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxsparse as js
+from jaxsparse.core.nnx_state import with_updates
+from jaxsparse.ir.model import AnalysedModel
+from jaxsparse.ir.primitives import flops_of
+from jaxsparse.ir.rewritten import trace_call
+from jaxsparse.structured.shrink.shrink import shrink_traced, trace_shrunk
 from tests.structured.helper import (
     ResNet,
     assert_close,
@@ -48,6 +53,13 @@ def test_it_keeps_exactly_the_live_slices():
     assert "up: (4, 8) -> (4, 5)" in str(small_fn.report)
     ops = operations(small_fn, small, X)
     assert not [op for op in ops if op.name == "gather" or 8 in op.outputs[0].shape]
+
+
+def test_a_traced_call_is_shrunk_and_counted_without_the_models_code():
+    traced = AnalysedModel(trace_call(with_updates(mlp), MLP, X))
+    model = shrink_traced(pytest.fail, MLP, traced, DEAD)
+    assert shapes(model.params) == {"up": (4, 5), "bias": (5,), "down": (5, 2)}
+    assert sum(map(flops_of, trace_shrunk(model, traced, X).program.ops)) == 2 * 3 * (4 * 5 + 5 * 2)
 
 
 def while_loop(h):
@@ -334,12 +346,38 @@ def test_custom_derivatives_survive(name):
     assert_same_gradients(CUSTOM[name], MLP, DEAD, small_fn, small, X)
 
 
-def test_a_derivative_rule_that_reads_removed_channels_is_reported():
-    scaled = jax.custom_vjp(lambda h: h)
-    scaled.defvjp(lambda h: (h, h), lambda h, g: (g * jnp.abs(h).max(),))
-    small_fn, small = js.shrink(through(scaled), MLP, DEAD, X)
-    with pytest.warns(js.RewriteWarning, match="may read channels that were removed"):
-        jax.eval_shape(jax.grad(lambda p: small_fn(p, X).sum()), small)
+def with_backward(rule):
+    identity = jax.custom_vjp(lambda h: h)
+    identity.defvjp(lambda h: (h, h), lambda h, g: (rule(h, g),))
+    return identity
+
+
+def centred(g):
+    return g - g.mean(-1, keepdims=True)
+
+
+centring_tangents = jax.custom_jvp(lambda h: h)
+centring_tangents.defjvp(lambda primals, tangents: (primals[0], centred(tangents[0])))
+SILENCED = {"up": drop(MLP["up"], 1, [1, 2]), "bias": drop(MLP["bias"], 0, [1, 2])}
+
+
+@pytest.mark.parametrize(
+    ("function", "masks"),
+    [
+        (with_backward(lambda h, g: g * jnp.abs(h).max()), DEAD),
+        (with_backward(lambda h, g: centred(g)), DEAD),
+        (with_backward(lambda h, g: centred(g)), SILENCED),
+        (centring_tangents, DEAD),
+    ],
+    ids=["reads them", "writes to them", "reads their cotangents", "reads their tangents"],
+)
+def test_a_derivative_rule_that_mixes_in_removed_channels_is_reported(function, masks):
+    fn = through(function)
+    small_fn, small = js.shrink(fn, MLP, masks, X)
+    with pytest.warns(js.RewriteWarning, match="channels that were removed"):
+        got = jax.grad(lambda x: small_fn(small, x).sum())(X)
+    expected = jax.grad(lambda x: fn(js.apply_masks(MLP, masks), x).sum())(X)
+    assert not np.allclose(got, expected, atol=1e-4)  # The warning is no false alarm.
 
 
 def test_a_callback_still_runs_and_sees_every_channel():

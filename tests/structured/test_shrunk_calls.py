@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxsparse as js
 from jaxsparse.core.paths import flatten
-from jaxsparse.models import gpt2, llama
+from jaxsparse.models.architectures import gpt2, llama
 from tests.structured.helper import assert_close, drop, init, normal, shapes, weights
 
 X, LIVE = normal(3, 4), [0, 3, 4, 5, 7]
@@ -40,7 +40,7 @@ def test_kept_lists_the_indices_of_every_axis(small_mlp):
 @pytest.mark.parametrize(
     ("model", "heads", "size"),
     [
-        (gpt2.GPT2(gpt2.Config(11, 8, 6, 1, 4, 2, 4)), 4, 2),
+        (gpt2.GPT2(gpt2.Config(11, 8, 6, 1, 4, 4, 2, 4)), 4, 2),
         (llama.Llama(llama.Config(11, 8, 6, 1, 4, 2, 4, 4, (1, 0.1))), 2, 4),
     ],
     ids=["gpt2", "llama"],

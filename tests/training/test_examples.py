@@ -16,6 +16,8 @@ from examples import (
     fashion_mnist_float16,
     fashion_mnist_linen,
     fashion_mnist_nnx,
+    sparse_form_linen,
+    sparse_form_nnx,
 )
 from examples.fashion_mnist_data import FILES, DataError, load
 from tests.training.helper import KERNEL, assert_same_bits, kernel, make_params
@@ -83,6 +85,18 @@ def test_the_examples_learn_and_end_sparse(example, density, folder, capsys):
     trained = example.main(["--data", str(folder), "--steps", "30"])
     leaves = jax.tree.leaves(getattr(trained, "params", trained))
     assert js.density([x for x in leaves if x.ndim == 2]) == pytest.approx(density, abs=2e-3)
+    assert float(capsys.readouterr().out.split("Test accuracy: ")[1].split("%")[0]) >= 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "density"),
+    [(sparse_form_linen, 0.05), (sparse_form_nnx, 0.1)],
+    ids=["linen", "nnx"],
+)
+def test_the_examples_in_sparse_form_learn_and_end_sparse(example, density, folder, capsys):
+    trained = example.main(["--data", str(folder), "--steps", "30"])
+    assert js.density(getattr(trained, "params", trained)) == pytest.approx(density, abs=3e-3)
     assert float(capsys.readouterr().out.split("Test accuracy: ")[1].split("%")[0]) >= 50
 
 

@@ -1,27 +1,38 @@
 """ADMM: the mask and the kept weights, searched for together."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.calibration.linalg import inverse_factor, refit_kept, ridge
 from jaxsparse.core.checks import check_integer, check_positive
-from jaxsparse.oneshot.solvers.base import MatrixSolver, Pruned, choose, inverse_factor, ridge
+from jaxsparse.oneshot.solvers.base import MatrixSolver, choose
+from jaxsparse.oneshot.solvers.contract import Pruned, SolverNeeds
 from jaxsparse.patterns.base import Pattern
+
+
+class _Iterate(NamedTuple):
+    """V − W, Y, Z and Z's mask, in the notation of `ADMM`."""
+
+    change: jax.Array
+    dual: jax.Array
+    sparse: jax.Array
+    mask: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
 class ADMM(MatrixSolver):
-    """Minimises tr((Z − W)ᵀ H (Z − W)) over the Z that satisfy the pattern, whichever it is.
+    """Minimizes tr((Z − W)ᵀ H (Z − W)) over the Z that satisfy the pattern, whichever it is.
 
     It alternates between a dense fit V and its sparse copy Z, tied by a rising penalty ρ:
 
         Z ← prune(V + Y / ρ);   Y ← Y + ρ (V − Z)
         V ← W + (H + σ)⁻¹ (ρ (Z − W) − Y + (σ − ρ) (V − W))
 
-    The last term lets one inverse serve every penalty, so a step is one matrix product. Inputs are
+    The last term lets one inverse serve every penalty, so a step is one matmul. Inputs are
     scaled so that a weight's size is the cost of removing it when the others make up for it.
     Conjugate gradients then refit the weights on the last mask.
 
@@ -60,12 +71,18 @@ class ADMM(MatrixSolver):
         if self.damping is not None:
             check_positive("damping", self.damping)
 
+    @property
+    def needs(self) -> SolverNeeds:
+        """What it needs of `one_shot`: with `correct_drift`, a weight that is refitted first."""
+        return SolverNeeds(self.correct_drift, self.damping)
+
     def _prune(self, weight: jax.Array, gram: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
         damped = gram + jnp.diag(ridge(gram, self.damping))
         scale = _saliency_scale(damped)[:, None]
-        hessian, dense = damped / scale / scale.T, weight * scale
+        hessian = damped / scale / scale.T
+        dense = weight * scale
         sparse, mask = self._search(dense, hessian, pattern, prior)
-        return _refit(sparse, mask, dense, hessian, self.refit_steps) / scale, mask
+        return refit_kept(sparse, mask, dense, hessian, self.refit_steps) / scale, mask
 
     def _search(self, dense: jax.Array, hessian: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
         # The step is stable for every penalty up to twice the shift.
@@ -73,48 +90,22 @@ class ADMM(MatrixSolver):
         factor = inverse_factor(hessian + shift * jnp.eye(len(hessian), dtype=hessian.dtype))
         inverse = factor.T @ factor
 
-        def step(state: Any, rho: Any) -> tuple[Any, None]:
-            change, dual, *_ = state
-            pulled = dense + change + dual / rho
+        def step(state: _Iterate, rho: Any) -> tuple[_Iterate, None]:
+            pulled = dense + state.change + state.dual / rho
             mask = choose(pattern, jnp.abs(pulled), prior)
             sparse = jnp.where(mask, pulled, 0)
             dual = rho * (pulled - sparse)
-            change = inverse @ (rho * (sparse - dense) - dual + (shift - rho) * change)
-            return (change, dual, sparse, mask), None
+            change = inverse @ (rho * (sparse - dense) - dual + (shift - rho) * state.change)
+            return _Iterate(change, dual, sparse, mask), None
 
         zeros = jnp.zeros_like(dense)
-        start = zeros, zeros, dense, jnp.ones(dense.shape, bool)
+        first = _Iterate(zeros, zeros, dense, jnp.ones(dense.shape, bool))
         penalties = np.geomspace(*self.penalty, self.steps, dtype=dense.dtype)
-        (_, _, sparse, mask), _ = jax.lax.scan(step, start, penalties)
-        return sparse, mask
+        last, _ = jax.lax.scan(step, first, penalties)
+        return last.sparse, last.mask
 
 
 def _saliency_scale(gram: jax.Array) -> jax.Array:
     """1 / √(H⁻¹)ᵢᵢ, times a constant that leaves the scaled diagonal a geometric mean of 1."""
     scale = 1 / jnp.linalg.norm(inverse_factor(gram), axis=0)
     return scale * jnp.exp(jnp.log(jnp.sqrt(jnp.diagonal(gram)) / scale).mean())
-
-
-def _refit(
-    sparse: jax.Array, mask: jax.Array, dense: jax.Array, hessian: jax.Array, steps: int
-) -> jax.Array:
-    """Preconditioned conjugate gradients on the kept weights, for all the outputs at once."""
-
-    def dot(a: jax.Array, b: jax.Array) -> jax.Array:
-        return (a * b).sum(0, keepdims=True)
-
-    def ratio(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
-
-    def step(_: int, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        sparse, residual, direction, before = state
-        scaled = residual / jnp.diagonal(hessian)[:, None]
-        size = dot(residual, scaled)
-        direction = scaled + ratio(size, before) * direction
-        image = jnp.where(mask, hessian @ direction, 0)
-        length = ratio(size, dot(direction, image))
-        return sparse + length * direction, residual - length * image, direction, size
-
-    residual = jnp.where(mask, hessian @ (dense - sparse), 0)
-    start = sparse, residual, jnp.zeros_like(sparse), jnp.zeros_like(sparse[:1])
-    return jax.lax.fori_loop(0, steps, step, start)[0]

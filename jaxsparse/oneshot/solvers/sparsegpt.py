@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsparse.calibration.linalg import inverse_factor
 from jaxsparse.core.checks import check_integer, check_positive
 from jaxsparse.core.layout import Layout
-from jaxsparse.oneshot.solvers.base import MatrixSolver, Pruned, choose, inverse_factor
-from jaxsparse.oneshot.solvers.matrix_view import unwrap, window_size
+from jaxsparse.oneshot.solvers.base import MatrixSolver, choose
+from jaxsparse.oneshot.solvers.contract import Pruned
+from jaxsparse.oneshot.solvers.matrix_pattern import unwrap, window_size
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.n_m import NM
 from jaxsparse.patterns.ranked import Unstructured
@@ -59,17 +61,22 @@ class SparseGPT(MatrixSolver):
         # Reversing the inputs gives the factor of the inverse without forming the inverse.
         factor = jnp.flip(inverse_factor(jnp.flip(damped.astype(gram.dtype))))
         allowed = jnp.ones(weight.shape, bool) if prior is None else prior
-        inner, block = unwrap(pattern), min(self.block_size, len(weight))
-        places, counts = np.arange(len(weight)), None
+        inner = unwrap(pattern)
+        block = min(self.block_size, len(weight))
+        places = np.arange(len(weight))
+        counts = None
         if type(inner) is NM:  # A subclass may choose its mask in another way.
             places = _whole_groups(len(weight), window_size(pattern), inner.m)
-            block, step = _round_up(block, inner.m), _by_groups(inner)
+            block = _round_up(block, inner.m)
+            step = _by_groups(inner)
         elif type(inner) is Unstructured:
-            counts, step = _counts(inner, allowed), _ranked_block
+            counts = _counts(inner, allowed)
+            step = _ranked_block
         else:
             allowed = choose(pattern, _scores(weight, factor), prior)
             step = _fixed_block
-        padded = _padded(weight, factor, allowed, places, _round_up(places[-1] + 1, block))
+        length = _round_up(int(places[-1]) + 1, block)
+        padded = _padded(weight, factor, allowed, places, length)
         _, (new, mask, _) = _sweep(step, block, counts, *padded)
         return new[places], mask[places]
 
@@ -100,7 +107,8 @@ def _scores(weight: jax.Array, factor: jax.Array) -> jax.Array:
 
 def _row_by_row(carry: Any, weight: jax.Array, factor: jax.Array, mask: jax.Array) -> Any:
     """A few rows, unrolled so that they fuse: a loop would launch several kernels for each."""
-    rows, errors = [], list[jax.Array]()
+    rows = []
+    errors: list[jax.Array] = []
     for index in range(len(weight)):
         row = weight[index] - sum(factor[k, index] * error for k, error in enumerate(errors))
         rows.append(row)
@@ -109,7 +117,7 @@ def _row_by_row(carry: Any, weight: jax.Array, factor: jax.Array, mask: jax.Arra
 
 
 def _fixed_block(carry: Any, *rows: jax.Array) -> Any:
-    # Short runs leave most of the work to matrix products.
+    # Short runs leave most of the work to matmuls.
     size = len(rows[0])
     if size <= _UNROLLED_ROWS:
         return _row_by_row(carry, *rows)

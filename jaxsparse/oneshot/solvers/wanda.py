@@ -1,14 +1,15 @@
 """Wanda: pruning by weights and activations, with no refit."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.oneshot.solvers.base import MatrixSolver, Pruned, choose
-from jaxsparse.oneshot.solvers.matrix_view import unwrap
+from jaxsparse.oneshot.solvers.base import MatrixSolver, choose
+from jaxsparse.oneshot.solvers.contract import Pruned, SolverNeeds
+from jaxsparse.oneshot.solvers.matrix_pattern import unwrap
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.ranked import Unstructured
 from jaxsparse.patterns.topk.counts import count_true, last_true
@@ -32,31 +33,47 @@ class Wanda(MatrixSolver):
     """
 
     per_output: bool = True
-    diagonal_only: ClassVar[bool] = True
+
+    @property
+    def needs(self) -> SolverNeeds:
+        """What it needs of `one_shot`: only the inputs' norms."""
+        return SolverNeeds(diagonal_only=True)
 
     def _prune(self, weight: jax.Array, gram: jax.Array, pattern: Pattern, prior: Any) -> Pruned:
         scores = jnp.abs(weight) * jnp.sqrt(jnp.diagonal(gram))[:, None]
         inner = unwrap(pattern)
-        if self.per_output and type(inner) is Unstructured and not inner.per_output:
-            total = scores.size - round(inner.sparsity * scores.size)
-            outputs = scores.shape[1]
-            even = (total + outputs - 1 - np.arange(outputs)) // outputs
-            keep = even if prior is None else _share(total, prior.sum(0))
-            return weight, _highest_of_each_output(scores, keep, prior)
-        return weight, choose(pattern, scores, prior)
+        if not (self.per_output and type(inner) is Unstructured and not inner.per_output):
+            return weight, choose(pattern, scores, prior)
+        total = scores.size - round(inner.sparsity * scores.size)
+        outputs = scores.shape[1]
+        if prior is None:
+            keep: Any = (total + outputs - 1 - np.arange(outputs)) // outputs
+        else:
+            keep = _share(total, prior.sum(0))
+        return weight, _highest_of_each_output(scores, keep, prior)
 
 
 def _highest_of_each_output(scores: jax.Array, keep: Any, prior: Any) -> jax.Array:
     """Plain bisection. It compiles in a quarter of `keep_highest`'s time, and runs just once."""
-    keys, space = order_keys(scores, prior), key_space(scores.dtype)
-    bounds = (np.full(scores.shape[1], key) for key in (space.pruned, space.beyond - 1))
-    cut = last_true(lambda key: count_true(keys >= key[None], [0]) >= keep, *bounds)[None]
-    room = keep - count_true(keys > cut, [0])
-    return (keys > cut) | ((keys == cut) & (jnp.cumsum(keys == cut, 0) <= room[None]))
+    keys = order_keys(scores, prior)
+    space = key_space(scores.dtype)
+    lowest = np.full(scores.shape[1], space.pruned)
+    highest = np.full(scores.shape[1], space.beyond - 1)
+
+    def keeps_enough(threshold: jax.Array) -> jax.Array:
+        return count_true(keys >= threshold[None], [0]) >= keep
+
+    threshold = last_true(keeps_enough, lowest, highest)[None]
+    above = keys > threshold
+    tied = keys == threshold
+    room = keep - count_true(above, [0])
+    return above | (tied & (jnp.cumsum(tied, 0) <= room[None]))
 
 
 def _share(total: int, room: jax.Array) -> jax.Array:
     """Shares a total as evenly as each one's room allows."""
     level = last_true(lambda n: jnp.minimum(room, n).sum() <= total, np.int32(0), np.int32(total))
-    shares, has_room = jnp.minimum(room, level), room > level
-    return shares + (has_room & (jnp.cumsum(has_room) <= total - shares.sum()))
+    shares = jnp.minimum(room, level)
+    has_room = room > level
+    gets_one_more = has_room & (jnp.cumsum(has_room) <= total - shares.sum())
+    return shares + gets_one_more

@@ -173,7 +173,7 @@ def _by_slice(scores: HostScores, keep: Any, stack: tuple[int, ...]) -> np.ndarr
         for at in chunks(height, max(host.CHUNK // width, 1)):
             mask[at] = _by_sorting(rows[at].map(np.ascontiguousarray).keys(), keep[at, None])
     moved = mask.reshape([shape[axis] for axis in stack + ranked])
-    return moved.transpose(np.argsort(stack + ranked))
+    return moved.transpose(np.argsort(stack + ranked).tolist())
 
 
 def _by_sorting(keys: np.ndarray, keep: np.ndarray) -> np.ndarray:

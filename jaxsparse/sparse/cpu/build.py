@@ -72,10 +72,15 @@ def link(
     sets: dict[str, list[str]] = {"portable": []}
     for macro, more in _INSTRUCTION_SETS.items():
         sets |= more if macro in macros else {}
-    units = [[str(main)], [str(SOURCES / "product.cc")]]
+    units = [[str(main)], [str(SOURCES / "product.cc")], [str(SOURCES / "training.cc")]]
     for name, options in sets.items():
-        defines = [f"-DJAXSPARSE_{name.upper()}", f"-DJAXSPARSE_KERNELS={name}_kernels"]
-        units.append([*options, *defines, str(SOURCES / "kernels.cc")])
+        defines = [
+            f"-DJAXSPARSE_{name.upper()}",
+            f"-DJAXSPARSE_KERNELS={name}_kernels",
+            f"-DJAXSPARSE_TRAINING_KERNELS={name}_training_kernels",
+        ]
+        for source in ("kernels.cc", "training_kernels.cc"):
+            units.append([*options, *defines, str(SOURCES / source)])
     with tempfile.TemporaryDirectory() as scratch:
         objects = [str(Path(scratch) / f"{number}.o") for number in range(len(units))]
         compiles = [

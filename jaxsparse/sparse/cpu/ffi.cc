@@ -1,11 +1,13 @@
-// The handler that XLA calls. It checks every dtype and size, which the kernels then trust.
+// The handlers that XLA calls. They check every dtype and size, which the kernels then trust.
 #include "xla/ffi/api/ffi.h"
 
 #include <algorithm>
 #include <new>
+#include <string_view>
 #include <vector>
 
 #include "product.h"
+#include "training.h"
 
 namespace jaxsparse {
 namespace {
@@ -47,7 +49,7 @@ bool AppendShards(const Input& in, Index layer, ffi::AnyBuffer values, ffi::AnyB
   const Index tiles = CeilDiv(w.outputs, kTileOutputs) * CeilDiv(in.inputs, kTileInputs);
   const Index position_bytes = bitmask ? tiles * kTileOutputs * 8 : w.capacity * 2;
   const Index offset_count = bitmask ? tiles : w.outputs + 1;
-  const Index scale_count = bitmask ? tiles * kTileOutputs : w.outputs;
+  const Index scale_count = bitmask ? tiles * kTileOutputs : w.capacity / kScaleRun + w.outputs;
   const Index matrices = Size(values) / w.capacity;
   if (w.capacity < kSlack || (!bitmask && positions.element_type() != ffi::U16) ||
       Index(positions.size_bytes()) != matrices * position_bytes ||
@@ -93,6 +95,49 @@ ffi::Error Product(ffi::Buffer<ffi::F32> x, ffi::BufferR0<ffi::S32> layer,
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "No memory for a sparse product.");
 }
 
+using Floats = ffi::Buffer<ffi::F32>;
+using Integers = ffi::BufferR1<ffi::S32>;
+
+// One of the matmuls of training.h. Of x, the values and y, `result` names the one to compute, and
+// the other two are the operands, in that order.
+ffi::Error TrainingMatmul(Floats first, Floats second, Integers indices, Integers offsets,
+                          Integers slots, ffi::Result<Floats> third, std::string_view result,
+                          Index block_inputs, Index block_outputs) try {
+  const auto misfit = [] {
+    return ffi::Error::InvalidArgument("The arrays of a TrainableWeight do not fit its matmul.");
+  };
+  const Floats& x = result == "x" ? *third : first;
+  const Floats& values = result == "values" ? *third : result == "x" ? first : second;
+  const Floats& y = result == "y" ? *third : second;
+  if (x.dimensions().size() == 0 || y.dimensions().size() == 0) return misfit();
+  const auto unsigned_data = [](const Integers& array) {
+    return reinterpret_cast<const std::uint32_t*>(array.typed_data());
+  };
+  const Pattern p = {x.dimensions().back(),
+                     y.dimensions().back(),
+                     block_inputs,
+                     block_outputs,
+                     Index(indices.element_count()),
+                     unsigned_data(indices),
+                     unsigned_data(offsets),
+                     unsigned_data(slots)};
+  if (std::min({p.inputs, p.outputs, block_inputs, block_outputs, p.capacity}) < 1) return misfit();
+  const Index rows = Index(x.element_count()) / p.inputs;
+  if (p.inputs % block_inputs || p.outputs % block_outputs ||
+      Index(y.element_count()) != rows * p.outputs ||
+      Index(values.element_count()) != p.capacity * block_inputs * block_outputs ||
+      Index(slots.element_count()) != p.capacity ||
+      Index(offsets.element_count()) != p.outputs / block_outputs + 1) {
+    return misfit();
+  }
+  if (result == "y") Forward(p, rows, x.typed_data(), values.typed_data(), y.typed_data());
+  if (result == "x") Transposed(p, rows, y.typed_data(), values.typed_data(), x.typed_data());
+  if (result == "values") Sampled(p, rows, x.typed_data(), y.typed_data(), values.typed_data());
+  return ffi::Error::Success();
+} catch (const std::bad_alloc&) {
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "No memory for a sparse matmul.");
+}
+
 }  // namespace
 }  // namespace jaxsparse
 
@@ -107,3 +152,16 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_product, jaxsparse::Product,
                                   .Arg<xla::ffi::BufferR0<xla::ffi::S32>>()
                                   .RemainingArgs()
                                   .RemainingRets());
+
+JAXSPARSE_EXPORT XLA_FFI_Error* jaxsparse_training_matmul(XLA_FFI_CallFrame*);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxsparse_training_matmul, jaxsparse::TrainingMatmul,
+                              xla::ffi::Ffi::Bind()
+                                  .Arg<jaxsparse::Floats>()
+                                  .Arg<jaxsparse::Floats>()
+                                  .Arg<jaxsparse::Integers>()
+                                  .Arg<jaxsparse::Integers>()
+                                  .Arg<jaxsparse::Integers>()
+                                  .Ret<jaxsparse::Floats>()
+                                  .Attr<std::string_view>("result")
+                                  .Attr<std::int64_t>("block_inputs")
+                                  .Attr<std::int64_t>("block_outputs"));

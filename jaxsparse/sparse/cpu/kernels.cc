@@ -4,6 +4,8 @@
 //   bitmask  ExpandProduct: a vector of inputs      BitmaskProduct and CsrProduct: each kept value
 //   CSR      GatherProduct: one row                 times vectors of rows, from a transposed x
 #include "product.h"
+#include "rows.h"
+#include "training.h"
 #include "vectors.h"
 
 namespace jaxsparse {
@@ -19,22 +21,8 @@ constexpr std::uint64_t kFullTile[kTileOutputs] = {~0ull, ~0ull, ~0ull, ~0ull};
 template <typename T>
 constexpr bool kScaled = std::is_same_v<T, Int8>;
 
-INLINE Index Min(Index a, Index b) { return a < b ? a : b; }
-
-// A prefetch never faults, so it may point past an array.
-INLINE void Prefetch(const void* base, Index bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes));
-}
-
 // Every offset passes through here, which keeps reads inside `values` whatever the arrays hold.
 INLINE Index Offset(const Weight& w, Index i) { return Min(w.offsets[i], w.capacity - kSlack); }
-
-// Calls f with n, which is from 1 to kMax, as a constant.
-template <int kMax, typename F>
-INLINE void WithConstant(Index n, F f) {
-  if (n == kMax) return f(std::integral_constant<int, kMax>());
-  if constexpr (kMax > 1) WithConstant<kMax - 1>(n, f);
-}
 
 enum Arrangement { kTransposed, kDealtFor /* plus the Dtype */ };
 
@@ -136,6 +124,19 @@ void ExpandProduct(const Input& in, const Weight& w, const float* x, Index row, 
   }
 }
 
+// A vector of a CSR output's weights. Its values start at `first`, and `at` is whole runs or
+// whole vectors further on.
+template <typename T>
+INLINE Vec CsrWeights(const Weight& w, Index output, Index first, Index at) {
+  const Vec values = Widen(static_cast<const T*>(w.values) + at);
+  if constexpr (!kScaled<T>) return values;
+  const float* scales = w.scales + first / kScaleRun + output + (at - first) / kScaleRun;
+  Vec by_lane;
+  UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) by_lane[lane] = scales[lane / kScaleRun];
+  return values * by_lane;
+}
+
 // Multiplies one row by outputs [begin, end).
 template <typename T>
 void GatherProduct(const Input& in, const Weight& w, Index begin, Index end) {
@@ -146,17 +147,16 @@ void GatherProduct(const Input& in, const Weight& w, Index begin, Index end) {
   const auto dot = [&](Index output) INLINE_LAMBDA {
     Vec sum = {};
     if (output >= end) return sum;
-    const Index stop = Offset(w, output + 1);
-    Index at = Offset(w, output);
+    const Index first = Offset(w, output), stop = Offset(w, output + 1);
+    Index at = first;
     for (; at + kLanes < stop; at += kLanes) {
       Prefetch(values + at, kPrefetchBytes);
       Prefetch(w.indices + at, kPrefetchBytes / 2);
-      sum += Widen(values + at) * Gather(in.x, w.indices + at, last);
+      sum += CsrWeights<T>(w, output, first, at) * Gather(in.x, w.indices + at, last);
     }
     // The last vector runs on into the next output's values.
-    const Vec rest = Widen(values + at) * Gather(in.x, w.indices + at, last);
-    sum += lanes < float(stop - at) ? rest : Vec{};
-    return kScaled<T> ? sum * w.scales[output] : sum;
+    const Vec rest = CsrWeights<T>(w, output, first, at) * Gather(in.x, w.indices + at, last);
+    return sum + (lanes < float(stop - at) ? rest : Vec{});
   };
   for (Index output = begin; output < end; output += 4) {
     const Vec sums[] = {dot(output), dot(output + 1), dot(output + 2), dot(output + 3)};
@@ -175,73 +175,6 @@ INLINE const float* AsFloats(const T* values, Index count, float scale, float* b
   }
   return buffer;
 }
-
-// Writes to[j][i] = from[i][j] for i < rows and j < columns.
-void Transpose(const float* from, Index from_stride, Index rows, Index columns, float* to,
-               Index to_stride) {
-  for (Index i = 0; i < rows; i += kLanes) {
-    for (Index j = 0; j < columns; j += kLanes) {
-      const float* source = from + i * from_stride + j;
-      float* target = to + j * to_stride + i;
-      if (i + kLanes > rows || j + kLanes > columns) {
-        for (Index a = 0; a < Min(kLanes, rows - i); ++a) {
-          for (Index b = 0; b < Min(kLanes, columns - j); ++b) {
-            target[b * to_stride + a] = source[a * from_stride + b];
-          }
-        }
-        continue;
-      }
-      Vec v[kLanes], zipped[kLanes];
-      UNROLL
-      for (int a = 0; a < kLanes; ++a) v[a] = Widen(source + a * from_stride);
-      UNROLL
-      for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
-        UNROLL
-        for (int a = 0; a < kLanes / 2; ++a) {
-          zipped[2 * a] = Zip<0>(v[a], v[a + kLanes / 2]);
-          zipped[2 * a + 1] = Zip<1>(v[a], v[a + kLanes / 2]);
-        }
-        UNROLL
-        for (int a = 0; a < kLanes; ++a) v[a] = zipped[a];
-      }
-      UNROLL
-      for (int a = 0; a < kLanes; ++a) Store(target + a * to_stride, v[a]);
-    }
-  }
-}
-
-// Keeps an address whole in one register, by hiding from the compiler how it was made.
-INLINE const float* Opaque(const float* address) {
-  asm("" : "+r"(address));
-  return address;
-}
-
-// One output's sums for kVectors vectors of rows. Successive values go to different sets of
-// registers, so that an addition need not wait for the one before it.
-template <int kVectors>
-struct Sums {
-  static constexpr int kSets = kVectors <= 2 ? 4 : kVectors <= 4 ? 2 : 1;
-  Vec sets[kSets][kVectors] = {};
-
-  INLINE explicit Sums(const float* so_far) {
-    UNROLL
-    for (int v = 0; v < kVectors; ++v) sets[0][v] = Widen(so_far + v * kLanes);
-  }
-  INLINE void Add(int set, float value, const float* rows) {
-    rows = Opaque(rows);  // Intel's cores split a multiply-add whose address has an index.
-    UNROLL
-    for (int v = 0; v < kVectors; ++v) sets[set][v] += value * Widen(rows + v * kLanes);
-  }
-  INLINE void StoreTo(float* to) const {
-    UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      Vec total = sets[0][v];
-      UNROLL
-      for (int set = 1; set < kSets; ++set) total += sets[set][v];
-      Store(to + v * kLanes, total);
-    }
-  }
-};
 
 // Takes 64 inputs at a time through all the outputs, so that their rows stay in the L1 cache.
 template <typename T, int kVectors>
@@ -302,13 +235,21 @@ void CsrProduct(const Input& in, const Weight& w, Index begin, Index end, Scratc
       Sums<kVectors> sums(to);
       const Index first = Offset(w, output), stop = Offset(w, output + 1);
       if (stop <= first) continue;
-      const Index part = CeilDiv(stop - first, passes), from = first + pass * part;
+      constexpr Index kRun = kScaled<T> ? kScaleRun : 1;
+      const Index part = CeilDiv(stop - first, passes * kRun) * kRun;
+      const Index from = first + pass * part;
       const Index until = Min(from + part, stop);
       for (Index at = from; at < until; at += 64) {
         const Index count = Min(64, until - at);
         float buffer[64];
-        const float scale = kScaled<T> ? w.scales[output] : 1;
-        const float* kept = AsFloats(static_cast<const T*>(w.values) + at, count, scale, buffer);
+        const float* kept = buffer;
+        if constexpr (std::is_same_v<T, float>) {
+          kept = static_cast<const float*>(w.values) + at;
+        } else {
+          for (Index i = 0; i < count; i += kLanes) {
+            Store(buffer + i, CsrWeights<T>(w, output, first, at + i));
+          }
+        }
         const std::uint16_t* indices = w.indices + at;
         Index i = 0;
         for (; i + sums.kSets <= count; i += sums.kSets) {
@@ -387,6 +328,7 @@ void Run(const Input& in, const Weight& w, Index begin, Index end, Scratch& scra
 
 }  // namespace
 
-const Kernels JAXSPARSE_KERNELS = {kMaxVectors * kLanes, Run};
+extern const TrainingKernels JAXSPARSE_TRAINING_KERNELS;
+const Kernels JAXSPARSE_KERNELS = {kMaxVectors * kLanes, Run, &JAXSPARSE_TRAINING_KERNELS};
 
 }  // namespace jaxsparse

@@ -9,9 +9,12 @@ import threading
 import jax
 
 from jaxsparse.core.checks import check_integer
+from jaxsparse.core.errors import InputError
 from jaxsparse.sparse.cpu import build
+from jaxsparse.sparse.cpu.cores import usable_cores
 
 TARGET = "jaxsparse_product"
+TRAINING_TARGET = "jaxsparse_training_matmul"
 REMEDY = "With GCC or Clang installed, run `python -m jaxsparse.sparse.cpu` to build them."
 
 _lock = threading.Lock()
@@ -30,7 +33,8 @@ def problem() -> str | None:
 
 def require() -> ctypes.CDLL:
     """The library, or an error that says how to get it."""
-    if reason := problem():
+    reason = problem()
+    if reason:
         raise RuntimeError(f"jaxsparse's CPU kernels {reason}. {REMEDY}")
     assert isinstance(_loaded, ctypes.CDLL)
     return _loaded
@@ -58,13 +62,16 @@ def _load() -> ctypes.CDLL | str:
         return f"cannot be loaded ({error})"
     # Registering a handler from newer headers stops the whole CPU backend from starting.
     if built[0] != installed[0] or built > installed:
-        versions = ("{}.{}".format(*version) for version in (built, installed))
-        return "were built for version {} of XLA's FFI, and this jaxlib has {}".format(*versions)
+        return (
+            f"were built for version {built[0]}.{built[1]} of XLA's FFI, and this jaxlib has "
+            f"{installed[0]}.{installed[1]}"
+        )
     _configure(library)
     try:
         # Once the backend runs, a handler that it refuses is an error here, and harms nothing.
         jax.local_devices(backend="cpu")
-        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library[TARGET]), platform="cpu")
+        for target in (TARGET, TRAINING_TARGET):
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
     except RuntimeError as error:
         return f"were refused by JAX ({error})"
     return library
@@ -88,12 +95,14 @@ def _configure(library: ctypes.CDLL) -> None:
     names = _instruction_sets(library)
     name = os.environ.get("JAXSPARSE_INSTRUCTION_SET") or names[0]
     if name not in names:
-        raise ValueError(
+        raise InputError(
             f"JAXSPARSE_INSTRUCTION_SET is {name!r}, but this CPU has {', '.join(names)}. "
             "Name one of those, or unset it for the best."
         )
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    text = os.environ.get("JAXSPARSE_NUM_THREADS") or str(cores or 1)
-    number = int(text) if text.strip().isdecimal() else text
-    threads = check_integer("JAXSPARSE_NUM_THREADS", number, most=4096)
+    text = os.environ.get("JAXSPARSE_NUM_THREADS") or str(usable_cores())
+    if not text.strip().isdecimal():
+        raise InputError(
+            f"JAXSPARSE_NUM_THREADS is {text!r}, but it must be an integer from 1 to 4096."
+        )
+    threads = check_integer("JAXSPARSE_NUM_THREADS", int(text), most=4096)
     library.jaxsparse_configure(names.index(name), threads)

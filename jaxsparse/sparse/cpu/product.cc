@@ -69,6 +69,9 @@ Scratch ScratchFor(const Input& in, Index max_rows) {
 
 }  // namespace
 
+const Kernels& ChosenKernels() { return *chosen_kernels; }
+int MaxThreads() { return max_threads; }
+
 void Multiply(const Input& in, const Weight* weights, Index count) {
   const Kernels& kernels = *chosen_kernels;
   Index outputs = 0, reads = 0;

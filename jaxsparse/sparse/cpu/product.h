@@ -15,6 +15,9 @@ constexpr Index kTileOutputs = 4;
 // The least length of `values`, and what it has to spare: a kernel may read this far from an
 // offset.
 constexpr Index kSlack = kTileInputs * kTileOutputs;
+// In CSR, this many values of an output share a scale. Those of an output that starts at the offset
+// `first` are from scales[first / kScaleRun + output] on.
+constexpr Index kScaleRun = 8;
 
 enum class Dtype { kFloat32, kBFloat16, kFloat16, kInt8 };
 
@@ -49,14 +52,21 @@ struct Scratch {
 
 constexpr Index kMaxTaskOutputs = 256;
 
+struct TrainingKernels;
+
 // What kernels.cc gives for one instruction set.
 struct Kernels {
   Index max_rows;
   // Multiplies at most `max_rows` rows by outputs [begin, end), which start on a tile.
   void (*run)(const Input&, const Weight&, Index begin, Index end, Scratch&);
+  const TrainingKernels* training;
 };
 
 extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
+
+// What jaxsparse_configure has chosen.
+const Kernels& ChosenKernels();
+int MaxThreads();
 
 // Multiplies one input by several weights, on several threads. Throws std::bad_alloc.
 void Multiply(const Input& input, const Weight* weights, Index count);

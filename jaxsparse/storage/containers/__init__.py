@@ -5,10 +5,11 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.storage.atomic import replacing
 from jaxsparse.storage.containers import npz_file, safetensors_file, sqlite_file
 from jaxsparse.storage.containers.common import Container, recognise
-from jaxsparse.storage.errors import MAX_HEADER_BYTES, FileFormatError, PathLike
+from jaxsparse.storage.errors import MAX_HEADER_BYTES, FileFormatError, PathLike, refuse_lfs_pointer
 from jaxsparse.storage.streams import ChunkedArray
 
 __all__ = ["Container", "check_kind", "kind_of", "open_container", "write_container"]
@@ -24,7 +25,7 @@ def kind_of(path: PathLike, kind: str | None = None) -> str:
     if name in _MODULES:
         return name
     if kind is not None:
-        raise ValueError(f"kind={kind!r} is unknown. Use 'safetensors', 'npz' or 'sqlite'.")
+        raise InputError(f"kind={kind!r} is unknown. Use 'safetensors', 'npz' or 'sqlite'.")
     raise FileFormatError(
         path,
         "the extension does not tell the kind of file. Use .safetensors, .npz or .sqlite, or "
@@ -47,7 +48,9 @@ def check_kind(path: Path, start: bytes, kind: str) -> None:
     """Refuses a file whose first bytes show that it is something else."""
     if not start:
         raise FileFormatError(path, "the file is empty")
-    if (found := recognise(start)) not in (kind, None):
+    refuse_lfs_pointer(path, start)
+    found = recognise(start)
+    if found not in (kind, None):
         what = f"a file of the kind {found!r}" if found in _MODULES else found
         raise FileFormatError(path, f"expected a file of the kind {kind!r}, but this is {what}")
 
@@ -63,8 +66,9 @@ def write_container(
     `metadata` is asked again after the arrays, so that it can hold their checksums. Its length
     must not change.
     """
-    if (length := len(json.dumps(dict(metadata())))) > MAX_HEADER_BYTES:
-        raise ValueError(
+    length = len(json.dumps(dict(metadata())))
+    if length > MAX_HEADER_BYTES:
+        raise InputError(
             f"The metadata would take {length:,} bytes, over the {MAX_HEADER_BYTES:,} that a "
             "reader accepts. Save the arrays in several files."
         )

@@ -21,18 +21,13 @@ RESERVED = "jaxsparse."
 
 JSON_STARTS = (b"{", b" ", b"\t", b"\n", b"\r")
 
-_BATCH, _QUEUE = 2**24, 6
+_BATCH = 2**24
+_QUEUE = 6
 
 _SIGNATURES = {
     b"SQLite format 3\0": "sqlite",
     b"PK\x03\x04": "npz",
     b"PK\x05\x06": "npz",
-    b"\x93NUMPY": "a single .npy array; save it under a name with numpy.savez",
-    b"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
-    b"<!doctype html": "a web page; download the file again",
-    b"<html": "a web page; download the file again",
-    b"GGUF": "a GGUF file",
-    b"\x89HDF": "an HDF5 file",
     **{bytes([0x80, protocol]): "a pickle, which is never opened" for protocol in range(2, 6)},
 }
 
@@ -51,8 +46,10 @@ def recognise(start: bytes) -> str | None:
     # A safetensors file opens with its header's length, which can look like any short signature.
     if start[4:8] == b"\0\0\0\0" and start[8:9] in JSON_STARTS:
         return "safetensors"
-    known = (what for sign, what in _SIGNATURES.items() if start.lower().startswith(sign.lower()))
-    return next(known, None)
+    for signature, what in _SIGNATURES.items():
+        if start.startswith(signature):
+            return what
+    return None
 
 
 def size_of(file: BinaryIO) -> int:

@@ -14,6 +14,7 @@ from typing import BinaryIO
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.storage.containers.common import (
     RESERVED,
     Container,
@@ -34,7 +35,8 @@ from jaxsparse.storage.streams import BYTE, ChunkedArray, LazyArray, Shaped, fro
 METADATA = RESERVED + "metadata"
 
 # NumPy writes bfloat16 as two untyped bytes, and `jax.numpy.load` reads those back as bfloat16.
-_BFLOAT16, _UNTYPED = np.dtype(jnp.bfloat16), np.dtype("V2")
+_BFLOAT16 = np.dtype(jnp.bfloat16)
+_UNTYPED = np.dtype("V2")
 _MOST_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 _LONGEST_NPY_HEADER = 10_012
 _HEADER_READERS = {
@@ -86,7 +88,9 @@ class _Reader:
     """Makes lazy arrays of an archive's members."""
 
     def __init__(self, path: Path, file: BinaryIO, archive: zipfile.ZipFile) -> None:
-        self.path, self.file, self.archive = path, file, archive
+        self.path = path
+        self.file = file
+        self.archive = archive
         self.last: dict[str, np.ndarray] = {}
 
     def array(self, info: zipfile.ZipInfo) -> LazyArray:
@@ -176,7 +180,7 @@ def _write_member(archive: zipfile.ZipFile, name: str, array: ChunkedArray) -> N
     dtype = _UNTYPED if array.dtype == _BFLOAT16 else array.dtype
     info = zipfile.ZipInfo(f"{name}.npy")  # Undated, so that equal arrays give equal files.
     if dtype.isbuiltin == 2 or _name(info) != name.encode(errors="replace").decode():
-        raise ValueError(f"An npz file cannot hold {name!r}, of dtype {dtype}. Use .safetensors.")
+        raise InputError(f"An npz file cannot hold {name!r}, of dtype {dtype}. Use .safetensors.")
     header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False}
     with archive.open(info, "w", force_zip64=True) as member:
         np.lib.format.write_array_header_1_0(member, {**header, "shape": array.shape})

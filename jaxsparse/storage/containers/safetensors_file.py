@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsparse.core.errors import InputError
 from jaxsparse.storage.containers.common import (
     JSON_STARTS,
     Container,
@@ -128,11 +129,13 @@ def write(
 
 
 def _entries(arrays: Mapping[str, ChunkedArray]) -> dict[str, Any]:
-    entries, start = {}, 0
+    entries = {}
+    start = 0
     for name, array in arrays.items():
         if name == METADATA or array.dtype not in CODES:
-            raise ValueError(f"A safetensors file cannot hold {name!r}, of dtype {array.dtype}.")
-        offsets = [start, start := start + array.nbytes]
+            raise InputError(f"A safetensors file cannot hold {name!r}, of dtype {array.dtype}.")
+        offsets = [start, start + array.nbytes]
+        start += array.nbytes
         entries[name] = {"dtype": CODES[array.dtype], "shape": array.shape, "data_offsets": offsets}
     return entries
 
@@ -142,7 +145,7 @@ def _header(entries: dict[str, Any], metadata: Mapping[str, str]) -> bytes:
     text = json.dumps(content, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
-        raise ValueError(
+        raise InputError(
             f"The header would take {len(text):,} bytes, over the {MAX_HEADER_BYTES:,} that "
             "safetensors allows. Save the arrays in several files."
         )

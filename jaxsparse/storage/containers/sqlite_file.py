@@ -69,7 +69,8 @@ def _as_corruption(path: Path) -> Iterator[None]:
 
 def _check_header(path: Path, file: BinaryIO) -> None:
     file.seek(0)
-    header, size = file.read(100), size_of(file)
+    header = file.read(100)
+    size = size_of(file)
     if recognise(header) != "sqlite":
         raise FileFormatError(path, "this is not an SQLite database, or its start is corrupted")
     if len(header) < 100:

@@ -227,15 +227,13 @@ def if_finite(
     as operands of the refresh's branch they would all stay in memory in every step.
     """
 
-    def all_finite(paths: Iterable[str]) -> jax.Array:
-        masks = {} if at_pruned else now.masks
-        grads = (where_like(masks[p], now.grads[p]) if masks else now.grads[p] for p in paths)
-        finite = jnp.array([jnp.isfinite(grad).all() for grad in grads]).all()
-        # Inside `shard_map`, all devices keep to one schedule.
-        axes = tuple(jax.typeof(finite).manual_axis_type.varying)
-        return jax.lax.pmin(finite.astype(jnp.int32), axes) == 1 if axes else finite
+    def are_finite(paths: Iterable[str]) -> jax.Array:
+        if at_pruned:
+            return all_finite(now.grads[path] for path in paths)
+        masks = now.masks
+        return all_finite(where_like(masks[path], now.grads[path]) for path in paths)
 
-    if not is_traced(now.grads) and not is_traced(finite := all_finite(now.grads)) and finite:
+    if not is_traced(now.grads) and not is_traced(finite := are_finite(now.grads)) and finite:
         return fn(now), False
     paths, grads = list(now.grads), list(now.grads.values())
     program, shapes = jax.make_jaxpr(
@@ -248,8 +246,15 @@ def if_finite(
     read = [path for path, var in zip(paths, jaxpr.invars, strict=True) if id(var) in used]
     if not read:
         return result, False
-    finite = all_finite(read)
+    finite = are_finite(read)
     return jax.tree.map(lambda new, old: where_like(finite, new, old), result, otherwise), ~finite
+
+
+def all_finite(arrays: Iterable[jax.Array]) -> jax.Array:
+    """Inside `shard_map` all devices get the same answer, and so keep to one schedule."""
+    finite = jnp.array([jnp.isfinite(array).all() for array in arrays]).all()
+    axes = tuple(jax.typeof(finite).manual_axis_type.varying)
+    return jax.lax.pmin(finite.astype(jnp.int32), axes) == 1 if axes else finite
 
 
 def train_subnetwork(now: Snapshot, optimize: Optimize, stored: Mapping[str, AnyMask]) -> Arrays:

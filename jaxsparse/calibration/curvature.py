@@ -1,0 +1,161 @@
+"""How much the model's result depends on each layer's outputs, from gradients of random probes.
+
+A probe is noise whose covariance is the loss's curvature in the model's result. Pulled back to a
+layer's outputs, its covariance is the Gauss-Newton matrix there. The gradient of the layer's weight
+holds that, so scans, experts and convolutions need no code of their own.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse.calibration.batches import Batch, TracedBatches, real_tokens
+from jaxsparse.core.checks import is_finite
+from jaxsparse.core.dtypes import is_floating, wide_dtype
+from jaxsparse.core.errors import InputError
+from jaxsparse.core.progress import Advance
+from jaxsparse.ir.load import PLAIN_CALLS
+from jaxsparse.ir.model import AnalysedModel
+from jaxsparse.ir.primitives import GRADIENT_STOPS
+from jaxsparse.ir.program import Op
+from jaxsparse.ir.rewrite import rewrite
+from jaxsparse.ir.trace import Skeleton
+
+NamedLoss = Literal["mse", "kl"]
+Gradients = list[dict[str, np.ndarray]]
+"""Independent samples of the gradient of each weight, by path."""
+
+_FEWEST_BATCHES = 8
+_BATCHES_PER_PROBE = 4
+_FEWEST_LOGITS = 64
+
+
+class NoGradient(Exception):
+    """The model's gradients say nothing of its layers. The message says why."""
+
+
+def num_probes(batches: int, samples: int) -> int:
+    """At least one for each sample. Fewer batches serve here than for a fit."""
+    return max(min(batches, _FEWEST_BATCHES), batches // _BATCHES_PER_PROBE, samples)
+
+
+def probe_gradients(
+    groups: Sequence[TracedBatches],
+    leaves: Mapping[str, Any],
+    paths: Collection[str],
+    loss: NamedLoss,
+    samples: int,
+    advance: Advance,
+) -> Gradients:
+    """Pulls probes back through evenly spaced batches, and sums them into that many samples."""
+    batches: dict[int, tuple[Batch, AnalysedModel]] = {}
+    for group in groups:
+        for batch in group.batches:
+            batches[batch.number] = batch, group.differentiable
+    totals: Gradients = []
+    for _ in range(samples):
+        totals.append({p: np.zeros(leaves[p].shape, wide_dtype(leaves[p])) for p in paths})
+
+    pullbacks: dict[AnalysedModel, _Pullback] = {}
+    count = num_probes(len(batches), samples)
+    for index in range(count):
+        batch, model = batches[index * len(batches) // count]
+        if model not in pullbacks:
+            pullbacks[model] = _Pullback(model, leaves, paths, loss)
+        for path, gradient in pullbacks[model](batch, seed=index).items():
+            totals[index % samples][path] += np.asarray(gradient)
+        advance()
+
+    gradients = jax.tree.leaves(totals)
+    if not all(map(is_finite, gradients)):
+        raise NoGradient("its gradients hold NaN or infinity")
+    if not any(gradient.any() for gradient in gradients):
+        raise NoGradient("its result has no gradient. Have it return logits, not classes")
+    return totals
+
+
+class _Pullback:
+    """The gradient of `probe · result` for some weights, compiled for one shape of batch."""
+
+    def __init__(
+        self, model: AnalysedModel, leaves: Mapping[str, Any], paths: Collection[str], loss: str
+    ) -> None:
+        self._program = rewrite(model.inlined(PLAIN_CALLS).program, _without_gradient_stops)
+        shapes = [value.shape for value in self._program.outputs if value.is_inexact]
+        if loss == "kl" and any(shape[-1:] in ((), (1,)) for shape in shapes):
+            raise ValueError(
+                "loss='kl' compares logits along the last axis, but fn returns the shapes "
+                f"{shapes}. Use loss='mse'."
+            )
+        self._probe = _kl_probe if loss == "kl" else _mse_probe
+        self._paths = list(model.params)
+        self._weights = {path: leaves[path] for path in paths}
+        self._others = {path: leaves[path] for path in model.params if path not in paths}
+        self._gradient = jax.jit(jax.grad(self._probed, has_aux=True))
+
+    def __call__(self, batch: Batch, seed: int) -> dict[str, jax.Array]:
+        arrays, _ = Skeleton.split(batch.data)
+        masks = batch.distinct_masks()
+        try:
+            gradients, has_nan = self._gradient(self._weights, self._others, arrays, masks, seed)
+        except (ValueError, NotImplementedError) as error:  # A while loop, or a callback.
+            reason = str(error).splitlines()[0]
+            raise NoGradient(f"JAX cannot differentiate it ({reason})") from None
+        if has_nan:
+            raise InputError(
+                "fn returns NaN for some of the batches, before anything is pruned. Check them and "
+                "the params. If the padding is at fault, mark it with valid=."
+            )
+        return gradients
+
+    def _probed(
+        self, weights: Any, others: Any, arrays: Any, masks: Any, seed: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        """`probe · result`, and whether the result has NaN at a real token."""
+        leaves = others | weights
+        results = self._program.run(*(leaves[path] for path in self._paths), *arrays)
+        outputs = [y for y in map(jnp.asarray, results) if is_floating(y.dtype) and y.size]
+        keys = jax.random.split(jax.random.key(seed), len(outputs))
+        total = jnp.zeros(())
+        has_nan = jnp.zeros((), bool)
+        for key, output in zip(keys, outputs, strict=True):
+            y = jnp.atleast_1d(output.astype(wide_dtype(output)))
+            real = jnp.bool(True)
+            for mask in real_tokens(masks, y.shape):
+                real = real & mask
+            has_nan |= jnp.any(real & jnp.isnan(y))
+            real = real & jnp.isfinite(y)
+            probe = self._probe(key, jax.lax.stop_gradient(y), real)
+            total += jnp.sum(jnp.where(real, probe * y, 0)).astype(total.dtype)
+        return total, has_nan
+
+
+def _without_gradient_stops(op: Op) -> list[Op] | None:
+    """A layer that is frozen in training still matters to the result."""
+    return [op.replaced(lambda x: [x])] if op.name in GRADIENT_STOPS else None
+
+
+def _kl_probe(key: jax.Array, y: jax.Array, real: jax.Array) -> jax.Array:
+    """Its covariance is diag(p) − p pᵀ, the Fisher information of the logits y."""
+    p = jnp.where(real, jax.nn.softmax(y, where=real), 0)
+    noise = jnp.sqrt(p) * jax.random.rademacher(key, p.shape, p.dtype)
+    return noise - p * noise.sum(-1, keepdims=True)
+
+
+def _mse_probe(key: jax.Array, y: jax.Array, real: jax.Array) -> jax.Array:
+    """Each feature counts relative to its own size, so that a few large ones do not decide."""
+
+    def centred(x: jax.Array) -> jax.Array:
+        x = jnp.where(real, x, 0)
+        if x.ndim > 1 and x.shape[-1] >= _FEWEST_LOGITS:
+            # A language model's logits share an offset, which dwarfs them and means nothing.
+            return x - x.mean(-1, keepdims=True)
+        return x
+
+    squares = jnp.mean(centred(y) ** 2, tuple(range(y.ndim - 1)), keepdims=True)
+    sizes = (squares + squares.mean()) * y.shape[-1]
+    noise = jax.random.rademacher(key, y.shape, y.dtype)
+    return centred(noise * jax.lax.rsqrt(jnp.where(sizes > 0, sizes, 1)))

@@ -1,0 +1,39 @@
+"""`jaxsparse generate`."""
+
+import argparse
+
+from jaxsparse.core.errors import InputError
+from jaxsparse.core.messages import counted, printable
+from jaxsparse.models import checkpoints
+from jaxsparse.models.completion import Completion, Decoder, accelerated
+
+
+def run_generate(args: argparse.Namespace) -> int:
+    """Prints what a model writes after a prompt, as it comes, and how fast that was."""
+    if args.dense and args.dtype:
+        raise InputError(
+            "--dense runs plain float32 weights, so --dtype has no effect. Give one of them."
+        )
+    model, params = checkpoints.load(
+        args.path, revision=args.revision, host=True, max_bytes=args.max_bytes
+    )
+    completion = Completion(model, args.prompt, args.tokens, args.temperature, args.seed or 0)
+    fast = accelerated(model, params, args.dtype, dense=args.dense)
+    del params  # The copy on the host is not needed again.
+    for piece in completion.run(fast.decode, fast.params):
+        shown = (letter if letter in "\n\t" else printable(letter) for letter in piece)
+        print("".join(shown), end="", flush=True)
+    rate = f" at {completion.rate:.1f} tokens a second" if completion.rate else ""
+    weights = _weights_in_words(fast, args.dtype)
+    print(f"\n\n{counted(len(completion.ids), 'token')}{rate}, with {weights}.")
+    return 0
+
+
+def _weights_in_words(fast: Decoder, dtype: str | None) -> str:
+    weight = f"{dtype} weight" if dtype else "weight"
+    parts = []
+    if fast.sparse:
+        parts.append(counted(fast.sparse, f"sparse {weight}"))
+    if dtype and fast.converted:
+        parts.append(counted(fast.converted, f"dense {weight}"))
+    return " and ".join(parts) or "dense weights"

@@ -1,1 +1,0 @@
-"""Calibration: the statistics of each layer's inputs, from a few passes over the batches."""

@@ -1,0 +1,158 @@
+"""The training loop of `distill`, which survives bad batches and an optimizer that diverges."""
+
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxsparse.calibration.batches import Batch
+from jaxsparse.core.errors import InputError
+from jaxsparse.core.messages import counted
+from jaxsparse.core.progress import Advance
+from jaxsparse.core.sharding import place_like
+from jaxsparse.recovery.objective import Arrays, Objective
+
+_SAMPLE_BATCHES = 4
+_MOST_CHECKS = 4
+_FEWEST_STEPS_BETWEEN_CHECKS = 64
+_MOST_ROLLBACKS = 10
+_CHANCE_RISE = 0.05
+"""How far the loss on a few batches may rise while that on the others falls."""
+
+
+def train(
+    objective: Objective,
+    optimizer: optax.GradientTransformationExtraArgs,
+    weights: Arrays,
+    batches: Sequence[Batch],
+    steps: int,
+    advance: Advance,
+) -> tuple[Arrays, np.ndarray]:
+    """The latest weights that had not diverged, and the loss at each step."""
+
+    @functools.partial(jax.jit, donate_argnums=2)
+    def update(weights: Arrays, grads: Arrays, state: Any, loss: jax.Array) -> tuple[Arrays, Any]:
+        updates, state = optimizer.update(grads, state, weights, value=loss)
+        return jax.tree.map(place_like, optax.apply_updates(weights, updates), weights), state
+
+    # A copy, since the state is donated, and some optimizers keep the very weights in it.
+    state = jax.tree.map(jnp.copy, optimizer.init(weights))
+    checkpoint = _Checkpoint(objective, weights, batches)
+    interval = max(math.ceil(steps / _MOST_CHECKS), _FEWEST_STEPS_BETWEEN_CHECKS)
+    previous = weights
+    losses: list[float] = []
+    skipped = 0
+    rollbacks = 0
+    for step in range(steps):
+        if step and step % interval == 0:
+            checkpoint.offer(weights, step)
+        batch = batches[step % len(batches)]
+        loss, grads, finite = objective(weights, batch)
+        losses.append(float(loss))
+        if finite:
+            previous = weights
+            weights, state = update(weights, grads, state, loss)
+        del grads
+        if not finite:
+            # The last update is at fault only if this batch was fine without it.
+            if previous is not weights and objective(previous, batch).finite:
+                weights = previous
+                rollbacks += 1
+            else:
+                skipped += 1
+        advance(note=f"loss {losses[-1]:.4g}")
+        if rollbacks >= _MOST_ROLLBACKS and 2 * rollbacks >= len(losses):
+            break
+
+    done = len(losses)
+    if skipped:
+        _warn(
+            f"distill skipped {skipped} of {counted(done, 'step')}, as the loss or its gradient "
+            "was not finite on their batches. Check those, and the teacher's outputs, for NaN."
+        )
+    if rollbacks:
+        _warn(
+            f"distill undid {counted(rollbacks, 'update')}, after which the loss or its gradient "
+            "was not finite. Give an optimizer with a lower rate."
+        )
+    if not checkpoint.offer(weights, done):
+        final_loss = checkpoint.rejected_loss
+        checkpoint.offer(previous, done - 1)  # The last update alone may be at fault.
+        _warn(
+            f"distill raised the loss on some of its batches from {checkpoint.loss:.3g} to "
+            f"{final_loss:.3g}, so it returns {checkpoint}. Give more steps or larger batches, or "
+            "an optimizer with a lower rate."
+        )
+    return checkpoint.weights, np.array(losses, np.float32)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+class _Checkpoint:
+    """The latest weights that had not diverged, judged on a fixed sample of the batches.
+
+    It does not keep the best ones: those may be the weights that had just trained on the sample.
+    """
+
+    def __init__(self, objective: Objective, weights: Arrays, batches: Sequence[Batch]) -> None:
+        self._objective = objective
+        self._sample: list[Batch] = []
+        losses = []
+        for batch in _spread_out(batches):
+            loss = self._loss(weights, batch)
+            if math.isfinite(loss):
+                self._sample.append(batch)
+                losses.append(loss)
+            if len(losses) == _SAMPLE_BATCHES:
+                break
+        if not losses:
+            raise InputError(
+                "The loss or its gradient is NaN or infinity on every batch, before any training. "
+                "Check the batches, the params and the teacher's outputs."
+            )
+        self.weights = weights
+        self.step = 0
+        self.loss = float(np.mean(losses))
+        self._first = self.loss
+        self._lowest = self.loss
+        self.rejected_loss = math.nan
+
+    def offer(self, weights: Arrays, step: int) -> bool:
+        """Takes these weights, unless they are worse than the first or far worse than the best."""
+        loss = float(np.mean([self._loss(weights, batch) for batch in self._sample]))
+        # A loss of the user's own may be negative.
+        ceiling = min(self._first, self._lowest + abs(self._lowest))
+        if loss > ceiling + _CHANCE_RISE * abs(self._first):
+            self.rejected_loss = loss
+            return False
+        self.weights = weights
+        self.step = step
+        self.loss = loss
+        self._lowest = min(self._lowest, loss)
+        return True
+
+    def _loss(self, weights: Arrays, batch: Batch) -> float:
+        loss, _, finite = self._objective(weights, batch)
+        return float(loss) if finite else math.inf
+
+    def __str__(self) -> str:
+        if self.step:
+            return f"the weights that it had after {counted(self.step, 'step')}"
+        return "the weights that it was given"
+
+
+def _spread_out(batches: Sequence[Batch]) -> list[Batch]:
+    """All the batches, in an order whose first few are evenly spaced."""
+    stride = math.ceil(len(batches) / _SAMPLE_BATCHES)
+    spread: list[Batch] = []
+    for start in range(stride):
+        spread += batches[start::stride]
+    return spread

@@ -1,0 +1,1 @@
+"""Rewriting a program so that its matmuls and lookups read sparse weights."""

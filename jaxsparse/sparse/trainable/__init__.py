@@ -1,0 +1,1 @@
+"""Matmuls of trainable weights and their derivatives, and making such weights."""

@@ -1,0 +1,220 @@
+"""The generator of stages: its token weights and its blocks, against NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxsparse as js
+from jaxsparse.calibration.batches import read_batches, trace_batches
+from jaxsparse.calibration.collect import Options
+from jaxsparse.calibration.matrix_view import MatrixView
+from jaxsparse.calibration.stages import Calibration
+from jaxsparse.calibration.state import PruningState
+from jaxsparse.core.paths import flatten
+from tests.oneshot.helper import assert_close, correlated, normal, spied
+
+BATCHES = [correlated(2, 5, 4), correlated(3, 5, 4), correlated(2, 5, 4, seed=1)]
+WEIGHTS = [abs(normal(len(x), 5, seed=seed)) for seed, x in enumerate(BATCHES)]
+ALL = tuple(range(4))
+PARAMS = {
+    f"{name}{depth}": normal(4, 4, seed=seed + 10 * depth) / 2
+    for depth in range(4)
+    for seed, name in enumerate(["up", "down"])
+}
+
+
+def branch(params, x, depth, xp=jnp):
+    return x + xp.tanh(x @ params[f"up{depth}"]) @ params[f"down{depth}"]
+
+
+def model(params, x, depths=range(4), xp=jnp):
+    for depth in depths:
+        x = branch(params, x, depth, xp)
+    return x
+
+
+def start(fn, params, batches=BATCHES, valid=None, **options):
+    groups = trace_batches(fn, params, read_batches(batches, valid))
+    traced = groups[0].model
+    leaves = flatten(params)
+    views = {path: MatrixView(leaf.shape, traced.axes_of(path)) for path, leaf in leaves.items()}
+    return Calibration(groups, views, Options(**options)), PruningState(leaves, views)
+
+
+def by_number(layers, batch):
+    return WEIGHTS[batch.number]
+
+
+def rows(arrays):
+    return np.concatenate([np.reshape(x, (-1, x.shape[-1])) for x in arrays]).astype(float)
+
+
+def test_every_statistic_is_a_weighted_sum_over_the_real_tokens():
+    def fn(params, x):  # The layers see the tokens in another order than the batch has.
+        return model(params, x.swapaxes(0, 1).reshape(-1, 4), range(2))
+
+    dense = {path: PARAMS[path] for path in ("up0", "down0", "up1", "down1")}
+    options = {"correct_drift": True, "sums": True, "valid": lambda x: x[..., 0] < 0.5}
+    calibration, state = start(fn, dense, **options)
+    for stage in calibration.stages(state, token_weights=by_number):
+        (layer,) = stage.layers
+        found = stage.statistics[layer][ALL]
+        state.put(layer, np.tril(dense[layer.path]), np.tri(4, dtype=bool))
+
+    x = rows(BATCHES)
+    real = x[:, 0] < 0.5
+    weights = real * np.concatenate([each.ravel() for each in WEIGHTS])
+    weights *= real.sum() / weights.sum()
+    pruned = jax.tree.map(np.tril, dense)
+    stream, dense_stream = (branch(params, x, 0, np) for params in (pruned, dense))
+    hidden = np.tanh(stream @ pruned["up1"])
+    drift = np.tanh(dense_stream @ dense["up1"]) - hidden
+    assert found.tokens == real.sum() < len(x)
+    assert_close(found.gram, hidden.T * weights @ hidden)
+    assert_close(found.drift, hidden.T * weights @ drift)
+    assert_close(found.residual, hidden.T * weights @ (dense_stream - stream))
+    assert_close(found.input_sums, weights @ hidden)
+    assert_close(found.drift_sums, weights @ drift)
+    assert_close(found.residual_sums, weights @ (dense_stream - stream))
+
+
+def test_each_stage_has_weights_of_its_own_and_a_pooled_row_takes_the_largest():
+    def fn(params, x):
+        return (x @ params["tokens"]).mean(1) @ params["pooled"]
+
+    def weigh(layers, batch):
+        return WEIGHTS[0] if layers[0].path == "pooled" else np.array([1, 0])
+
+    params = {"tokens": PARAMS["up0"], "pooled": PARAMS["up1"]}
+    calibration, state = start(fn, params, BATCHES[:1])
+    stages = calibration.stages(state, token_weights=weigh)
+    grams = [stage.statistics[stage.layers[0]][ALL].gram for stage in stages]
+    x = BATCHES[0]
+    pooled = (x @ params["tokens"]).mean(1)
+    weights = WEIGHTS[0].max(1) / WEIGHTS[0].max(1).mean()
+    assert_close(grams[0], 2 * x[0].T @ x[0])
+    assert_close(grams[1], pooled.T * weights @ pooled)
+
+
+def test_each_expert_weighs_the_tokens_that_it_got():
+    x = rows(BATCHES[:1]).astype("f")
+    weights = WEIGHTS[0].ravel()
+    sizes = np.array([4, 6], np.int32)
+    calibration, state = start(
+        lambda params, x: jax.lax.ragged_dot(x, params["w"], sizes), {"w": normal(2, 4, 4)}, [x]
+    )
+    stage = next(calibration.stages(state, token_weights=lambda *_: weights))
+    for layer, own in zip(stage.layers, [slice(4), slice(4, None)], strict=True):
+        expected = x[own].T * weights[own] @ x[own] / weights[own].mean()
+        assert_close(stage.statistics[layer][ALL].gram, expected)
+
+
+def test_weights_that_cannot_be_followed_are_reported():
+    def fn(params, x):
+        tokens = x.reshape(-1, 4)
+        return tokens[jnp.argsort(tokens[:, 0])] @ params["w"]
+
+    calibration, state = start(fn, {"w": PARAMS["up0"]}, BATCHES[:1])
+    stage = next(calibration.stages(state, token_weights=by_number))
+    assert "cannot be matched to those of token_weights" in stage.caveats[stage.layers[0]]
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [(-WEIGHTS[0], "negative"), (np.ones(7), r"token_weights\(batch\) has shape \(7,\)")],
+)
+def test_bad_weights_are_refused(weights, message):
+    calibration, state = start(model, PARAMS, BATCHES[:1])
+    with pytest.raises(ValueError, match=message):
+        next(calibration.stages(state, token_weights=lambda *_: weights))
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_block_is_a_function_of_its_weights_and_later_stages_see_their_last_values(offload):
+    options = {"correct_drift": True, "branches_per_block": 2, "offload": offload}
+    calibration, state = start(model, PARAMS, **options)
+    ends = []
+    for stage in calibration.stages(state):
+        (layer,) = stage.layers
+        depth = int(layer.path[-1])
+        if layer.path.startswith("up"):
+            x = rows([model(state.weights, x, range(depth), np) for x in BATCHES])
+            assert_close(stage.statistics[layer][ALL].gram, x.T @ x)
+        state.put(layer, np.tril(PARAMS[layer.path]), np.tri(4, dtype=bool))
+        if stage.block is None:
+            continue
+        ends.append([each.path for each in stage.block.layers])
+        assert stage.block.paths == sorted(ends[-1])
+        seen = []
+        for batch, fn, inputs, dense_inputs in stage.block.batches():
+            seen.append(batch.number)
+            for weights, arrays in [(state.weights, inputs), (PARAMS, dense_inputs)]:
+                expected = model(weights, batch.data, range(depth + 1), np)
+                assert_close(jax.jit(fn)(weights, *arrays), expected)
+        assert sorted(seen) == [0, 1, 2]
+        for path in stage.block.paths:  # As fitting the whole block would.
+            state.weights[path] = state.weights[path] * 0.5
+    assert ends == [["up0", "down0", "up1", "down1"], ["up2", "down2", "up3", "down3"]]
+
+
+def test_the_blocks_of_a_scanned_stack_have_the_models_gradients():
+    def scanned(stack, x):
+        return jax.lax.scan(lambda x, p: (branch(p, x, 0), None), x, stack)[0]
+
+    stack = {"up0": normal(2, 4, 4), "down0": normal(2, 4, 4, seed=1)}
+    calibration, state = start(scanned, stack, BATCHES[:1], branches_per_block=1)
+    blocks = [stage.block for stage in calibration.stages(state) if stage.block]
+    assert [[layer.number for layer in block.layers] for block in blocks] == [[0, 0], [1, 1]]
+    ((batch, fn, inputs, dense_inputs),) = blocks[1].batches()
+    assert dense_inputs is None
+    found = jax.jit(jax.grad(lambda weights: fn(weights, *inputs).sum()))(stack)
+    expected = jax.jit(jax.grad(lambda weights: scanned(weights, batch.data).sum()))(stack)
+    assert_close(found["up0"][1], expected["up0"][1])
+    assert not found["up0"][0].any()
+
+
+def test_a_sum_inside_a_branch_and_a_shared_weight_start_no_block():
+    def fn(p, x):
+        for _ in range(2):
+            hidden = x @ p["up0"] + x @ p["up1"] @ p["down1"]
+            x = x + jnp.tanh(hidden) @ p["down0"]
+        return x
+
+    params = {path: PARAMS[path] for path in ("up0", "down0", "up1", "down1")}
+    calibration, state = start(fn, params, BATCHES[:1], branches_per_block=1)
+    (block,) = [stage.block for stage in calibration.stages(state) if stage.block]
+    ((batch, function, inputs, _),) = block.batches()
+    assert_close(function(params, *inputs), fn(params, batch.data))
+
+
+def test_the_batches_pass_only_once():
+    calibration, state = start(model, PARAMS, BATCHES[:1])
+    next(calibration.stages(state))
+    with pytest.raises(RuntimeError, match="Make a new Calibration"):
+        next(calibration.stages(state))
+
+
+@pytest.mark.parametrize("scale", [0.5, -2.0])
+def test_a_scaled_branch_is_corrected_as_a_plain_one(scale):
+    def scaled(params, x):
+        for depth in range(2):
+            x = x + scale * (jnp.tanh(x @ params[f"up{depth}"]) @ params[f"down{depth}"])
+        return x
+
+    plain = {path: PARAMS[path] for path in ("up0", "down0", "up1", "down1")}
+    params = plain | {path: plain[path] / scale for path in ("down0", "down1")}
+    _, expected = spied(lambda p, x: model(p, x, range(2)), plain, BATCHES[:1], correct_drift=True)
+    _, found = spied(scaled, params, BATCHES[:1], correct_drift=True)
+    assert_close(scale * found.weights[-1], expected.weights[-1])
+
+
+def test_one_shot_traces_fn_once_for_each_shape():
+    shapes = []
+
+    def fn(params, x):
+        shapes.append(x.shape)
+        return model(params, x, range(1))
+
+    spied(fn, PARAMS, BATCHES, js.Rule(js.NM(2, 4), "*0"), correct_drift=True)
+    assert shapes == [(2, 5, 4), (3, 5, 4)]
