@@ -2,6 +2,7 @@
 
 import argparse
 
+from jaxsparse.cli import options
 from jaxsparse.cli.notes import PlanNotes, pattern_name
 from jaxsparse.cli.selection import select
 from jaxsparse.core.errors import InputError
@@ -13,7 +14,14 @@ from jaxsparse.patterns.topk.host import count_nan
 from jaxsparse.storage.model_files import ModelFiles, open_model
 
 
-def run_check(args: argparse.Namespace) -> int:
+def add_options(command: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
+    options.add_input(command, options.FILES)
+    options.add_pattern(command, required=True)
+    options.add_selection(command)
+
+
+def run(args: argparse.Namespace) -> int:
     """Lists the selected weights that break the pattern. The status is 1 if there are any."""
     with open_model(args.path, args.max_bytes) as files:
         selection = select(files, args)

@@ -2,13 +2,20 @@
 
 import argparse
 
+from jaxsparse.cli import options
 from jaxsparse.cli.notes import print_files
 from jaxsparse.core.errors import InputError
 from jaxsparse.storage.model_files import open_model
 from jaxsparse.storage.model_writer import ModelWriter
 
 
-def run_decompress(args: argparse.Namespace) -> int:
+def add_options(command: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
+    options.add_input(command, options.FILES)
+    options.add_output(command)
+
+
+def run(args: argparse.Namespace) -> int:
     """Writes a plain copy of a compressed checkpoint."""
     with open_model(args.path, args.max_bytes) as files:
         if not files.compressed:

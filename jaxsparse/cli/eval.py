@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 
+from jaxsparse.cli import options
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import counted, say
 from jaxsparse.models import checkpoints
@@ -12,7 +13,18 @@ from jaxsparse.models.hub import find
 from jaxsparse.storage.model_files import open_model
 
 
-def run_eval(args: argparse.Namespace) -> int:
+def add_options(command: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
+    options.add_input(command, options.MODEL)
+    add = command.add_argument
+    add("--text", type=options.parse_path, required=True, help="plain text, JSON Lines, CSV or TSV")
+    add("--windows", type=options.parse_count, metavar="N", help="only the first N (default: all)")
+    add("--json", action="store_true", help="print JSON")
+    options.add_reading(command)
+    options.add_revision(command)
+
+
+def run(args: argparse.Namespace) -> int:
     """Prints a model's perplexity on a text."""
     args.text.stat()  # A mistyped name is told before a download.
     with open_model(find(args.path, args.revision), args.max_bytes) as files:

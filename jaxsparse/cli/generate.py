@@ -2,13 +2,38 @@
 
 import argparse
 
+from jaxsparse.cli import options
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import counted, printable
 from jaxsparse.models import checkpoints
-from jaxsparse.models.completion import Completion, Decoder, accelerated
+from jaxsparse.models.completion import TOKENS, Completion, Decoder, accelerated
 
 
-def run_generate(args: argparse.Namespace) -> int:
+def add_options(command: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
+    options.add_input(command, options.MODEL)
+    add = command.add_argument
+    add("--prompt", required=True, metavar="TEXT", help="the text to go on from")
+    add("--tokens", type=options.parse_count, metavar="N", help=f"at most (default: {TOKENS})")
+    add("--dense", action="store_true", help="multiply by the zeros too, for comparison")
+    add(
+        "--dtype",
+        type=str.lower,
+        choices=("float32", "bfloat16", "float16", "int8"),
+        help="of the weights (default: the checkpoint's)",
+    )
+    add(
+        "--temperature",
+        type=options.parse_temperature,
+        default=0.0,
+        metavar="T",
+        help="sample at this temperature (default: 0, the likeliest token)",
+    )
+    add("--seed", type=options.parse_seed, metavar="N", help="for sampling (default: 0)")
+    options.add_revision(command)
+
+
+def run(args: argparse.Namespace) -> int:
     """Prints what a model writes after a prompt, as it comes, and how fast that was."""
     if args.dense and args.dtype:
         raise InputError(

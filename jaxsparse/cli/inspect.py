@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxsparse.cli import options
 from jaxsparse.cli.selection import read_layouts, role_of
 from jaxsparse.core.dtypes import is_floating
 from jaxsparse.core.errors import InputError
@@ -54,7 +55,18 @@ class _Entry:
         }
 
 
-def run_inspect(args: argparse.Namespace) -> int:
+def add_options(command: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
+    options.add_input(command, options.FILES)
+    command.add_argument("--json", action="store_true", help="print JSON, not a table")
+    command.add_argument(
+        "--plot", type=options.parse_path, metavar="FILE", help="draw to a .png, .svg or .pdf"
+    )
+    command.add_argument("--force", action="store_true", help="replace an existing plot")
+    options.add_layout(command)
+
+
+def run(args: argparse.Namespace) -> int:
     """Prints each tensor's shape, layout, sparsity and pattern, and draws them if asked."""
     entries = []
     thumbnails = []

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxsparse import models
 from jaxsparse.cli.notes import PlanNotes, pattern_name, print_files
+from jaxsparse.cli.prune_options import OWN_TEXT, SOLVERS
 from jaxsparse.cli.selection import select
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import counted, say, some
@@ -22,15 +23,10 @@ from jaxsparse.models.architectures.settings import BLOCKS
 from jaxsparse.models.configs import shrunk_settings
 from jaxsparse.models.hub import find
 from jaxsparse.models.tensor_names import param_paths
-from jaxsparse.oneshot import ADMM, SparseGPT, Wanda
 from jaxsparse.patterns import Unstructured
 from jaxsparse.storage.huggingface import ARRAY_SUFFIXES
 from jaxsparse.storage.model_files import ModelFiles, open_model
 from jaxsparse.storage.model_writer import ModelWriter
-
-SOLVERS = {"admm": ADMM, "sparsegpt": SparseGPT, "wanda": Wanda}
-OWN_TEXT = object()
-"""The value of `--calibrate` without a file."""
 
 _TEXT_FLAGS = (
     "windows",
@@ -44,7 +40,7 @@ _TEXT_FLAGS = (
 )
 
 
-def run_prune(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     """Writes a pruned copy."""
     calibrates = bool(args.calibrate or args.flops or args.distill)
     _check_flags(args, calibrates)

@@ -13,7 +13,7 @@ import pytest
 import safetensors.numpy
 
 import jaxsparse as js
-from jaxsparse.cli.arguments import parse_pattern
+from jaxsparse.cli.options import parse_pattern
 from tests.cli.helpers import GPT2, LLAMA_WEIGHTS, at_2_4, read_tensors, tensors_of, write_folder
 from tests.storage.helpers import assert_same
 

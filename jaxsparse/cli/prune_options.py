@@ -1,0 +1,97 @@
+"""The options of `jaxsparse prune`."""
+
+import argparse
+
+from jaxsparse.cli import options
+from jaxsparse.models import calibration, pruning
+from jaxsparse.models.architectures import model_types
+from jaxsparse.oneshot import ADMM, SparseGPT, Wanda
+
+SOLVERS = {"admm": ADMM, "sparsegpt": SparseGPT, "wanda": Wanda}
+OWN_TEXT = object()
+"""The value of `--calibrate` without a file."""
+
+
+def add_options(command: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
+    options.add_input(command, f"{options.FILES}; with calibration, {options.MODEL}")
+    target = command.add_mutually_exclusive_group(required=True)
+    options.add_pattern(target, required=False)
+    target.add_argument(
+        "--flops",
+        type=options.parse_flops,
+        metavar="SHARE",
+        help="remove heads and MLP units until this share of the blocks' FLOPs remains",
+    )
+    options.add_selection(command)
+    options.add_output(command)
+    command.add_argument(
+        "--masks",
+        type=options.parse_path,
+        metavar="FILE",
+        help="save the masks: .safetensors, .npz or .sqlite",
+    )
+    command.add_argument(
+        "--compress", action="store_true", help="store only the non-zero weights and a bitmask"
+    )
+    _add_calibration(command)
+
+
+def _add_calibration(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group(
+        "calibration, for the model types " + ", ".join(model_types())
+    )
+    add = group.add_argument
+    add(
+        "--calibrate",
+        type=options.parse_path,
+        nargs="?",
+        const=OWN_TEXT,
+        metavar="TEXT",
+        help="fit the kept weights on text that the dense model writes, and on this file",
+    )
+    add(
+        "--distill",
+        type=options.parse_count,
+        metavar="STEPS",
+        help="then train toward the dense model",
+    )
+    add(
+        "--uniform",
+        action="store_true",
+        help="with --flops, one size for all blocks, as llama.cpp and transformers need",
+    )
+    add(
+        "--multiple-of",
+        type=options.parse_count,
+        metavar="N",
+        help=f"with --flops, keep widths that are multiples of N (default: {pruning.MULTIPLE_OF})",
+    )
+    add("--solver", type=str.lower, choices=SOLVERS, help="for --pattern (default: admm)")
+    add(
+        "--windows",
+        type=options.parse_count,
+        metavar="N",
+        help=f"to fit on (default: {calibration.WINDOWS})",
+    )
+    add(
+        "--generated",
+        type=options.parse_generated,
+        metavar="SHARE",
+        help=f"of those, the model's own beside TEXT (default: {calibration.GENERATED})",
+    )
+    add(
+        "--eval-text",
+        type=options.parse_path,
+        metavar="FILE",
+        help="for perplexity (default: more of the same)",
+    )
+    add(
+        "--eval-windows",
+        type=options.parse_count,
+        metavar="N",
+        help=f"for perplexity (default: {calibration.HELD_OUT})",
+    )
+    add("--seed", type=options.parse_seed, metavar="N", help="of the model's own text (default: 0)")
+    options.add_reading(group)
+    options.add_revision(group)
