@@ -6,19 +6,17 @@ import itertools
 import json
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxsparse.core.messages import counted, some
 from jaxsparse.storage.errors import FileFormatError, PathLike, refuse_lfs_pointer
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
-# Where the comma is the decimal point, spreadsheets write CSV with semicolons.
-_DELIMITERS = {".csv": ",;\t", ".tsv": "\t"}
+_TABLES = (".csv", ".tsv")
+_DELIMITERS = ",;\t"  # Where the comma is the decimal point, spreadsheets write semicolons.
+_FIELDS = ("text", "text_pair", "label", "score")
 _LONGEST_PIECE = 2**20
 _ENCODING_ADVICE = "Save it as plain UTF-8 text, or name its encoding, such as --encoding cp1252."
-
-_Record = tuple[int, dict[str, Any]]
-"""A line number, and the fields there."""
 
 
 def read_text(path: PathLike, encoding: str = "utf-8") -> str:
@@ -26,12 +24,31 @@ def read_text(path: PathLike, encoding: str = "utf-8") -> str:
     return "".join(_decoded(Path(path), encoding))
 
 
+class Record(NamedTuple):
+    """A line number, and the fields there."""
+
+    line: int
+    fields: dict[str, Any]
+
+    def key(self, name: str) -> str | None:
+        """This file's spelling of a field's name: a spreadsheet's header may be "Text pair"."""
+        if name in self.fields:
+            return name
+        keys = [key for key in self.fields if _plain_name(key) == _plain_name(name)]
+        return keys[0] if len(keys) == 1 else None
+
+    def get(self, name: str) -> Any:
+        """The value of a field, or `None`."""
+        key = self.key(name)
+        return None if key is None else self.fields[key]
+
+
 @dataclasses.dataclass(frozen=True)
 class TextFile:
     """A file of text or of records.
 
     Attributes:
-        path: The file. Its extension tells the format, and JSON Lines is also known by its content.
+        path: The file. Its extension tells the format, or else its first line does.
         encoding: Its encoding.
         column: The field of each record that holds the text, if that is not `text`.
     """
@@ -40,75 +57,126 @@ class TextFile:
     encoding: str = "utf-8"
     column: str | None = None
 
+    def has_records(self) -> bool:
+        """Whether it is JSON Lines, CSV or TSV. False for a pipe, which can be read only once."""
+        return self.path.is_file() and self._open()[1] is not None
+
+    def records(self) -> Iterator[Record]:
+        """The records, read as they are asked for. In plain text, each line is a `text`."""
+        pieces, records = self._open()
+        if records is not None:
+            return records
+        lines = enumerate(_lines(pieces), 1)
+        return (Record(number, {"text": line}) for number, line in lines if line.strip())
+
     def pieces(self) -> Generator[str, None, None]:
         """The text, which is read as it is asked for. Records are joined by blank lines."""
-        pieces = _decoded(self.path, self.encoding)
-        first = next(pieces, "")
-        everything = itertools.chain([first], pieces)
-        suffix = self.path.suffix.lower()
-        if suffix in _DELIMITERS:
-            delimiter = max(_DELIMITERS[suffix], key=first.count)
-            yield from self._texts(self._table_records(_lines(everything), delimiter))
-        elif suffix in _JSON_LINES or _is_json_object(first):
-            yield from self._texts(self._json_records(_lines(everything)))
-        elif self.column is not None:
-            cause = (
-                "it is plain text, so it has no columns. Name it .jsonl, .csv or .tsv if it has."
-            )
-            raise FileFormatError(self.path, cause)
-        else:
-            yield from everything
-
-    def _texts(self, records: Iterable[_Record]) -> Iterator[str]:
-        column = "text" if self.column is None else self.column
+        pieces, records = self._open()
+        if records is None:
+            yield from pieces
+            return
         separator = ""
-        for number, record in records:
-            # A spreadsheet's header may be "Text".
-            names = [name for name in record if name.lower() == column.lower()]
-            if column not in record and len(names) != 1:
-                fields = some(map(repr, record), 8) or "none"
-                raise FileFormatError(
-                    self.path,
-                    f"line {number} has no field {column!r}. Its fields are {fields}: name the one "
-                    "that holds the text with --column.",
-                )
-            text = record[column if column in record else names[0]]
-            if not isinstance(text, str):
-                found = json.dumps(text)[:40]
-                raise FileFormatError(
-                    self.path, f"{column!r} in line {number} is {found}, not text"
-                )
+        for record in records:
+            text = self.text(record)
             if text:
                 yield separator + text
                 separator = "\n\n"
 
-    def _json_records(self, lines: Iterable[str]) -> Iterator[_Record]:
+    def text(self, record: Record, name: str | None = None) -> str:
+        """A record's text, or another of its fields that must be text."""
+        name = name or self.column or "text"
+        if record.key(name) is None:
+            fields = some(map(repr, record.fields), 8) or "none"
+            raise FileFormatError(
+                self.path,
+                f"line {record.line} has no field {name!r}. Its fields are {fields}: name the one "
+                "that holds the text with --column.",
+            )
+        text = record.get(name)
+        if not isinstance(text, str):
+            found = json.dumps(text)[:40]
+            raise FileFormatError(self.path, f"{name!r} in line {record.line} is {found}, not text")
+        return text
+
+    def _open(self) -> tuple[Iterator[str], Iterator[Record] | None]:
+        """The file's pieces, and the records in them unless it is plain text. Read only one."""
+        pieces, ahead = itertools.tee(_decoded(self.path, self.encoding))
+        first = next((piece for piece in ahead if piece.strip()), "")
+        suffix = self.path.suffix.lower()
+        if suffix in _JSON_LINES or (suffix not in _TABLES and _is_json_object(first)):
+            return pieces, self._json_records(_lines(pieces))
+        delimiter = "\t" if suffix == ".tsv" else max(_DELIMITERS, key=first.count)
+        if suffix in _TABLES or self._is_header(first.split(delimiter)):
+            return pieces, self._table_records(_lines(pieces), delimiter)
+        if self.column is not None:
+            cause = (
+                "it is plain text, so it has no columns. Name it .jsonl, .csv or .tsv if it has."
+            )
+            raise FileFormatError(self.path, cause)
+        return pieces, None
+
+    def _is_header(self, cells: list[str]) -> bool:
+        """Whether a first line names columns. A spreadsheet saves a table with tabs as .txt."""
+        names = [_plain_name(cell.strip().strip('"')) for cell in cells]
+        known = {*_FIELDS, _plain_name(self.column or "text")}
+        is_prose = any(len(cell.split()) > 2 for cell in cells)
+        return len(names) > 1 and not is_prose and not known.isdisjoint(names)
+
+    def _json_records(self, lines: Iterable[str]) -> Iterator[Record]:
         advice = "JSON Lines has one object on each line."
         for number, line in enumerate(lines, 1):
             if not line.strip():
                 continue
             try:
-                record = json.loads(line)
+                fields = json.loads(line)
             except (ValueError, RecursionError) as error:
                 cause = f"line {number} is not valid JSON ({getattr(error, 'msg', error)})"
                 raise FileFormatError(self.path, f"{cause}. {advice}") from None
-            if not isinstance(record, dict):
+            if not isinstance(fields, dict):
                 raise FileFormatError(self.path, f"line {number} is no JSON object. {advice}")
-            yield number, record
+            yield Record(number, fields)
 
-    def _table_records(self, lines: Iterable[str], delimiter: str) -> Iterator[_Record]:
+    def _table_records(self, lines: Iterable[str], delimiter: str) -> Iterator[Record]:
         csv.field_size_limit(2**31 - 1)  # The default is less than a long document.
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        is_bare = delimiter == "\t" and self.path.is_file() and self._has_bare_quotes()
+        reader = csv.reader(
+            lines,
+            delimiter=delimiter,
+            quoting=csv.QUOTE_NONE if is_bare else csv.QUOTE_MINIMAL,
+            skipinitialspace=True,
+            strict=True,
+        )
         rows = (row for row in reader if "".join(row).strip())
         try:
             header = [name.strip() for name in next(rows, [])]
             for row in rows:
                 if len(row) != len(header):
                     raise csv.Error(f"it has {counted(len(row), 'field')}, not {len(header)}")
-                yield reader.line_num, dict(zip(header, row, strict=True))
+                yield Record(reader.line_num, dict(zip(header, row, strict=True)))
         except csv.Error as error:
             cause = f"line {reader.line_num} is not a row of a table ({error}). Check its quotes."
             raise FileFormatError(self.path, cause) from None
+
+    def _has_bare_quotes(self) -> bool:
+        """Whether a TSV's quotes are part of its text, as in GLUE, and do not enclose fields."""
+        lines = _lines(_decoded(self.path, self.encoding))
+        reader = csv.reader(lines, delimiter="\t", skipinitialspace=True, strict=True)
+        rows = (row for row in reader if "".join(row).strip())
+        try:
+            tabs = len(next(rows, [])) - 1
+            for row in rows:
+                whole = "".join(row)
+                # Two stray quotes would enclose all the tabs of the rows between them.
+                has_merged_rows = 0 < whole.count("\t") == tabs * whole.count("\n")
+                if has_merged_rows or len(row) != tabs + 1:
+                    return True
+        except csv.Error:
+            return True
+        return False
+
+
+def _plain_name(name: str) -> str:
+    return "_".join(name.lower().replace("-", " ").split())
 
 
 def _decoded(path: Path, encoding: str) -> Iterator[str]:

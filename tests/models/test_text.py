@@ -94,7 +94,7 @@ def test_a_record_may_be_a_whole_book(tmp_path):
         ("a.json", '[{"text": "a"}]', "line 1 is no JSON object"),
         ("a.csv", "id,Body\n1,a", "fields are 'id', 'Body'"),
         ("a.csv", "id,text\n1,a, b", "line 2 .*3 fields, not 2"),
-        ("a.tsv", 'text\n"a\nb', "Check its quotes"),
+        ("a.csv", 'text\n"a\nb', "Check its quotes"),
     ],
 )
 def test_a_bad_record_is_named(tmp_path, name, content, cause):
