@@ -20,15 +20,19 @@ def _doctest_names(doctest_namespace: dict[str, Any]) -> None:
 
 @pytest.fixture(autouse=True)
 def _doctest_folder(request: pytest.FixtureRequest) -> None:
-    """Examples that use files run in an empty folder, where distilgpt2 is a tiny model."""
+    """Examples that use files run in an empty folder, where the Hub's names are tiny models."""
     package = request.path.parent.name
     if not isinstance(request.node, pytest.DoctestItem) or package not in ("models", "storage"):
         return
-    from tests.models.helpers import copy_model
+    from tests.models.helpers import copy_encoder, copy_model
 
     folder = request.getfixturevalue("tmp_path")
     request.getfixturevalue("monkeypatch").chdir(folder)
     copy_model("gpt2", folder / "distilbert").rename("distilbert/distilgpt2")
+    classifier = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    copy_encoder("classifier", folder / "distilbert").rename(classifier)
+    embedder = copy_encoder("embedder", folder / "sentence-transformers")
+    embedder.rename("sentence-transformers/all-MiniLM-L12-v2")
 
 
 @pytest.fixture(autouse=True, scope="session")

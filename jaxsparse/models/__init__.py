@@ -1,7 +1,8 @@
-"""GPT-2 and the Llama family, from and to Hugging Face checkpoints. They need `jaxsparse[hf]`."""
+"""Language models and encoders, from and to Hugging Face checkpoints. They need `jaxsparse[hf]`."""
 
 from jaxsparse.models.calibration import TextOptions, sample_windows
 from jaxsparse.models.checkpoints import load, save
+from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.evaluation import perplexity
 from jaxsparse.models.generation import generate, stream
 from jaxsparse.models.language_model import LanguageModel
@@ -9,6 +10,7 @@ from jaxsparse.models.pruning import prune
 from jaxsparse.models.result import PrunedModel
 
 __all__ = [
+    "Encoder",
     "LanguageModel",
     "PrunedModel",
     "TextOptions",

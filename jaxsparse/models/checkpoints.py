@@ -20,10 +20,14 @@ from jaxsparse.core.paths import PyTree, flatten
 from jaxsparse.masks.earlier import earlier_masks
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.sparsity import density
+from jaxsparse.models import dense_modules
+from jaxsparse.models.architectures.bert import EncoderModule
 from jaxsparse.models.checks import damaged_weights
 from jaxsparse.models.configs import read_module, read_token_ids, shrunk_settings
+from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.hub import find
-from jaxsparse.models.language_model import LanguageModel, check_params, resized, with_config
+from jaxsparse.models.language_model import LanguageModel
+from jaxsparse.models.model import Model, check_params, resized, with_config
 from jaxsparse.models.tensor_names import (
     HEAD_TENSOR,
     buffer_names,
@@ -34,13 +38,16 @@ from jaxsparse.models.tensor_names import (
 from jaxsparse.storage.errors import MAX_BYTES, PathLike
 from jaxsparse.storage.model_files import ModelFiles, open_model
 from jaxsparse.storage.model_writer import ModelWriter
-from jaxsparse.storage.streams import in_memory
+from jaxsparse.storage.streams import LazyArray, in_memory
 
 
 def load(
     name: PathLike, *, revision: str | None = None, host: bool = False, max_bytes: int = MAX_BYTES
-) -> tuple[LanguageModel, PyTree]:
-    """Reads a GPT-2, Llama, Mistral, Qwen2 or Qwen3, and returns the model and its params.
+) -> tuple[Any, PyTree]:
+    """Reads a model, and returns it and its params.
+
+    A GPT-2, Llama, Mistral, Qwen2 or Qwen3 is a `LanguageModel`. A BERT, DistilBERT, RoBERTa or
+    XLM-R is an `Encoder`, and must be a classifier or a model of sentence-transformers.
 
     Args:
         name: A folder, or a name on the Hugging Face Hub. It may be any output of
@@ -64,7 +71,7 @@ def load(
         return model, read_params(model, files, host)
 
 
-def save(model: LanguageModel, params: PyTree, folder: PathLike) -> None:
+def save(model: Model, params: PyTree, folder: PathLike) -> None:
     """Writes the model to a new or empty folder, which appears when it is whole.
 
     The weights get the files, names and dtypes that they came with, so `transformers` loads them.
@@ -90,25 +97,28 @@ def save(model: LanguageModel, params: PyTree, folder: PathLike) -> None:
         write(writer, model, params, how=_what_was_pruned(model, params, files), quiet=True)
 
 
-def read_model(files: ModelFiles) -> LanguageModel:
-    """The model that an open folder holds."""
+def read_model(files: ModelFiles) -> Any:
+    """The `LanguageModel` or the `Encoder` that an open folder holds."""
     module = read_module(files.path)
-    starts = read_token_ids(files.path, "bos_token_id", module.config.vocab)
-    stops = read_token_ids(files.path, "eos_token_id", module.config.vocab)
-    start = next(iter(starts + stops), None)
     # Absolute, since the tokenizer and `save` read it later, perhaps from another folder.
-    model = LanguageModel(module, files.path.absolute(), start, stops)
-    model = _untie_if_different(model, files)
-    check_names(model, files)
-    dtypes = {path: files.tensors[name].dtype for name, path in param_paths(model, files).items()}
+    folder = files.path.absolute()
+    model: Model
+    if isinstance(module, EncoderModule):
+        model = Encoder(module, folder)
+    else:
+        starts = read_token_ids(files.path, "bos_token_id", module.config.vocab)
+        stops = read_token_ids(files.path, "eos_token_id", module.config.vocab)
+        start = next(iter(starts + stops), None)
+        model = _untie_if_different(LanguageModel(module, folder, start, stops), files)
+    check_names(model, files, elsewhere=dense_modules.read_tensors(model))
+    dtypes = {path: tensor.dtype for _, path, tensor in _stored_tensors(model, files)}
     return dataclasses.replace(model, stored_dtypes=dtypes)
 
 
-def read_params(model: LanguageModel, files: ModelFiles, host: bool) -> PyTree:
+def read_params(model: Model, files: ModelFiles, host: bool) -> PyTree:
     """The params of `read_model(files)`."""
     params = {}
-    for name, path in param_paths(model, files).items():
-        tensor = files.tensors[name]
+    for name, path, tensor in _stored_tensors(model, files):
         expected = reorient(model, path, np.broadcast_to(0, model.param_shapes[path])).shape
         if tensor.shape != expected:
             raise InputError(f"{name} has shape {tensor.shape}; config.json implies {expected}.")
@@ -127,7 +137,7 @@ def is_large(files: ModelFiles) -> bool:
     return float32_bytes > memory.get("bytes_limit", 4 * 2**30) / 4
 
 
-def as_stored(model: LanguageModel, params: PyTree) -> PyTree:
+def as_stored(model: Model, params: PyTree) -> PyTree:
     """The params on the host, rounded to the dtypes of the checkpoint."""
     check_params(model, params)
     leaves = flatten(params)
@@ -139,7 +149,7 @@ def as_stored(model: LanguageModel, params: PyTree) -> PyTree:
 
 def write(
     writer: ModelWriter,
-    model: LanguageModel,
+    model: Model,
     params: PyTree,
     masks: Mapping[str, Any] = {},
     *,
@@ -167,18 +177,27 @@ def write(
         if path in masks:
             mask_makers[name] = functools.partial(stored_mask, path)
 
-    new_files = {}
+    new_files = dense_modules.file_contents(model, leaves)
     if not source.has_shapes_of(tensors):
         settings = shrunk_settings(model.module, source.config)
         new_files["config.json"] = (json.dumps(settings, indent=2) + "\n").encode()
     writer.write(tensors, mask_makers, new_files, how=how, quiet=quiet)
 
 
-def _what_was_pruned(model: LanguageModel, params: PyTree, source: ModelFiles) -> str | None:
+def _stored_tensors(model: Model, files: ModelFiles) -> list[tuple[str, str, LazyArray]]:
+    """The name, the param's path and the content of each tensor. A tied one may come twice."""
+    tensors = []
+    for name, path in param_paths(model, files).items():
+        tensors.append((name, path, files.tensors[name]))
+    for path, tensor in dense_modules.read_tensors(model).items():
+        tensors.append((path, path, tensor))
+    return tensors
+
+
+def _what_was_pruned(model: Model, params: PyTree, source: ModelFiles) -> str | None:
     """What these params show of their pruning, if anything, for the model card."""
-    stored_sizes = {}
-    for name, path in param_paths(model, source).items():
-        stored_sizes[path] = source.tensors[name].size  # By path, so a tied table counts once.
+    # By path, so that a tied table counts once.
+    stored_sizes = {path: tensor.size for _, path, tensor in _stored_tensors(model, source)}
     before = sum(stored_sizes.values())
     after = sum(leaf.size for leaf in jax.tree.leaves(params))
     sentences = []
@@ -193,7 +212,7 @@ def _what_was_pruned(model: LanguageModel, params: PyTree, source: ModelFiles) -
     return " ".join(sentences) or None
 
 
-def _untie_if_different(model: LanguageModel, files: ModelFiles) -> LanguageModel:
+def _untie_if_different(model: Model, files: ModelFiles) -> Model:
     """As in `transformers`, a stored head that differs from the embedding wins over the config."""
     table = f"{model.architecture.embedding}/embedding"
     copies = [name for name, path in param_paths(model, files).items() if path == table]

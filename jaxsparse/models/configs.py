@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import printable
-from jaxsparse.models import architectures
+from jaxsparse.models import architectures, sentence_modules, tasks
+from jaxsparse.models.architectures import bert
 from jaxsparse.models.architectures.base import Transformer
 from jaxsparse.models.architectures.settings import BLOCKS, Settings
 from jaxsparse.storage.errors import FileFormatError
@@ -24,7 +25,7 @@ _REFUSED_FILES = {
     ),
 }
 
-FILES = ("config.json", "generation_config.json", *_REFUSED_FILES)
+FILES = ("config.json", "generation_config.json", *_REFUSED_FILES, *sentence_modules.FILES)
 """All that this module reads."""
 
 
@@ -50,10 +51,14 @@ def read_module(folder: Path) -> Transformer:
     architecture = architectures.for_model_type(given["model_type"])
     settings = Settings(given, architecture.defaults[given["model_type"]])
     try:
-        settings.choice("is_causal", (True, None))
+        is_encoder = issubclass(architecture.module, bert.EncoderModule)
+        settings.choice("is_causal", (not is_encoder, None))
         settings.choice("attention_chunk_size", (None,))
         settings.choice("per_layer_config", (None, {}))
-        return architecture.module(architecture.read_config(settings))
+        config: Any = architecture.read_config(settings)
+        if issubclass(architecture.module, bert.EncoderModule):
+            config = tasks.with_task(config, architecture.module, settings, folder)
+        return architecture.module(config)
     except InputError as error:
         raise FileFormatError(file, str(error)) from None
 
@@ -75,9 +80,15 @@ def shrunk_settings(module: Transformer, old: Mapping[str, Any]) -> dict[str, An
     # A pattern such as 2:4 does not outlast the removal of inputs.
     outdated = (BLOCKS, *_COMPRESSION_KEYS)
     settings = {key: value for key, value in old.items() if key not in outdated}
-    ordinary = architectures.for_module(module).write_config(module.config, settings)
+    architecture = architectures.for_module(module)
+    settings[architecture.depth_key] = module.config.depth
+    if "num_hidden_layers" in settings:  # In every family, it wins over the family's own key.
+        settings["num_hidden_layers"] = module.config.depth
+    ordinary = architecture.write_config(module.config, settings)
     if ordinary is not None:
         return ordinary
+    if not module.config.blocks:  # Only the depth has changed.
+        return settings
     return settings | {BLOCKS: [block._asdict() for block in module.config.blocks]}
 
 

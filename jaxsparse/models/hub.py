@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import printable
-from jaxsparse.models import configs
+from jaxsparse.models import configs, encoder_tokenizer, sentence_modules
 from jaxsparse.models.extra import require
 from jaxsparse.storage import companion_files
 from jaxsparse.storage.errors import PathLike
@@ -38,17 +38,18 @@ def find(name: PathLike, revision: str | None = None) -> Path:
 
 def _download_model(name: str, revision: str | None) -> Path:
     folder = _download(name, revision, [*configs.FILES, _INDEX])
-    configs.read_module(folder)  # It refuses what it cannot run, before gigabytes are fetched.
     commit = folder.name  # The branch may move meanwhile.
+    _download_modules(name, folder)
+    configs.read_module(folder)  # It refuses what it cannot run, before gigabytes are fetched.
     weights = map(glob.escape, _weight_files(folder))
-    _download(name, commit, ["config.json", "tokenizer.json", *weights])
+    _download(name, commit, ["config.json", *encoder_tokenizer.FILES, *weights])
 
     patterns = set()
     for pattern in companion_files.PATTERNS:
         patterns |= {pattern, pattern.upper(), pattern.capitalize()}
     arrays = [f"*{suffix}" for suffix in ARRAY_SUFFIXES]
     try:
-        _download(name, commit, ["README.md", *patterns], ignored=arrays)
+        _download(name, commit, ["README.md", *patterns], ignored=["*/*", *arrays])
     except _NotCached:
         warnings.warn(
             f"The Hub is out of reach, and the cache lacks some files of {name}. The model runs "
@@ -56,6 +57,15 @@ def _download_model(name: str, revision: str | None) -> Path:
             stacklevel=4,
         )
     return folder
+
+
+def _download_modules(name: str, folder: Path) -> None:
+    """Fetches the small subfolders of sentence-transformers' modules, if the model has any."""
+    paths = []
+    for module in sentence_modules.read_modules(folder):
+        paths += [f"{module.path}/config.json", f"{module.path}/model.safetensors"]
+    if paths:
+        _download(name, folder.name, paths, ignored=())
 
 
 def _weight_files(folder: Path) -> set[str]:
@@ -69,16 +79,16 @@ def _weight_files(folder: Path) -> set[str]:
 
 
 def _download(
-    name: str, revision: str | None, patterns: Iterable[str], ignored: Iterable[str] = ()
+    name: str, revision: str | None, patterns: Iterable[str], ignored: Iterable[str] = ("*/*",)
 ) -> Path:
-    """Fetches the matching files at the top of a repository, and returns their folder."""
+    """Fetches the matching files, by default only at the top, and returns their folder."""
     hub = require("huggingface_hub", "Downloading a model")
     try:
         folder = hub.snapshot_download(
             name,
             revision=revision,
             allow_patterns=sorted(patterns),
-            ignore_patterns=["*/*", *ignored],
+            ignore_patterns=list(ignored),
         )
     except MemoryError:
         raise

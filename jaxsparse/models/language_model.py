@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,13 @@ import numpy as np
 
 from jaxsparse.core.checks import check_integer
 from jaxsparse.core.errors import InputError
-from jaxsparse.core.layout import Shape
 from jaxsparse.core.messages import counted
-from jaxsparse.core.paths import PyTree, flatten
+from jaxsparse.core.paths import PyTree
 from jaxsparse.core.sharding import is_traced
-from jaxsparse.models import architectures
-from jaxsparse.models.architectures.base import HEAD, Architecture, Config, Transformer
+from jaxsparse.models.architectures.base import HEAD
 from jaxsparse.models.architectures.layers import Cache
 from jaxsparse.models.checks import check_ids
+from jaxsparse.models.model import Model
 from jaxsparse.models.text import TextFile
 from jaxsparse.models.tokenizer import Tokenizer
 from jaxsparse.models.windows import TextWindows
@@ -28,8 +26,8 @@ from jaxsparse.storage.huggingface import read_config
 
 
 @dataclasses.dataclass(frozen=True)
-class LanguageModel:
-    """A model without its params, from `load`. Its methods are the `fn` that other functions take.
+class LanguageModel(Model):
+    """A GPT-2 or a Llama without its params. Its methods are the `fn` that other functions take.
 
     Attributes:
         module: The Flax module.
@@ -45,33 +43,13 @@ class LanguageModel:
         True
     """
 
-    module: Transformer = dataclasses.field(repr=False)
-    folder: Path
     start_token: int | None = None
     stop_tokens: tuple[int, ...] = ()
-    stored_dtypes: Mapping[str, np.dtype] = dataclasses.field(
-        default_factory=dict, repr=False, compare=False
-    )
-
-    @property
-    def architecture(self) -> Architecture:
-        """Its row in the table of families."""
-        return architectures.for_module(self.module)
-
-    @property
-    def config(self) -> Config:
-        """Its sizes, such as `vocab`, `positions`, `width` and `depth`."""
-        return self.module.config
 
     @property
     def head(self) -> list[str]:
         """Selects the output layer, if it has weights of its own. It is usually left dense."""
         return [] if self.config.tied else [HEAD]
-
-    @property
-    def param_shapes(self) -> Mapping[str, Shape]:
-        """The shape of each param, by path."""
-        return _param_shapes(self.module)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -176,46 +154,3 @@ class LanguageModel:
                 f"The length is {length:,} tokens, but this model takes {least} to "
                 f"{self.config.positions:,}."
             )
-
-
-def with_config(model: LanguageModel, **changes: Any) -> LanguageModel:
-    """The same model with these changes to its config."""
-    config = dataclasses.replace(model.config, **changes)
-    return dataclasses.replace(model, module=model.module.clone(config=config))
-
-
-def resized(model: LanguageModel, params: PyTree) -> LanguageModel:
-    """The model whose blocks have as many heads and MLP units as these params."""
-    shapes = {path: np.shape(leaf) for path, leaf in flatten(params).items()}
-    if shapes == model.param_shapes:
-        return model
-    for path, shape in model.param_shapes.items():
-        if len(shapes.get(path, ())) != len(shape):
-            return model  # These are another model's, which `check_params` then says.
-
-    blocks = []
-    for index in range(model.config.depth):
-        start = model.architecture.block.format(index) + "/"
-        own_shapes = {path.removeprefix(start): shape for path, shape in shapes.items()}
-        sizes = model.architecture.block_sizes(own_shapes, model.config.head_size)
-        if 0 in sizes:
-            raise InputError(
-                "A block has lost all its heads or all its MLP units, which config.json cannot "
-                "describe. Give prune_channels keep_branches=True, or use js.save_shrunk."
-            )
-        blocks.append(sizes)
-    return with_config(model, blocks=tuple(blocks))
-
-
-def check_params(model: LanguageModel, params: PyTree) -> None:
-    """Refuses params that are not this model's."""
-    leaves = flatten(params)
-    for path, shape in model.param_shapes.items():
-        if path not in leaves or np.shape(leaves[path]) != shape:
-            raise InputError(f"The params need {path!r} with the shape {shape}, as the model has.")
-
-
-@functools.lru_cache(maxsize=4)
-def _param_shapes(module: Transformer) -> dict[str, Shape]:
-    variables = jax.eval_shape(module.init, jax.random.key(0), np.zeros((1, 1), np.int32))
-    return {path: leaf.shape for path, leaf in flatten(variables["params"]).items()}

@@ -21,7 +21,8 @@ from jaxsparse.models.architectures.settings import BlockSizes
 from jaxsparse.models.calibration import CalibrationText, TextOptions, gather_text
 from jaxsparse.models.checkpoints import as_stored
 from jaxsparse.models.evaluation import perplexity
-from jaxsparse.models.language_model import LanguageModel, check_params, resized, with_config
+from jaxsparse.models.language_model import LanguageModel
+from jaxsparse.models.model import check_params, resized, with_config
 from jaxsparse.models.result import Measures, PrunedModel
 from jaxsparse.oneshot import ADMM, Solver, one_shot
 from jaxsparse.recovery.distill import distill as distill_model

@@ -1,33 +1,35 @@
 """Which stored tensor holds which param, and which way round."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import printable
 from jaxsparse.models.architectures.base import HEAD
-from jaxsparse.models.language_model import LanguageModel
+from jaxsparse.models.model import Model
 from jaxsparse.storage.model_files import ModelFiles
 
 HEAD_TENSOR = f"{HEAD}.weight"
 
 
-def param_paths(model: LanguageModel, files: ModelFiles) -> dict[str, str]:
+def param_paths(model: Model, files: ModelFiles) -> dict[str, str]:
     """The path of the param that each stored tensor holds. A tied head may be stored twice."""
     paths = {_stored_name(path): path for path in model.param_shapes}
     if model.config.tied:
         paths[HEAD_TENSOR] = f"{model.architecture.embedding}/embedding"
     found = {}
     for name in files.tensors:
-        short_name = name.removeprefix(model.architecture.prefix)
+        short_name = _with_current_ending(name.removeprefix(model.architecture.prefix))
         if short_name in paths:
             found[name] = paths[short_name]
     return found
 
 
-def check_names(model: LanguageModel, files: ModelFiles) -> None:
-    """Refuses files that lack a param, or hold a tensor that the model would ignore."""
+def check_names(model: Model, files: ModelFiles, elsewhere: Collection[str]) -> None:
+    """Refuses files that lack a param that is not `elsewhere`, or hold what would be ignored."""
     found = param_paths(model, files)
-    stored_paths = set(found.values())
+    stored_paths = {*found.values(), *elsewhere}
     for path in model.param_shapes:
         if path not in stored_paths:
             raise _refusal(files, f"lacks {_stored_name(path)}, which its config.json calls for.")
@@ -40,7 +42,7 @@ def check_names(model: LanguageModel, files: ModelFiles) -> None:
             raise _refusal(files, f"holds {short_name}, which its config.json has no place for.")
 
 
-def buffer_names(model: LanguageModel, files: ModelFiles) -> list[str]:
+def buffer_names(model: Model, files: ModelFiles) -> list[str]:
     """The stored tensors that are no params, such as attention masks, of blocks that remain."""
     architecture = model.architecture
     block_name = architecture.block.replace("/", ".")
@@ -55,7 +57,7 @@ def buffer_names(model: LanguageModel, files: ModelFiles) -> list[str]:
     return names
 
 
-def reorient(model: LanguageModel, path: str, array: np.ndarray) -> np.ndarray:
+def reorient(model: Model, path: str, array: np.ndarray) -> np.ndarray:
     """A stored tensor as its param, or a param or its mask as it is stored."""
     if not path.endswith("/kernel"):
         return array
@@ -68,6 +70,12 @@ def _stored_name(path: str) -> str:
     """PyTorch calls a kernel, a scale and an embedding alike `weight`."""
     *modules, leaf = path.split("/")
     return ".".join([*modules, "bias" if leaf == "bias" else "weight"])
+
+
+def _with_current_ending(name: str) -> str:
+    """Checkpoints that came from TensorFlow call a norm's params `gamma` and `beta`."""
+    name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
+    return name.replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def _refusal(files: ModelFiles, problem: str) -> InputError:

@@ -10,15 +10,17 @@ from jaxsparse.storage.errors import FileFormatError
 
 
 class Tokenizer:
-    """A model's `tokenizer.json`, which never truncates or pads."""
+    """A model's `tokenizer.json`, which never truncates or pads, or a `description` like one."""
 
-    def __init__(self, path: Path, vocab: int) -> None:
-        if not path.is_file():
+    def __init__(self, path: Path, vocab: int, description: str | None = None) -> None:
+        if description is None and not path.is_file():
             raise FileFormatError(path, "it is missing. Save the model's fast tokenizer there.")
         tokenizers = require("tokenizers", "Reading text")
-        text = read_text(path)
+        text = description or read_text(path)
         try:
-            self._tokenizer = _without_limits(tokenizers.Tokenizer.from_str(text))
+            tokenizer = tokenizers.Tokenizer.from_str(text)
+            self._is_compiled = hasattr(tokenizer, "compile")
+            self._tokenizer = _ready(tokenizer, keep_limits=description is not None)
         except Exception as error:  # The package raises nothing narrower.
             raise FileFormatError(path, f"it is not a tokenizer ({error})") from None
         self._path = path
@@ -26,20 +28,29 @@ class Tokenizer:
 
     def encode(self, text: str, special_tokens: bool = False) -> list[int]:
         """The ids of a text. With `special_tokens`, it starts as the model's prompts do."""
-        _require_unicode(text)
+        return list(self.encoding(text, special_tokens=special_tokens).ids)
+
+    def encoding(self, text: str, pair: str | None = None, special_tokens: bool = True) -> Any:
+        """The `ids` and the `type_ids` of a text, or of a pair."""
+        texts: list[Any] = [text] if pair is None else [text, pair]
+        for each in texts:
+            _require_unicode(each)
+        if pair is not None and self._is_compiled:
+            texts = [(text, pair)]
         try:
-            ids = list(self._tokenizer.encode(text, add_special_tokens=special_tokens).ids)
+            encoding = self._tokenizer.encode(*texts, add_special_tokens=special_tokens)
         except MemoryError:
             raise
         except Exception as error:
             raise FileFormatError(self._path, f"it cannot tokenize this text ({error})") from None
-        if max(ids, default=0) >= self._vocab:
+        largest = max(encoding.ids, default=0)
+        if largest >= self._vocab:
             raise FileFormatError(
                 self._path,
-                f"it gives the id {max(ids)}, but the model has only {self._vocab} tokens. Put the "
+                f"it gives the id {largest}, but the model has only {self._vocab} tokens. Put the "
                 "model's own tokenizer.json in its folder.",
             )
-        return ids
+        return encoding
 
     def decode(self, ids: Any) -> str:
         """The text of some ids, without special tokens."""
@@ -63,12 +74,14 @@ class Tokenizer:
         return self.decode([self._tokenizer.get_vocab_size() // 2])
 
 
-def _without_limits(tokenizer: Any) -> Any:
+def _ready(tokenizer: Any, keep_limits: bool) -> Any:
     if hasattr(tokenizer, "compile"):  # tokenizers 1.0; `transformers` still pins 0.x
-        tokenizer.truncation = tokenizer.padding = None
+        if not keep_limits:
+            tokenizer.truncation = tokenizer.padding = None
         return tokenizer.compile()
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    if not keep_limits:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
     return tokenizer
 
 

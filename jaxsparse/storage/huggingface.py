@@ -52,18 +52,23 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding and with or without a byte-order mark."""
+    """A JSON object."""
+    value = read_json_value(path)
+    if not isinstance(value, dict):
+        raise FileFormatError(path, "it is not a JSON object")
+    return value
+
+
+def read_json_value(path: Path) -> Any:
+    """JSON in any Unicode encoding, and with or without a byte-order mark."""
     if path.stat().st_size > MAX_HEADER_BYTES:
         raise FileFormatError(path, f"it is over the limit of {MAX_HEADER_BYTES:,} bytes")
     data = path.read_bytes()
     refuse_lfs_pointer(path, data)
     try:
-        value = json.loads(data, object_pairs_hook=without_repeats)
+        return json.loads(data, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise FileFormatError(path, f"it is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise FileFormatError(path, "it is not a JSON object")
-    return value
 
 
 def find_weights(folder: Path) -> Path:

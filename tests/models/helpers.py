@@ -1,4 +1,4 @@
-"""Tiny checkpoints, and their logits, both written by transformers 5.27."""
+"""Tiny checkpoints, and their outputs, both written by transformers 5.27."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ DATA = Path(__file__).parents[1] / "data" / "language_models"
 LOGITS = dict(np.load(DATA / "logits.npz"))
 IDS = LOGITS["ids"]
 WORDS = [f"w{index}" for index in range(32)]
+ENCODERS = DATA.with_name("encoders")
 
 
 def stored(folder):
@@ -39,6 +40,11 @@ def copy_model(name, parent):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (parent / "text.txt").write_text(" ".join(np.random.default_rng(0).choice(WORDS, 80)))
     return folder
+
+
+def copy_encoder(name, parent):
+    """One of `ENCODERS` in `parent/model`. Its tokenizer knows `WORDS`, and any ASCII letter."""
+    return shutil.copytree(ENCODERS / name, parent / "model")
 
 
 def edit_config(folder, changes, drop=()):

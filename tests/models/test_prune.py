@@ -9,7 +9,7 @@ import pytest
 import jaxsparse as js
 from jaxsparse.models import architectures, checkpoints
 from jaxsparse.models.architectures import gpt2
-from jaxsparse.models.language_model import with_config
+from jaxsparse.models.model import with_config
 from jaxsparse.storage.model_files import open_model
 from jaxsparse.storage.model_writer import ModelWriter
 from tests.models.helpers import IDS, LOGITS, copy_model, edit_config, stored

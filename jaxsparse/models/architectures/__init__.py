@@ -3,12 +3,15 @@
 To add one, write a file like `gpt2.py`, which ends with an `Architecture`, and add that below.
 """
 
-from jaxsparse.models.architectures import gpt2, llama
+from jaxsparse.models.architectures import bert_families, gpt2, llama
 from jaxsparse.models.architectures.base import Architecture
 
 ARCHITECTURES: tuple[Architecture, ...] = (
     gpt2.ARCHITECTURE,
     llama.ARCHITECTURE,
+    bert_families.BERT,
+    bert_families.DISTILBERT,
+    bert_families.ROBERTA,
 )
 
 

@@ -57,9 +57,9 @@ class Config:
 class Transformer(nn.Module):
     """A family's Flax module. Its submodules have the names that its checkpoints use.
 
-    `module(ids)` maps token ids `(batch, length)` to logits, or with `head=False` to the last
-    activations. With `cache=` and `position=`, the ids start at that position, and it returns the
-    result for the last of them and the new cache.
+    A language model's `module(ids)` maps token ids `(batch, length)` to logits, or with
+    `head=False` to the last activations. With `cache=` and `position=`, the ids start at that
+    position, and it returns the result for the last of them and the new cache.
     """
 
     config: Config
@@ -74,13 +74,20 @@ class Architecture:
         defaults: For each `model_type`, what `transformers` assumes where `config.json` is silent.
         read_config: Makes the module's config. It raises an `InputError` for a setting that the
             module would not obey.
+        depth_key: The entry of `config.json` that counts the blocks.
         write_config: From a shrunk model's config and the old `config.json`, one that
             `transformers` loads, or None if no such file can describe the sizes.
+        config_describes: Which of "heads" and "mlp_width" such a file can lower, to one number
+            for all blocks.
         block_sizes: From the shapes of a block's params, by their paths within it, and the size of
             a head: what the block has left.
+        runs_empty_branches: Whether a block may have no heads, or no MLP units.
         embedding: The path of the token embedding's layer.
         block: The path of a block, with `{}` for its index.
         values: The path, within a block, of the layer that computes attention's values.
+        attention_output: That of the layer whose result attention adds to the residual stream.
+        mlp_output: The same for the MLP.
+        output_norm: That of the norm that ends a post-norm block.
         prefix: What the names of stored tensors may start with.
         buffers: How the names of stored tensors end that are no params, and are ignored.
         stores_in_out: Whether the blocks' matrices are stored as Flax has them, and not as
@@ -90,11 +97,17 @@ class Architecture:
     module: type[Transformer]
     defaults: Mapping[str, Mapping[str, Any]]
     read_config: Callable[[Settings], Config]
+    depth_key: str
     write_config: Callable[[Any, dict[str, Any]], dict[str, Any] | None] = lambda *_: None
+    config_describes: tuple[str, ...] = ()
     block_sizes: Callable[[Mapping[str, Shape], int], BlockSizes]
+    runs_empty_branches: bool = False
     embedding: str
     block: str
     values: str
+    attention_output: str
+    mlp_output: str
+    output_norm: str | None = None
     prefix: str
     buffers: tuple[str, ...] = ()
     stores_in_out: bool = False

@@ -32,10 +32,14 @@ class Settings:
     def get(self, key: str) -> Any:
         return self.values.get(key)
 
-    def size(self, key: str, if_null: int | None = None, most: int = _LARGEST_SIZE) -> int:
+    def size(
+        self, key: str, if_null: int | None = None, most: int = _LARGEST_SIZE, least: int = 1
+    ) -> int:
         value = if_null if self.get(key) is None else self.get(key)
-        if type(value) is not int or not 1 <= value <= most:
-            raise InputError(f"{key} is {value!r}, but it must be a whole number, 1 to {most:,}.")
+        if type(value) is not int or not least <= value <= most:
+            raise InputError(
+                f"{key} is {value!r}, but it must be a whole number, {least} to {most:,}."
+            )
         return value
 
     def divisor(self, key: str, total: int, of: str, if_null: int | None = None) -> int:
@@ -60,7 +64,7 @@ class Settings:
     def flag(self, key: str) -> bool:
         return bool(self.choice(key, (False, True, None)))
 
-    def blocks(self, depth: int) -> tuple[BlockSizes, ...]:
+    def blocks(self, depth: int, least: int = 1) -> tuple[BlockSizes, ...]:
         listed = self.get(BLOCKS)
         if listed is None:
             return ()
@@ -69,7 +73,7 @@ class Settings:
         blocks = []
         for each in listed:
             block = Settings(each, {})
-            heads = block.size("heads", most=MOST_HEADS)
-            key_heads = block.divisor("key_heads", heads, "heads")
-            blocks.append(BlockSizes(heads, key_heads, block.size("mlp_width")))
+            heads = block.size("heads", most=MOST_HEADS, least=least)
+            key_heads = block.divisor("key_heads", heads, "heads") if heads else 0
+            blocks.append(BlockSizes(heads, key_heads, block.size("mlp_width", least=least)))
         return tuple(blocks)
