@@ -6,7 +6,7 @@ from jaxsparse.cli import options
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import counted, printable
 from jaxsparse.models import checkpoints
-from jaxsparse.models.completion import TOKENS, Completion, Decoder, accelerated
+from jaxsparse.models.completion import DTYPES, TOKENS, Completion, accelerated
 
 
 def add_options(command: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add(
         "--dtype",
         type=str.lower,
-        choices=("float32", "bfloat16", "float16", "int8"),
+        choices=DTYPES,
         help="of the weights (default: the checkpoint's)",
     )
     add(
@@ -49,16 +49,6 @@ def run(args: argparse.Namespace) -> int:
         shown = (letter if letter in "\n\t" else printable(letter) for letter in piece)
         print("".join(shown), end="", flush=True)
     rate = f" at {completion.rate:.1f} tokens a second" if completion.rate else ""
-    weights = _weights_in_words(fast, args.dtype)
+    weights = fast.weights_in_words(args.dtype)
     print(f"\n\n{counted(len(completion.ids), 'token')}{rate}, with {weights}.")
     return 0
-
-
-def _weights_in_words(fast: Decoder, dtype: str | None) -> str:
-    weight = f"{dtype} weight" if dtype else "weight"
-    parts = []
-    if fast.sparse:
-        parts.append(counted(fast.sparse, f"sparse {weight}"))
-    if dtype and fast.converted:
-        parts.append(counted(fast.converted, f"dense {weight}"))
-    return " and ".join(parts) or "dense weights"

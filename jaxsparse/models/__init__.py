@@ -2,18 +2,24 @@
 
 from jaxsparse.models.calibration import TextOptions, sample_windows
 from jaxsparse.models.checkpoints import load, save
+from jaxsparse.models.comparison import compare
+from jaxsparse.models.comparison_table import Comparison
 from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.evaluation import perplexity
+from jaxsparse.models.examples import Example
 from jaxsparse.models.generation import generate, stream
 from jaxsparse.models.language_model import LanguageModel
 from jaxsparse.models.pruning import prune
 from jaxsparse.models.result import PrunedModel
 
 __all__ = [
+    "Comparison",
     "Encoder",
+    "Example",
     "LanguageModel",
     "PrunedModel",
     "TextOptions",
+    "compare",
     "generate",
     "load",
     "perplexity",

@@ -130,10 +130,12 @@ def read_params(model: Model, files: ModelFiles, host: bool) -> PyTree:
     return traverse_util.unflatten_dict(params, sep="/")
 
 
-def is_large(files: ModelFiles) -> bool:
+def is_large(*models: ModelFiles) -> bool:
     """Whether the weights had better stay on the host. Pruning needs room for three copies."""
     memory = jax.local_devices()[0].memory_stats() or {}
-    float32_bytes = 4 * sum(tensor.size for tensor in files.tensors.values())
+    float32_bytes = 0
+    for files in models:
+        float32_bytes += 4 * sum(tensor.size for tensor in files.tensors.values())
     return float32_bytes > memory.get("bytes_limit", 4 * 2**30) / 4
 
 

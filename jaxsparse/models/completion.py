@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.errors import InputError
+from jaxsparse.core.messages import counted
 from jaxsparse.core.paths import PyTree, flatten, map_leaves
 from jaxsparse.core.selectors import exact
 from jaxsparse.models.generation import Decode, stream
@@ -17,6 +18,7 @@ from jaxsparse.sparse.accelerate import accelerate
 from jaxsparse.sparse.weight import SparseWeight
 
 TOKENS = 64
+DTYPES = ("float32", "bfloat16", "float16", "int8")
 _LEAST_SPARSITY = 0.05
 
 
@@ -32,6 +34,24 @@ class Decoder(NamedTuple):
     params: PyTree
     sparse: int
     converted: int
+
+    def weights_in_words(self, dtype: str | None) -> str:
+        """Such as "48 sparse int8 weights and 1 dense int8 weight"."""
+        weight = f"{dtype} weight" if dtype else "weight"
+        parts = []
+        if self.sparse:
+            parts.append(counted(self.sparse, f"sparse {weight}"))
+        if dtype and self.converted:
+            parts.append(counted(self.converted, f"dense {weight}"))
+        return " and ".join(parts) or "dense weights"
+
+    def dense_params(self) -> PyTree:
+        """The values that it multiplies by, after rounding, as plain params on the host."""
+
+        def on_host(_: str, leaf: Any) -> np.ndarray:
+            return np.asarray(leaf.todense() if _is_sparse(leaf) else leaf)
+
+        return map_leaves(on_host, self.params, _is_sparse)
 
 
 def accelerated(
@@ -61,15 +81,16 @@ def accelerated(
             unpruned=exact(rest) if rest else None,
         )
 
-    def is_sparse(leaf: Any) -> bool:
-        return isinstance(leaf, SparseWeight)
-
     def on_device(_: str, leaf: Any) -> Any:
-        return leaf if is_sparse(leaf) else jnp.asarray(leaf).astype(jnp.float32)
+        return leaf if _is_sparse(leaf) else jnp.asarray(leaf).astype(jnp.float32)
 
-    packed = {path for path, leaf in flatten(params, is_sparse).items() if is_sparse(leaf)}
-    params = map_leaves(on_device, params, is_sparse)
+    packed = {path for path, leaf in flatten(params, _is_sparse).items() if _is_sparse(leaf)}
+    params = map_leaves(on_device, params, _is_sparse)
     return Decoder(decode, params, len(packed & masks.keys()), len(packed - masks.keys()))
+
+
+def _is_sparse(leaf: Any) -> bool:
+    return isinstance(leaf, SparseWeight)
 
 
 class Completion:

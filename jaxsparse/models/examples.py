@@ -19,6 +19,10 @@ class Example:
         label: Its class, by name or index, as the data gives it.
         score: Its score, as the data gives it. Only a comparison reads it and `label`.
         line: Where its file has it, for messages.
+
+    Example:
+        >>> js.models.Example("A fine film.", label="positive")
+        Example(text='A fine film.', pair=None, label='positive', score=None)
     """
 
     text: str

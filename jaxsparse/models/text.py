@@ -90,7 +90,7 @@ class TextFile:
             raise FileFormatError(
                 self.path,
                 f"line {record.line} has no field {name!r}. Its fields are {fields}: name the one "
-                "that holds the text with --column.",
+                "that holds the text with --column. A table's first row must name its columns.",
             )
         text = record.get(name)
         if not isinstance(text, str):
@@ -149,13 +149,22 @@ class TextFile:
         rows = (row for row in reader if "".join(row).strip())
         try:
             header = [name.strip() for name in next(rows, [])]
+            self._refuse_repeats(header)
             for row in rows:
                 if len(row) != len(header):
                     raise csv.Error(f"it has {counted(len(row), 'field')}, not {len(header)}")
                 yield Record(reader.line_num, dict(zip(header, row, strict=True)))
         except csv.Error as error:
-            cause = f"line {reader.line_num} is not a row of a table ({error}). Check its quotes."
-            raise FileFormatError(self.path, cause) from None
+            raise FileFormatError(
+                self.path,
+                f"line {reader.line_num} is not a row of a table ({error}). Check its quotes, and "
+                "that nothing comes before the row that names the columns.",
+            ) from None
+
+    def _refuse_repeats(self, header: list[str]) -> None:
+        for name in (self.column or "text", *_FIELDS[1:]):
+            if header.count(name) > 1:
+                raise FileFormatError(self.path, f"two columns are named {name!r}. Rename one.")
 
     def _has_bare_quotes(self) -> bool:
         """Whether a TSV's quotes are part of its text, as in GLUE, and do not enclose fields."""
