@@ -148,6 +148,16 @@ class Collector:
             result[layer] = _layer_statistics(self.plan.uses.get(layer, []), totals, shape)
         return result
 
+    def skip(self, layers: list[Layer], pruned: Weights, dense: Weights) -> None:
+        """Moves every batch on to these layers, and measures nothing."""
+        segment = self._schedule.advance(layers)
+        pruned = segment.fetch(pruned)
+        dense = segment.fetch(dense) if self._options.correct_drift else {}
+        for run in self._runs:
+            jax.block_until_ready(list(segment.run(run.pruned, pruned).values()))
+            if run.dense:
+                jax.block_until_ready(list(segment.run(run.dense, dense).values()))
+
     def _measure(
         self,
         layer_input: LayerInput,

@@ -95,6 +95,7 @@ class Calibration:
         self._views = views
         self._collectors = [Collector(group, views, compiled, options) for group in groups]
         self._has_run = False
+        self._is_all_restored = False
         self.skipped: dict[str, str] = {}
         for collector in self._collectors:
             self.skipped |= collector.plan.skipped
@@ -122,7 +123,9 @@ class Calibration:
 
     def dense_paths_needed(self) -> set[str]:
         """The weights of the dense model that later stages will read."""
-        paths = set()
+        paths: set[str] = set()
+        if self._is_all_restored:
+            return paths
         for collector in self._collectors:
             paths |= collector.dense_paths_needed()
         return paths
@@ -133,6 +136,7 @@ class Calibration:
         advance: Advance = no_progress,
         *,
         token_weights: TokenWeights | None = None,
+        restored: int = 0,
     ) -> Iterator[Stage]:
         """The stages in the order of execution, each measured with the state's weights by then.
 
@@ -141,14 +145,24 @@ class Calibration:
             advance: Reports progress, in layers.
             token_weights: Makes every statistic a weighted sum. Only the ratios matter. A row that
                 pools several tokens, or a convolution's patch, takes the largest of their weights.
+            restored: How many of the first layers the loop has from an earlier run. A stage with
+                only such layers has no statistics and no block.
         """
         if self._has_run:
             raise RuntimeError("The batches have passed through the model. Make a new Calibration.")
         self._has_run = True
         order = self._order()
         block_ending_at = self._block_ends(order)
+        self._is_all_restored = restored >= self.num_layers
+        layers_so_far = 0
         for index, layers in enumerate(order):
             advance(0, note=layers[0].path)
+            layers_so_far += len(layers)
+            if layers_so_far <= restored:
+                self._skip(layers, state, block_ending_at.get(index))
+                yield Stage(layers, {}, {}, 0.0, None)
+                advance(len(layers), restored=True)
+                continue
             start = time.perf_counter()
             found = self._collect(layers, state, token_weights)
             seconds = time.perf_counter() - start
@@ -182,6 +196,14 @@ class Calibration:
             for layer in layers:
                 totals[layer] = _add(layer, totals[layer], found.pop(layer))
         return {layer: _finished(layer, total) for layer, total in totals.items()}
+
+    def _skip(self, layers: list[Layer], state: PruningState, block: int | None) -> None:
+        if self._is_all_restored:  # No later stage needs the batches.
+            return
+        for collector in self._collectors:
+            collector.skip(layers, state.weights, state.dense)
+        if block is not None:
+            self._block(block)  # The batches then let go of its inputs.
 
     def _caveats(self, layers: list[Layer]) -> dict[Layer, str]:
         caveats: dict[Layer, str] = {}

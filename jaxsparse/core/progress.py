@@ -3,9 +3,10 @@
 import contextlib
 import datetime
 import logging
+import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import rich.console
@@ -21,12 +22,15 @@ _log = logging.getLogger("jaxsparse.progress")
 
 
 class Advance(Protocol):
-    """Reports that `count` more is done, and with a `note`, what is being worked on now."""
+    """Reports that `count` more is done, and with a `note`, what is being worked on now.
 
-    def __call__(self, count: int = 1, note: str | None = None) -> None: ...
+    Work that is `restored` from an earlier run says nothing about the time that the rest takes.
+    """
+
+    def __call__(self, count: int = 1, note: str | None = None, restored: bool = False) -> None: ...
 
 
-def no_progress(count: int = 1, note: str | None = None) -> None:
+def no_progress(count: int = 1, note: str | None = None, restored: bool = False) -> None:
     """The `Advance` that reports to nobody."""
 
 
@@ -46,7 +50,7 @@ def logged_progress() -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress(
-    title: str, total: int, quiet: bool = False, *, in_bytes: bool = False
+    title: str, total: int, quiet: bool = False, *, in_bytes: bool = False, cycle: int = 1
 ) -> Iterator[Advance]:
     """Draws a bar on standard error, in a terminal or a notebook. Yields the function to report to.
 
@@ -57,13 +61,15 @@ def progress(
         total: How much there is to do.
         quiet: Whether to show nothing.
         in_bytes: Whether the counts are bytes.
+        cycle: The count after which steps of unequal cost repeat, such as the layers of a block.
     """
     if quiet:
         yield no_progress
         return
+    estimate = _Estimate(total, cycle)
     console = rich.console.Console(stderr=True)
     if not (console.is_interactive or console.is_jupyter):
-        yield _log_lines(printable(title), total)
+        yield _log_lines(printable(title), estimate)
         return
     last = rich.table.Column(no_wrap=True, ratio=1)
     with rich.progress.Progress(
@@ -71,41 +77,79 @@ def progress(
         rich.progress.BarColumn(bar_width=20),
         rich.progress.TaskProgressColumn(),
         rich.progress.DownloadColumn() if in_bytes else rich.progress.MofNCompleteColumn(),
-        rich.progress.TimeRemainingColumn(),
+        rich.progress.TextColumn("{task.fields[left]}", style="progress.remaining"),
         rich.progress.TextColumn("{task.fields[note]}", markup=False, table_column=last),
         console=console,
         transient=True,
         expand=True,
         refresh_per_second=2,
-        speed_estimate_period=3600,  # One layer can take minutes.
         redirect_stdout=sys.stdout.isatty(),  # Or what is printed meanwhile would miss its file.
     ) as bar:
-        task = bar.add_task(printable(title), total=total, note="")
-        bar.advance(task, 0)  # The estimate needs two samples.
+        task = bar.add_task(printable(title), total=total, note="", left="")
 
-        def advance(count: int = 1, note: str | None = None) -> None:
-            bar.advance(task, count)
+        def advance(count: int = 1, note: str | None = None, restored: bool = False) -> None:
+            estimate.add(count, restored)
+            bar.update(task, advance=count, left=estimate.time_left())
             if note is not None:
                 bar.update(task, note=printable(note))
 
         yield advance
 
 
-def _log_lines(title: str, total: int) -> Advance:
-    done = 0
-    start = time.monotonic()
-    last_line = start
+def layers_per_block(paths: Iterable[str]) -> int:
+    """The `cycle` of a pass through these layers. A path's first number is that of its block.
 
-    def advance(count: int = 1, note: str | None = None) -> None:
-        nonlocal done, last_line
-        done += count
+    >>> layers_per_block(["h/0/fc1", "h/0/fc2", "h/1/fc1", "h/1/fc2"])
+    2
+    """
+    return max(len({re.sub(r"\d+", "", path, count=1) for path in paths}), 1)
+
+
+class _Estimate:
+    """The time left, at the pace since the first cycle. That one is spent compiling."""
+
+    def __init__(self, total: int, cycle: int) -> None:
+        self.total = total
+        self.done = 0
+        self._cycle = cycle
+        self._start_count = cycle
+        self._start_time: float | None = None
+        self._seconds = 0.0
+
+    def add(self, count: int, restored: bool) -> None:
+        if not count:
+            return
+        self.done += count
+        if restored:
+            self._start_count = self.done + self._cycle
+            self._start_time = None
+        elif self._start_time is not None:
+            self._seconds = time.monotonic() - self._start_time
+        elif self.done >= self._start_count:
+            self._start_count = self.done
+            self._start_time = time.monotonic()
+
+    def time_left(self) -> str:
+        """Empty until a whole cycle has been timed."""
+        timed = self.done - self._start_count
+        if timed < self._cycle:
+            return ""
+        seconds = round(self._seconds * max(self.total - self.done, 0) / timed)
+        return f"{datetime.timedelta(seconds=seconds)} left"
+
+
+def _log_lines(title: str, estimate: _Estimate) -> Advance:
+    last_line = time.monotonic()
+
+    def advance(count: int = 1, note: str | None = None, restored: bool = False) -> None:
+        nonlocal last_line
+        estimate.add(count, restored)
         if time.monotonic() - last_line < LOG_SECONDS:
             return
         last_line = time.monotonic()
-        line = f"{title}: {done / max(total, 1):.0%}"
-        if done:
-            seconds_left = round((last_line - start) * max(total - done, 0) / done)
-            line += f", {datetime.timedelta(seconds=seconds_left)} left"
+        line = f"{title}: {estimate.done / max(estimate.total, 1):.0%}"
+        if estimate.time_left():
+            line += f", {estimate.time_left()}"
         if note:
             line += f" {printable(note)}"
         _log.info("%s", line)

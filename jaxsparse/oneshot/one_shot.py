@@ -25,6 +25,7 @@ from jaxsparse.core.checks import check_finite, check_outside_jit
 from jaxsparse.core.messages import PruningWarning, listing, printable
 from jaxsparse.core.nnx_state import for_inference
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
+from jaxsparse.core.progress import layers_per_block
 from jaxsparse.core.progress import progress as progress_bar
 from jaxsparse.graph.trace_registry import read_layouts
 from jaxsparse.masks import scores
@@ -35,13 +36,14 @@ from jaxsparse.masks.packing import unpack
 from jaxsparse.masks.plan import Plan, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
-from jaxsparse.oneshot.fitting import LayerFitter, ReconstructionError
+from jaxsparse.oneshot.fitting import Fit, LayerFitter, ReconstructionError
 from jaxsparse.oneshot.report import LayerReport, OneShotResult, SliceReport, layer_report
 from jaxsparse.oneshot.solvers.admm import ADMM
 from jaxsparse.oneshot.solvers.contract import Solver, SolverNeeds, check_solver, needs_of
 from jaxsparse.oneshot.solvers.matrix_pattern import for_matrix
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.ranked import RankedPattern
+from jaxsparse.storage.saved_steps import next_step, steps_saved
 
 _log = logging.getLogger("jaxsparse")
 
@@ -118,8 +120,9 @@ def one_shot(
 
     pruner = _Pruner(plan, views, state, solver, needs)
     pruner.prune_without_data(calibration.skipped)
-    with progress_bar("Pruning", calibration.num_layers, quiet=not progress) as advance:
-        for stage in calibration.stages(state, advance):
+    cycle = layers_per_block(views)
+    with progress_bar("Pruning", calibration.num_layers, not progress, cycle=cycle) as advance:
+        for stage in calibration.stages(state, advance, restored=steps_saved()):
             for layer in stage.layers:
                 pruner.prune(layer, stage)
             if donate:
@@ -210,16 +213,22 @@ class _Pruner:
     def prune(self, layer: Layer, stage: Stage) -> None:
         """Prunes one layer of a stage with the solver."""
         start = time.perf_counter()
-        weight, prior = self._state.take(layer)
-        fitter = LayerFitter(layer.path, self._solver, self._needs)
-        fit = fitter.fit(weight, stage.statistics.pop(layer), self._pattern(layer), prior)
-        self._state.put(layer, fit.weight, fit.mask)
+
+        def solve() -> Fit:
+            weight, prior = self._state.take(layer)
+            fitter = LayerFitter(layer.path, self._solver, self._needs)
+            fit = fitter.fit(weight, stage.statistics.pop(layer), self._pattern(layer), prior)
+            return fit._replace(fallback=fit.fallback or stage.caveats.get(layer))
+
+        weight, mask, sums, fallback = next_step(layer.path).result(solve)
+        reconstruction = ReconstructionError(*sums)
+        self._state.put(layer, weight, mask)
 
         seconds = stage.seconds / len(stage.layers) + time.perf_counter() - start
-        report = SliceReport(fit.reconstruction, seconds, fit.fallback or stage.caveats.get(layer))
+        report = SliceReport(reconstruction, seconds, fallback)
         self._reports.setdefault(layer.path, {})[layer.number] = report
-        self.counts.append(TokenCount(layer.path, fit.reconstruction.tokens, len(weight)))
-        error = math.nan if fit.reconstruction.error is None else fit.reconstruction.error
+        self.counts.append(TokenCount(layer.path, reconstruction.tokens, len(weight)))
+        error = math.nan if reconstruction.error is None else reconstruction.error
         name = printable(layer.path)
         _log.info("%s, slice %d: error %.3g in %.1f s", name, layer.number, error, seconds)
 

@@ -1,6 +1,7 @@
 """`distill`: training a pruned model toward the dense one."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -34,6 +35,7 @@ from jaxsparse.recovery.losses import (
     check_loss,
 )
 from jaxsparse.recovery.objective import Objective, TracedModel
+from jaxsparse.storage.saved_steps import next_step
 from jaxsparse.training import sparsify
 
 RATE = 4e-3
@@ -147,8 +149,11 @@ def distill(
     objective = Objective(student, _traced(*teacher, data), loss, activations, mixed_precision)
     optimizer = _default_optimizer(steps) if optimizer is None else optimizer
     optimizer = sparsify(optimizer, {path: masks[path] for path in weights if path in masks})
-    with progress_bar("Distilling", steps, not progress) as advance:
-        weights, losses = train(objective, optimizer, weights, data, steps, advance)
+    saved = next_step("distill")
+    # The second step may still compile.
+    with progress_bar("Distilling", steps, not progress, cycle=2) as advance:
+        run = functools.partial(train, objective, optimizer, weights, data, steps, advance, saved)
+        weights, losses = saved.result(run)
     new = {path: _like(weight, leaves[path]) for path, weight in weights.items()}
     return DistillResult(replace_leaves(params, new), losses)
 

@@ -17,6 +17,7 @@ from jaxsparse.core.messages import counted
 from jaxsparse.core.progress import Advance
 from jaxsparse.core.sharding import place_like
 from jaxsparse.recovery.objective import Arrays, Objective
+from jaxsparse.storage.saved_steps import Step
 
 _SAMPLE_BATCHES = 4
 _MOST_CHECKS = 4
@@ -33,8 +34,12 @@ def train(
     batches: Sequence[Batch],
     steps: int,
     advance: Advance,
+    saved: Step,
 ) -> tuple[Arrays, np.ndarray]:
-    """The latest weights that had not diverged, and the loss at each step."""
+    """The latest weights that had not diverged, and the loss at each step.
+
+    It goes on from the interim value of `saved`, and stores one there now and then.
+    """
 
     @functools.partial(jax.jit, donate_argnums=2)
     def update(weights: Arrays, grads: Arrays, state: Any, loss: jax.Array) -> tuple[Arrays, Any]:
@@ -45,19 +50,37 @@ def train(
     state = jax.tree.map(jnp.copy, optimizer.init(weights))
     checkpoint = _Checkpoint(objective, weights, batches)
     interval = max(math.ceil(steps / _MOST_CHECKS), _FEWEST_STEPS_BETWEEN_CHECKS)
-    previous = weights
     losses: list[float] = []
     skipped = 0
     rollbacks = 0
-    for step in range(steps):
-        if step and step % interval == 0:
+    interim = saved.interim()
+    if interim is not None:
+        weights = _restored(interim["weights"], like=weights)
+        state = _restored(interim["optimizer"], like=state)
+        checkpoint.restore(interim["checkpoint"])
+        losses, skipped, rollbacks = interim["history"]
+        advance(len(losses), restored=True)
+        del interim
+
+    previous = weights
+    for step in range(len(losses), steps):
+        if step % interval == 0 and step > checkpoint.step:
             checkpoint.offer(weights, step)
         batch = batches[step % len(batches)]
         loss, grads, finite = objective(weights, batch)
-        losses.append(float(loss))
         if finite:
+            # Here, a run that goes on has no need of the previous weights.
+            saved.save_interim(
+                {
+                    "weights": jax.tree.leaves(weights),
+                    "optimizer": jax.tree.leaves(state),
+                    "checkpoint": checkpoint.state(),
+                    "history": (losses, skipped, rollbacks),
+                }
+            )
             previous = weights
             weights, state = update(weights, grads, state, loss)
+        losses.append(float(loss))
         del grads
         if not finite:
             # The last update is at fault only if this batch was fine without it.
@@ -92,8 +115,14 @@ def train(
     return checkpoint.weights, np.array(losses, np.float32)
 
 
+def _restored(leaves: list[np.ndarray], like: Any) -> Any:
+    """Saved leaves, in the tree and on the devices of `like`."""
+    tree = jax.tree.unflatten(jax.tree.structure(like), map(jnp.asarray, leaves))
+    return jax.tree.map(place_like, tree, like)
+
+
 def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
+    warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
 class _Checkpoint:
@@ -138,6 +167,17 @@ class _Checkpoint:
         self.loss = loss
         self._lowest = min(self._lowest, loss)
         return True
+
+    def state(self) -> tuple[Any, ...]:
+        """What has changed since it was made."""
+        leaves = jax.tree.leaves(self.weights) if self.step else None
+        return leaves, self.step, self.loss, self._lowest
+
+    def restore(self, state: Sequence[Any]) -> None:
+        """Takes the `state` of an earlier run."""
+        leaves, self.step, self.loss, self._lowest = state
+        if leaves is not None:
+            self.weights = _restored(leaves, like=self.weights)
 
     def _loss(self, weights: Arrays, batch: Batch) -> float:
         loss, _, finite = self._objective(weights, batch)

@@ -29,11 +29,11 @@ def test_a_terminal_gets_a_bar_whose_words_stay_text(monkeypatch):
 
 
 def test_a_log_gets_lines_on_request(monkeypatch, capsys, caplog):
-    clock = itertools.count(step=10)  # Each report reads it twice.
+    clock = itertools.count(step=10)
     monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     work()
     name = r"[red]{x}\x1b[2J"
-    lines = [f"{name}: 33%, 0:00:40 left", f"{name}: 100%, 0:00:00 left {name}"]
+    lines = [f"{name}: 33%", f"{name}: 100%, 0:00:00 left {name}"]
     assert not capsys.readouterr().err
     with caplog.at_level("INFO", "jaxsparse"):
         work()
@@ -42,3 +42,18 @@ def test_a_log_gets_lines_on_request(monkeypatch, capsys, caplog):
     with progress.logged_progress():
         work()
     assert capsys.readouterr().err.splitlines() == lines
+
+
+def test_the_first_estimate_leaves_out_restored_work_and_compilation(monkeypatch, caplog):
+    now = [0]
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    block = [6, 6, 48]
+    restored = [0] * 4
+    compiling = [100 + seconds for seconds in block]
+    costs = restored + compiling + 9 * block
+    with caplog.at_level("INFO", "jaxsparse"), progress.progress("", 34, cycle=3) as advance:
+        for seconds in costs:
+            now[0] += seconds
+            advance(restored=not seconds)
+    first = next(line for line in caplog.messages if "left" in line)
+    assert first == ": 29%, 0:08:00 left"  # Eight blocks of a minute.
