@@ -1,6 +1,6 @@
 """Language models and encoders, from and to Hugging Face checkpoints. They need `jaxsparse[hf]`."""
 
-from jaxsparse.models.calibration import TextOptions, sample_windows
+from jaxsparse.models.calibration import TextOptions
 from jaxsparse.models.checkpoints import load, save
 from jaxsparse.models.comparison import compare
 from jaxsparse.models.comparison_table import Comparison
@@ -11,6 +11,7 @@ from jaxsparse.models.generation import generate, stream
 from jaxsparse.models.language_model import LanguageModel
 from jaxsparse.models.pruning import prune
 from jaxsparse.models.result import PrunedModel
+from jaxsparse.models.sampling import sample_windows
 
 __all__ = [
     "Comparison",

@@ -12,12 +12,12 @@ import numpy as np
 from jaxsparse.core.checks import check_fraction, check_integer
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import PyTree
-from jaxsparse.core.progress import progress as progress_bar
+from jaxsparse.models.chat_files import ChatFile
+from jaxsparse.models.chat_turns import chat_headers
 from jaxsparse.models.checks import as_windows, check_ids
-from jaxsparse.models.generation import stream
 from jaxsparse.models.language_model import LanguageModel
-from jaxsparse.models.text import TextFile
-from jaxsparse.models.windows import TextWindows, after_prefix
+from jaxsparse.models.sampling import sample_windows
+from jaxsparse.models.windows import TextWindows
 from jaxsparse.storage.errors import PathLike
 
 WINDOWS = 32
@@ -25,62 +25,8 @@ HELD_OUT = 8
 GENERATED = 0.5
 """The share of the model's own text beside a file's."""
 
-_CACHE_BYTES = 2**30
 _ONE_IN = 5
 """A short file gives up one window in this many, to measure on."""
-
-
-def sample_windows(
-    model: LanguageModel,
-    params: PyTree,
-    count: int,
-    length: int | None = None,
-    *,
-    key: jax.Array,
-    offload: bool = False,
-    progress: bool = True,
-) -> np.ndarray:
-    """Text that the model writes from its start token at temperature 1, as `(count, length)` ids.
-
-    It calibrates a model with no data set, and covers all that the model knows. Each window
-    starts with `model.prompt_start`, as a prompt does. `offload` is as for `generate`.
-
-    Example:
-        >>> model, params = js.models.load("distilbert/distilgpt2")
-        >>> js.models.sample_windows(model, params, 2, 8, key=jax.random.key(0)).shape
-        (2, 8)
-    """
-    length = model.window_length(length)
-    c = model.config
-    prefix = model.prompt_start
-    if not prefix and model.start_token is None:
-        raise InputError(
-            "config.json has no bos_token_id or eos_token_id in the vocabulary, so the model "
-            "cannot start a text. Use a file alone: --calibrate TEXT --generated 0."
-        )
-    window_bytes = 2 * 4 * c.depth * c.key_heads * c.head_size * length
-    most_at_once = max(_CACHE_BYTES // window_bytes, 1)
-    rounds = math.ceil(check_integer("count", count) / most_at_once)
-    batch = math.ceil(count / rounds)
-    prompt = np.tile(np.array(prefix or [model.start_token]), (batch, 1))
-    tokens = length - len(prefix)
-    steps = []
-    with progress_bar("Writing text", rounds * tokens, not progress) as advance:
-        for each in jax.random.split(key, rounds):
-            options: dict[str, Any] = {"temperature": 1.0, "key": each, "offload": offload}
-            # Not held in a name, so that only the copy that the steps update stays in memory.
-            for ids in stream(
-                model.decode,
-                params,
-                prompt,
-                model.empty_cache(len(prompt), length),
-                tokens,
-                **options,
-            ):
-                steps.append(ids)
-                advance()
-    written = np.reshape(steps, (rounds, tokens, -1)).swapaxes(1, 2).reshape(-1, tokens)
-    return after_prefix(prefix, written[:count])
 
 
 Source = Path | str | None
@@ -96,10 +42,12 @@ class CalibrationText:
     Attributes:
         calibration: Those to prune and to train on.
         held_out: Others, to measure perplexity on.
+        own_is_chat: Whether the model wrote its own within its chat template.
     """
 
     calibration: dict[Source, np.ndarray]
     held_out: dict[Source, np.ndarray]
+    own_is_chat: bool = False
 
     def batches(self) -> np.ndarray:
         """One window each, mixed so that training meets both kinds throughout."""
@@ -123,6 +71,7 @@ class TextOptions:
         encoding: That of the files.
         column: The field of their records that holds the text, if that is not `text`.
         seed: For the model's own text.
+        chat: Whether the model writes conversations, as for `sample_windows`.
 
     Example:
         >>> only_the_file = js.models.TextOptions("reviews.csv", column="body", generated=0)
@@ -138,6 +87,7 @@ class TextOptions:
     encoding: str = "utf-8"
     column: str | None = None
     seed: int = 0
+    chat: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("windows", "eval_windows", "length"):
@@ -171,16 +121,24 @@ def gather_text(
     # The files come first, so that their faults show early. The model writes the rest.
     calibration, held_out = _read_files(model, data, generated)
     missing = (data.windows or WINDOWS) - sum(map(len, calibration.values()))
-    if missing and (data.text is None or generated):
-        extra = 0 if data.eval_text else data.eval_windows or HELD_OUT
-        key = jax.random.key(data.seed)
-        own = sample_windows(
-            model, params, missing + extra, data.length, key=key, offload=offload, progress=progress
-        )
-        calibration[None] = own[:missing]
-        if extra:
-            held_out[None] = own[missing:]
-    return CalibrationText(calibration, held_out)
+    if not missing or (data.text is not None and not generated):
+        return CalibrationText(calibration, held_out)
+    extra = 0 if data.eval_text else data.eval_windows or HELD_OUT
+    chat = chat_headers(model, data.chat) is not None
+    own = sample_windows(
+        model,
+        params,
+        missing + extra,
+        data.length,
+        key=jax.random.key(data.seed),
+        chat=chat,
+        offload=offload,
+        progress=progress,
+    )
+    calibration[None] = own[:missing]
+    if extra:
+        held_out[None] = own[missing:]
+    return CalibrationText(calibration, held_out, chat)
 
 
 def _read_files(
@@ -189,7 +147,7 @@ def _read_files(
     """The files' windows to calibrate on, and those to measure on."""
 
     def read(path: Path, most: int) -> TextWindows:
-        file = TextFile(path, options.encoding, options.column)
+        file = ChatFile(path, options.encoding, options.column, model_folder=model.folder)
         return TextWindows(file, model.tokenizer, model.window_length(options.length), most)
 
     text = None if options.text is None else Path(options.text)

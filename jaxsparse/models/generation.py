@@ -76,10 +76,12 @@ def stream(
     key: jax.Array | None = None,
     offload: bool = False,
     chunk: int = 8,
+    rewrite: Callable[[np.ndarray], Any] | None = None,
 ) -> Iterator[np.ndarray]:
     """As `generate`, but yields the ids of each step, as `(batch,)`, while it goes on.
 
     One compiled loop takes `chunk` steps at a time, since a call from Python costs milliseconds.
+    With `rewrite`, they run one by one: it takes each step's ids, and gives those to go on with.
 
     Example:
         >>> model, params = js.models.load("distilbert/distilgpt2")
@@ -111,7 +113,11 @@ def stream(
     narrow = np.clip(ids.astype(np.int64), -1, np.iinfo(np.int32).max).astype(np.int32)
     state = narrow, jax.tree.map(jnp.copy, cache), np.int32(0)
     if offload:
-        steps = _eager_steps(decode, params, sampling, state, tokens)
+        step = functools.partial(_step, decode, params, sampling)
+        steps = _single_steps(step, state, tokens, rewrite)
+    elif rewrite is not None:
+        step = functools.partial(_compiled_step, decode, jax.device_put(params), sampling)
+        steps = _single_steps(step, state, tokens, rewrite)
     else:
         steps = _compiled_steps(decode, jax.device_put(params), sampling, state, tokens, chunk)
     cache_shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), cache)
@@ -131,12 +137,19 @@ def _checked(
         yield ids
 
 
-def _eager_steps(
-    decode: Decode, params: PyTree, sampling: Any, state: _State, tokens: int
+def _single_steps(
+    step: Callable[..., _State],
+    state: _State,
+    tokens: int,
+    rewrite: Callable[[np.ndarray], Any] | None,
 ) -> Iterator[np.ndarray]:
     for _ in range(tokens):
-        state = _step(decode, params, sampling, *state)
-        yield np.asarray(state[0])[:, 0]
+        chosen, cache, position = step(*state)
+        ids = np.asarray(chosen)[:, 0]
+        if rewrite is not None and _FAILED not in ids:
+            ids = np.asarray(rewrite(ids), np.int32)
+        state = ids[:, None], cache, position
+        yield ids
 
 
 def _compiled_steps(

@@ -16,9 +16,9 @@ from jaxsparse.core.paths import PyTree
 from jaxsparse.core.sharding import is_traced
 from jaxsparse.models.architectures.base import HEAD
 from jaxsparse.models.architectures.layers import Cache
+from jaxsparse.models.chat_files import ChatFile
 from jaxsparse.models.checks import check_ids
 from jaxsparse.models.model import Model
-from jaxsparse.models.text import TextFile
 from jaxsparse.models.tokenizer import Tokenizer
 from jaxsparse.models.windows import TextWindows
 from jaxsparse.storage.errors import PathLike
@@ -120,11 +120,12 @@ class LanguageModel(Model):
         """A file's first `count` windows of `length` tokens, or all its whole ones.
 
         The file is plain text, or JSON Lines, CSV or TSV, whose `text` fields (or those named by
-        `column`) are joined by blank lines. It is tokenized as one string, as far as is needed.
-        Windows do not overlap, and each starts with `prompt_start`.
+        `column`) are joined by blank lines. Records of `messages` go through the chat template.
+        It is tokenized as one string, as far as is needed. Windows do not overlap, and each starts
+        with `prompt_start`.
         """
         needed = 1 if count is None else check_integer("count", count)
-        file = TextFile(Path(path), encoding, column)
+        file = ChatFile(Path(path), encoding, column, model_folder=self.folder)
         windows = TextWindows(file, self.tokenizer, self.window_length(length), most=count)
         windows.require(needed)
         return windows.ids

@@ -29,9 +29,13 @@ class TextWindows:
         if most is None:
             tokens = tokenizer.encode("".join(file.pieces()))
         else:
-            tokens = _first_tokens(file, tokenizer, most * self._stride)
+            tokens = _first_tokens(file, tokenizer, most * self._stride + len(prefix))
+        if tuple(tokens[: len(prefix)]) == prefix:  # A chat template writes the start token too.
+            tokens = tokens[len(prefix) :]
         self._tokens = len(tokens)
         count = len(tokens) // self._stride
+        if most is not None:
+            count = min(count, most)
         text = np.array(tokens[: count * self._stride], np.int32).reshape(count, self._stride)
         self.ids = after_prefix(prefix, text)
 

@@ -7,7 +7,7 @@ import pytest
 import scipy.special
 
 import jaxsparse as js
-from jaxsparse.models import calibration
+from jaxsparse.models import sampling
 from tests.models.helpers import DATA, IDS, LOGITS
 
 
@@ -52,7 +52,7 @@ def test_offloaded_params_give_the_same_results():
 def test_sampled_windows_are_as_likely_as_the_model_expects(monkeypatch):
     model, params = js.models.load(DATA / "qwen3")
     model = dataclasses.replace(model, start_token=5)
-    monkeypatch.setattr(calibration, "_CACHE_BYTES", 150 * 128 * 8)  # Two rounds.
+    monkeypatch.setattr(sampling, "_CACHE_BYTES", 150 * 128 * 8)  # Two rounds.
     windows = js.models.sample_windows(model, params, 299, 8, key=jax.random.key(0))
     assert windows.shape == (299, 8)
     ids = np.insert(windows, 0, 5, axis=1)
