@@ -71,13 +71,16 @@ def load(
         return model, read_params(model, files, host)
 
 
-def save(model: Model, params: PyTree, folder: PathLike) -> None:
+def save(
+    model: Model, params: PyTree, folder: PathLike, *, record: Mapping[str, Any] | None = None
+) -> None:
     """Writes the model to a new or empty folder, which appears when it is whole.
 
     The weights get the files, names and dtypes that they came with, so `transformers` loads them.
     The config, the tokenizer, the licence and the model card are copied, and nothing else. The card
     gets a note on what was pruned. The params may have lost heads and MLP units, as by
-    `prune_channels`; the config then gets the new sizes.
+    `prune_channels`; the config then gets the new sizes. Give the `record` of `prune`'s result to
+    keep its recipe and its scores in `jaxsparse_pruning.json`.
 
     Example:
         >>> model, params = js.models.load("distilbert/distilgpt2")
@@ -94,7 +97,8 @@ def save(model: Model, params: PyTree, folder: PathLike) -> None:
         writer = ModelWriter(files, folder)
         model = resized(model, params)
         params = as_stored(model, params)
-        write(writer, model, params, how=_what_was_pruned(model, params, files), quiet=True)
+        how = _what_was_pruned(model, params, files)
+        write(writer, model, params, how=how, record=record, quiet=True)
 
 
 def read_model(files: ModelFiles) -> Any:
@@ -156,6 +160,7 @@ def write(
     masks: Mapping[str, Any] = {},
     *,
     how: str | None,
+    record: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> None:
     """Writes params from `as_stored` under the names that they have in the writer's source.
@@ -183,7 +188,7 @@ def write(
     if not source.has_shapes_of(tensors):
         settings = shrunk_settings(model.module, source.config)
         new_files["config.json"] = (json.dumps(settings, indent=2) + "\n").encode()
-    writer.write(tensors, mask_makers, new_files, how=how, quiet=quiet)
+    writer.write(tensors, mask_makers, new_files, how=how, record=record, quiet=quiet)
 
 
 def _stored_tensors(model: Model, files: ModelFiles) -> list[tuple[str, str, LazyArray]]:

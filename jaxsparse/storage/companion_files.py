@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from jaxsparse.core.errors import InputError
+from jaxsparse.storage import pruning_record
 from jaxsparse.storage.atomic import status_of
 from jaxsparse.storage.huggingface import ARRAY_SUFFIXES
 
@@ -30,7 +31,7 @@ _TOKENIZERS = (
 )
 _DOCUMENTS = ("readme.md", "licen[cs]e*", "*[-_]licen[cs]e*", "notice*", "copying*", "use_policy*")
 
-PATTERNS = _CONFIGS + _TOKENIZERS + _DOCUMENTS
+PATTERNS = (*_CONFIGS, *_TOKENIZERS, *_DOCUMENTS, pruning_record.NAME)
 """Their names, in lower case."""
 
 

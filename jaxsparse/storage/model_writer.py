@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from os.path import realpath
 from pathlib import Path
+from typing import Any
 
 import flax.serialization
 import numpy as np
@@ -16,7 +17,7 @@ from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import some
 from jaxsparse.core.paths import replace_leaves
 from jaxsparse.core.progress import Advance, progress
-from jaxsparse.storage import companion_files, huggingface, model_card
+from jaxsparse.storage import companion_files, huggingface, model_card, pruning_record
 from jaxsparse.storage.atomic import draft_beside, replacing
 from jaxsparse.storage.checkpoints import write_checkpoint
 from jaxsparse.storage.containers import kind_of, open_container, write_container
@@ -65,12 +66,16 @@ class ModelWriter:
         self.copies: dict[Path, Path] = {}
         self.omitted: list[Path] = []
         self.leftovers: list[Path] = []
+        self._record = output / pruning_record.NAME
+        self._earlier_runs: list[Any] = []
         folder = output if source.path.is_dir() else None
         if folder:
             self._place_folder()
         self._check_kinds()
 
         targets = [masks] if masks else []
+        if folder and self._record not in self.copies.values():
+            targets.append(self._record)  # Even if none is written, so that an old one goes.
         targets += [*self.copies.values(), *self.shards.values()]
         inputs = [*self.shards, *self.copies, *self.omitted]
         self._outputs = Outputs(targets, inputs, force, folder, self._permitted())
@@ -88,6 +93,7 @@ class ModelWriter:
         files: Mapping[str, bytes] = {},
         *,
         how: str | None = None,
+        record: Mapping[str, Any] | None = None,
         quiet: bool = False,
     ) -> None:
         """Writes every file, with one tensor in memory at a time. They appear together.
@@ -99,6 +105,8 @@ class ModelWriter:
             masks: What makes the mask of each tensor that is to be pruned.
             files: New content for some of a folder's other files, such as `config.json`.
             how: Sentences that tell how the model was pruned, for the top of its model card.
+            record: The recipe and the scores, to add to a folder's record of its pruning. If the
+                source has such a record, it gains `how` in any case.
             quiet: Whether to show no progress.
         """
         shard_of = self._shard_of(tensors)
@@ -135,6 +143,9 @@ class ModelWriter:
                 for path, target in self.copies.items():
                     self._write_copy(path, drafts[target], files, how)
                     advance(path.stat().st_size)
+            if record or (how and self._earlier_runs):
+                with replacing(drafts[self._record]) as draft:
+                    draft.write_bytes(pruning_record.with_run(self._earlier_runs, how, record))
 
     def _shard_of(self, tensors: Tensors) -> dict[str, Path]:
         """The source's shard for each tensor, in the source's order."""
@@ -214,6 +225,7 @@ class ModelWriter:
         self.shards = {path: self.output / path.name for path in self.shards}
         self.copies = {path: self.output / path.relative_to(folder) for path in needed}
         self.omitted = [path for path in others if path not in self.copies]
+        self._earlier_runs = pruning_record.read_runs(folder)
 
     def _find_leftovers(self, targets: list[Path]) -> None:
         written = {realpath(target) for target in targets}
@@ -234,10 +246,12 @@ class ModelWriter:
         permitted = {}
         for source, target in (self.copies | self.shards).items():
             permitted[target] = companion_files.permitted(source, folder)
+        weights = [permitted[target] for target in self.shards.values()]
+        as_the_weights = functools.reduce(operator.and_, weights)
         if self._masks:
-            weights = [permitted[target] for target in self.shards.values()]
-            permitted[self._masks] = functools.reduce(operator.and_, weights)
+            permitted[self._masks] = as_the_weights
         if folder:
+            permitted.setdefault(self._record, as_the_weights)
             permitted[self.output] = companion_files.permitted(folder, None)
         return permitted
 

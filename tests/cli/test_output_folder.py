@@ -1,5 +1,6 @@
 """What an output folder holds beside the weights, and who may read it."""
 
+import json
 import os
 import stat
 from pathlib import Path
@@ -105,3 +106,19 @@ def test_the_note_comes_first_in_any_card(card, start, end):
     new = with_note(card, "By hand.")
     assert new.startswith(start)
     assert new.endswith(end)
+
+
+def test_a_record_of_pruning_grows_with_each_run_and_never_outlives_its_model(run, refused, llama):
+    name = "jaxsparse_pruning.json"
+    first = {"summary": "Calibrated.", "scores": {"pruned": {"parameters": 7}}}
+    Path("llama", name).write_text(json.dumps({"runs": [first]}))
+    run(f"{PRUNE} --compress")
+    run("decompress out -o plain")
+    second = {"summary": "3 tensors went to 2:4 sparsity, by magnitude."}
+    assert json.loads(Path("plain", name).read_text()) == {"runs": [first, second]}
+
+    Path("llama", name).write_text("{}")
+    assert "no list of runs" in refused(f"{PRUNE} --force")
+    Path("llama", name).unlink()
+    run(f"{PRUNE} --force")
+    assert name not in listed("out")
