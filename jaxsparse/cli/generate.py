@@ -7,6 +7,7 @@ from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import counted, printable
 from jaxsparse.models import checkpoints
 from jaxsparse.models.completion import DTYPES, TOKENS, Completion, accelerated
+from jaxsparse.models.encoder import refuse_encoder
 
 
 def add_options(command: argparse.ArgumentParser) -> None:
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
     model, params = checkpoints.load(
         args.path, revision=args.revision, host=True, max_bytes=args.max_bytes
     )
+    refuse_encoder(model, "Generating text")
     completion = Completion(model, args.prompt, args.tokens, args.temperature, args.seed or 0)
     fast = accelerated(model, params, args.dtype, dense=args.dense)
     del params  # The copy on the host is not needed again.

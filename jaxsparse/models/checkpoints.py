@@ -22,12 +22,13 @@ from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.sparsity import density
 from jaxsparse.models import dense_modules
 from jaxsparse.models.architectures.bert import EncoderModule
+from jaxsparse.models.architectures.settings import BLOCKS
 from jaxsparse.models.checks import damaged_weights
 from jaxsparse.models.configs import read_module, read_token_ids, shrunk_settings
 from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.hub import find
 from jaxsparse.models.language_model import LanguageModel
-from jaxsparse.models.model import Model, check_params, resized, with_config
+from jaxsparse.models.model import Model, check_params, resized, with_config, with_empty_leaves
 from jaxsparse.models.tensor_names import (
     HEAD_TENSOR,
     buffer_names,
@@ -145,6 +146,7 @@ def is_large(*models: ModelFiles) -> bool:
 
 def as_stored(model: Model, params: PyTree) -> PyTree:
     """The params on the host, rounded to the dtypes of the checkpoint."""
+    params = with_empty_leaves(model, params)
     check_params(model, params)
     leaves = flatten(params)
     stored = {}
@@ -188,6 +190,8 @@ def write(
     if not source.has_shapes_of(tensors):
         settings = shrunk_settings(model.module, source.config)
         new_files["config.json"] = (json.dumps(settings, indent=2) + "\n").encode()
+        if how and BLOCKS in settings:
+            how += " `transformers` cannot load blocks of these sizes; `jaxsparse.models.load` can."
     writer.write(tensors, mask_makers, new_files, how=how, record=record, quiet=quiet)
 
 
@@ -208,10 +212,10 @@ def _what_was_pruned(model: Model, params: PyTree, source: ModelFiles) -> str | 
     before = sum(stored_sizes.values())
     after = sum(leaf.size for leaf in jax.tree.leaves(params))
     sentences = []
+    old_config = read_module(source.path).config
     if after < before:
-        sentences.append(
-            f"Heads or MLP units were removed: {after:,} of {before:,} weights remain."
-        )
+        removed = "Blocks" if model.config.depth < old_config.depth else "Heads or MLP units"
+        sentences.append(f"{removed} were removed: {after:,} of {before:,} weights remain.")
     masks = earlier_masks(params, {}, Registry())
     if masks:
         layers = counted(len(masks), "layer")

@@ -59,6 +59,8 @@ def read_module(folder: Path) -> Transformer:
         if issubclass(architecture.module, bert.EncoderModule):
             config = tasks.with_task(config, architecture.module, settings, folder)
         return architecture.module(config)
+    except FileFormatError:  # It names another file.
+        raise
     except InputError as error:
         raise FileFormatError(file, str(error)) from None
 

@@ -15,7 +15,6 @@ from jaxsparse.core.paths import PyTree
 from jaxsparse.core.sharding import is_traced
 from jaxsparse.models import encoder_tokenizer, sentence_modules, tasks
 from jaxsparse.models.architectures import bert
-from jaxsparse.models.checks import check_ids
 from jaxsparse.models.encoder_tokenizer import Encoded, EncoderTokenizer
 from jaxsparse.models.model import Model
 from jaxsparse.storage.huggingface import read_config
@@ -103,13 +102,14 @@ class Encoder(Model):
     def outputs(self, params: PyTree, batch: Batch) -> jax.Array:
         """Logits `(batch, labels)` or `(batch, length, labels)`, or embeddings `(batch, features)`.
 
-        Logits come before any softmax or sigmoid. Embeddings are those of sentence-transformers.
+        Logits are those of `transformers`, before any softmax or a cross-encoder's sigmoid.
+        Embeddings are those of sentence-transformers' `encode`.
         """
         self._check_batch(batch)
-        ids = _within(batch["input_ids"], self.config.vocab)
+        ids = _within(batch, "input_ids", self.config.vocab)
         types = None
         if "token_type_ids" in self.input_names:
-            types = _within(batch["token_type_ids"], self.config.token_types)
+            types = _within(batch, "token_type_ids", self.config.token_types)
         outputs: Any = self.module.apply({"params": params}, ids, batch["attention_mask"], types)
         return outputs
 
@@ -130,7 +130,11 @@ class Encoder(Model):
         if not isinstance(text, str) or not isinstance(pair, str | None):
             wrong = pair if isinstance(text, str) else text
             raise InputError(f"A text must be a string, but one is a {type(wrong).__name__}.")
-        return self._tokenizer.encode(self._text_settings.prompt + text, pair)
+        encoded = self._tokenizer.encode(self._text_settings.prompt + text, pair)
+        has_types = "token_type_ids" in self.input_names
+        if has_types and max(encoded.type_ids, default=0) >= self.config.token_types:
+            raise InputError("This model takes no pairs, since its type_vocab_size is 1.")
+        return encoded
 
     def pad(self, encoded: Sequence[Encoded], length: int | None = None) -> dict[str, np.ndarray]:
         """The batch for some results of `encode`, padded to `length` or to the longest."""
@@ -188,10 +192,26 @@ class Encoder(Model):
             )
 
 
-def _within(ids: Any, rows: int) -> Any:
+def refuse_encoder(model: Any, action: str) -> None:
+    """Refuses an encoder, or a method of one, for an `action` that needs a language model."""
+    if isinstance(getattr(model, "__self__", model), Encoder):
+        raise InputError(
+            f"{action} needs a language model, but this is an encoder, which predicts no next "
+            "token. Run it with model.outputs, or measure it with `jaxsparse eval`."
+        )
+
+
+def _within(batch: Batch, name: str, rows: int) -> Any:
     """Ids for an embedding of so many rows. Others are an error, or give NaN under `jit`."""
+    ids = batch[name]
     if is_traced(ids):
         # The embedding gives NaN for an id past its end, but would count back from there.
         return jnp.where(ids < 0, rows, ids.astype(jnp.int32))
-    check_ids(np.asarray(ids), rows)
+    values = np.asarray(ids)
+    outside = values[(values < 0) | (values >= rows)]
+    if outside.size:
+        raise InputError(
+            f"{name} has {outside[0]}, but the model takes 0 to {rows - 1}. Make the batch with "
+            "model.tokenize."
+        )
     return ids

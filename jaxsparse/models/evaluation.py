@@ -10,6 +10,7 @@ import optax
 from jaxsparse.core.paths import PyTree
 from jaxsparse.core.progress import progress as progress_bar
 from jaxsparse.models.checks import as_windows, check_ids, not_finite
+from jaxsparse.models.encoder import refuse_encoder
 
 
 def perplexity(
@@ -37,6 +38,7 @@ def perplexity(
         >>> round(js.models.perplexity(uniform, {}, [[1, 2, 3]]), 3)
         8.0
     """
+    refuse_encoder(logits, "Perplexity")
     windows = as_windows("windows", windows)
 
     def loss(params: PyTree, ids: jax.Array) -> jax.Array:

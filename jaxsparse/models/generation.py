@@ -13,6 +13,7 @@ from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import PyTree
 from jaxsparse.models.architectures.layers import Cache
 from jaxsparse.models.checks import check_ids, not_finite
+from jaxsparse.models.encoder import refuse_encoder
 
 Decode = Callable[[Any, jax.Array, Cache, jax.Array], tuple[jax.Array, Cache]]
 _State = tuple[Any, Cache, Any]
@@ -90,6 +91,7 @@ def stream(
         >>> for ids in js.models.stream(model.decode, params, [prompt], cache, 4):
         ...     word = model.tokenizer.decode(ids)
     """
+    refuse_encoder(decode, "Generating text")
     check_integer("tokens", tokens)
     check_integer("chunk", chunk)
     check_number("temperature", temperature)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.layout import Shape
-from jaxsparse.core.paths import PyTree, flatten
+from jaxsparse.core.paths import PyTree, flatten, map_leaves
 from jaxsparse.models import architectures
 from jaxsparse.models.architectures.base import Architecture, Config, Transformer
 
@@ -60,7 +60,8 @@ def with_config(model: AnyModel, **changes: Any) -> AnyModel:
 def resized(model: AnyModel, params: PyTree) -> AnyModel:
     """The model whose blocks have as many heads and MLP units as these params."""
     shapes = {path: np.shape(leaf) for path, leaf in flatten(params).items()}
-    if shapes == model.param_shapes:
+    lists_every_block = len(model.config.blocks) in (0, model.config.depth)
+    if shapes == model.param_shapes and lists_every_block:
         return model
     for path, shape in model.param_shapes.items():
         if len(shapes.get(path, ())) != len(shape):
@@ -78,6 +79,20 @@ def resized(model: AnyModel, params: PyTree) -> AnyModel:
             )
         blocks.append(sizes)
     return with_config(model, blocks=tuple(blocks))
+
+
+def with_empty_leaves(model: Model, params: PyTree) -> PyTree:
+    """The params from `prune_channels` as the `resized` model takes them.
+
+    Of a branch that is gone, `shrink` leaves one entry in each leaf, and the module has none.
+    """
+
+    def emptied(path: str, leaf: Any) -> Any:
+        shape = model.param_shapes.get(path, ())
+        is_placeholder = 0 in shape and np.size(leaf) == 1
+        return leaf.ravel()[:0].reshape(shape) if is_placeholder else leaf
+
+    return map_leaves(emptied, params)
 
 
 def check_params(model: Model, params: PyTree) -> None:

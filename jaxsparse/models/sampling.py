@@ -12,6 +12,7 @@ from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import PyTree
 from jaxsparse.core.progress import progress as progress_bar
 from jaxsparse.models.chat_turns import Conversation, Headers, chat_headers
+from jaxsparse.models.encoder import refuse_encoder
 from jaxsparse.models.generation import stream
 from jaxsparse.models.language_model import LanguageModel
 from jaxsparse.models.windows import after_prefix
@@ -46,6 +47,7 @@ def sample_windows(
         >>> js.models.sample_windows(model, params, 2, 8, key=jax.random.key(0)).shape
         (2, 8)
     """
+    refuse_encoder(model, "Sampling text")
     length = model.window_length(length)
     headers = chat_headers(model, chat)
     prefix = model.prompt_start if headers is None else headers.opening

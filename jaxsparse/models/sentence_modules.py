@@ -39,6 +39,23 @@ _ACTIVATIONS = {
     "torch.nn.modules.linear.Identity": "identity",
 }
 
+# These change the tokens or the outputs in ways that are not built in.
+_UNSUPPORTED = (
+    "truncate_dim",
+    "processing_kwargs",
+    "query_length",
+    "document_length",
+    "query_expansion",
+    "tokenizer_name_or_path",
+    "model_args",
+    "model_kwargs",
+    "tokenizer_args",
+    "processor_kwargs",
+    "config_args",
+    "config_kwargs",
+    "use_residual",
+)
+
 
 class Module(NamedTuple):
     """An entry of `modules.json`: the name of its class, and its subfolder."""
@@ -93,11 +110,12 @@ def read_modules(folder: Path) -> list[Module]:
 def read_embedder(folder: Path, config: bert.Config) -> bert.Config | None:
     """The config with the folder's pooling, Dense and Normalize modules, if it has a pooling."""
     modules = read_modules(folder)
+    text_settings = read_text_settings(folder)
     if not modules:
         return None
     with _settings(folder / modules[0].path / "config.json") as settings:
         pooling = _read_pooling(settings)
-        if read_text_settings(folder).prompt:
+        if text_settings.prompt:
             settings.choice("include_prompt", (True, None))
 
     head = []
@@ -107,6 +125,9 @@ def read_embedder(folder: Path, config: bert.Config) -> bert.Config | None:
             with _settings(folder / module.path / "config.json") as settings:
                 head.append(_read_dense(settings, module.path, features))
             features = head[-1].features
+        elif module.kind == "Normalize" and (folder / module.path / "config.json").exists():
+            with _settings(folder / module.path / "config.json") as settings:
+                _check_acts_on_embedding(settings)
     normalize = modules[-1].kind == "Normalize"
     return dataclasses.replace(
         config, task="embedding", pooling=pooling, head=tuple(head), normalize=normalize
@@ -120,10 +141,14 @@ def read_text_settings(folder: Path) -> TextSettings:
         return TextSettings(prompt, lower_case=False, max_length=None)
     if (folder / _MODEL_CONFIG).exists():
         with _settings(folder / _MODEL_CONFIG) as settings:
+            settings.choice("model_type", ("SentenceTransformer", "CrossEncoder", None))
             prompt = _read_prompt(settings)
     for name in _TRANSFORMER_CONFIGS:
         if (folder / name).exists():
             with _settings(folder / name) as settings:
+                tasks = ("feature-extraction", "sequence-classification", None)
+                settings.choice("transformer_task", tasks)
+                settings.choice("module_output_name", ("token_embeddings", "scores", None))
                 limited = settings.get("max_seq_length") is not None
                 max_length = settings.size("max_seq_length") if limited else None
                 return TextSettings(prompt, settings.flag("do_lower_case"), max_length)
@@ -155,6 +180,7 @@ def _read_pooling(settings: Settings) -> tuple[str, ...]:
 
 
 def _read_dense(settings: Settings, path: str, inputs: int) -> bert.HeadLayer:
+    _check_acts_on_embedding(settings)
     settings.choice("in_features", (inputs,))
     settings.values.setdefault("activation_function", "torch.nn.modules.activation.Tanh")
     activation = _ACTIVATIONS[settings.choice("activation_function", tuple(_ACTIVATIONS))]
@@ -162,12 +188,21 @@ def _read_dense(settings: Settings, path: str, inputs: int) -> bert.HeadLayer:
     return bert.HeadLayer(f"{path}.linear", settings.size("out_features"), activation, bias)
 
 
+def _check_acts_on_embedding(settings: Settings) -> None:
+    for key in ("module_input_name", "module_output_name"):
+        settings.choice(key, ("sentence_embedding", None))
+
+
 @contextlib.contextmanager
 def _settings(file: Path) -> Iterator[Settings]:
     """The entries of a JSON file. An error in one of them names the file."""
     if not file.exists():
         raise FileFormatError(file, f"it is missing, but {MODULES} calls for it.")
+    settings = Settings(read_json(file), {})
     try:
-        yield Settings(read_json(file), {})
+        for key in _UNSUPPORTED:
+            if settings.get(key):
+                raise InputError(f"{key} is {settings.get(key)!r}, which is not supported.")
+        yield settings
     except InputError as error:
         raise FileFormatError(file, str(error)) from None

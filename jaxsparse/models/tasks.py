@@ -56,5 +56,7 @@ def read_loss(config: bert.Config, settings: Mapping[str, Any]) -> str:
     """Gives "kl" if the outputs go into a softmax, and otherwise "mse"."""
     if config.task == "embedding" or config.head[-1].features == 1:
         return "mse"
+    if config.task == "tokens":
+        return "kl"
     independent = settings.get("problem_type") in ("regression", "multi_label_classification")
     return "mse" if independent else "kl"

@@ -35,6 +35,8 @@ def check_names(model: Model, files: ModelFiles, elsewhere: Collection[str]) -> 
             raise _refusal(files, f"lacks {_stored_name(path)}, which its config.json calls for.")
     for name in sorted(files.tensors.keys() - found.keys()):
         short_name = name.removeprefix(model.architecture.prefix)
+        if name.startswith(model.architecture.dropped):
+            continue
         if "scale" in name.rpartition(".")[2]:
             advice = "Prune the model that it was made from."
             raise _refusal(files, f"holds {short_name}, so the model is quantized. {advice}")

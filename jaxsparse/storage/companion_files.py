@@ -99,4 +99,9 @@ def _is_extra_layer(folder: Path, path: Path) -> bool:
     in_module = path.parent != folder and fnmatch.fnmatchcase(path.parent.name, "[0-9]*_*")
     if not in_module or not (folder / "modules.json").exists():
         return False
+    if path.name == "pytorch_model.bin" and path.with_name("model.safetensors").exists():
+        return False  # It is never loaded, and may be out of date.
+    config = path.with_name("config.json")
+    if config.is_file() and b'"model_type"' in config.read_bytes():
+        return False  # A whole transformer is another copy of the model.
     return path.name in ("config.json", "model.safetensors", "pytorch_model.bin")

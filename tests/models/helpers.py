@@ -53,9 +53,12 @@ def edit_config(folder, changes, drop=()):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def edit_json(file, changes):
+    file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | changes))
+
+
 def edit_tokenizer(folder, changes):
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer | changes))
+    edit_json(folder / "tokenizer.json", changes)
 
 
 def add_special_tokens(folder, template):

@@ -9,7 +9,7 @@ import urllib.parse
 import pytest
 
 import jaxsparse as js
-from tests.models.helpers import copy_model, edit_config
+from tests.models.helpers import copy_encoder, copy_model, edit_config
 
 huggingface_hub = pytest.importorskip("huggingface_hub")
 constants = pytest.importorskip("huggingface_hub.constants")
@@ -127,6 +127,22 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, 
     with pytest.raises(ValueError, match=message):
         js.models.load(NAME)
     assert not [name for name in hub.fetched if name.endswith(".safetensors")]
+
+
+def test_an_embedder_comes_with_its_modules(hub, tmp_path):
+    folder = hub.folders["main"] = copy_encoder("xlm-roberta", tmp_path / "embedder")
+    wanted = [file.relative_to(folder).as_posix() for file in folder.rglob("*.*")]
+    (folder / "2_Dense/pytorch_model.bin").write_text("unwanted")
+    assert "2_Dense.linear" in js.models.load(NAME, host=True)[1]
+    assert sorted(hub.fetched) == sorted(wanted)
+
+
+def test_an_encoder_without_a_task_is_refused_before_its_weights_are_fetched(hub, tmp_path):
+    hub.folders["main"] = copy_encoder("tagger", tmp_path / "tagger")
+    edit_config(hub.folders["main"], {"architectures": ["BertForQuestionAnswering"]})
+    with pytest.raises(ValueError, match="BertForQuestionAnswering"):
+        js.models.load(NAME)
+    assert hub.fetched == ["config.json"]
 
 
 def test_a_revision_names_a_version(hub, tmp_path):

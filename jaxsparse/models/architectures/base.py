@@ -90,6 +90,7 @@ class Architecture:
         output_norm: That of the norm that ends a post-norm block.
         prefix: What the names of stored tensors may start with.
         buffers: How the names of stored tensors end that are no params, and are ignored.
+        dropped: How the names of stored tensors start that are neither read nor written.
         stores_in_out: Whether the blocks' matrices are stored as Flax has them, and not as
             PyTorch's `(out, in)`.
     """
@@ -110,4 +111,5 @@ class Architecture:
     output_norm: str | None = None
     prefix: str
     buffers: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
     stores_in_out: bool = False

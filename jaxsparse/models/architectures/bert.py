@@ -86,6 +86,11 @@ class Config(base.Config):
         """Whether the last block's result is needed for the first token only."""
         return self.pooling == ("cls",)
 
+    def first_token_only(self, index: int) -> bool:
+        """Whether that holds for this block's result too, as no later block has any head."""
+        later = range(index + 1, self.depth)
+        return self.reads_first_token and not any(self.block(each).heads for each in later)
+
 
 def _linear(x: jax.Array, features: int, name: str, bias: bool = True) -> jax.Array:
     # Flax's default initializer divides by the number of inputs, which may be 0 here.
@@ -95,6 +100,13 @@ def _linear(x: jax.Array, features: int, name: str, bias: bool = True) -> jax.Ar
 
 def _norm(c: Config, x: jax.Array, name: str) -> jax.Array:
     return nn.LayerNorm(c.epsilon, use_fast_variance=False, name=name)(x)
+
+
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array, is_token: jax.Array) -> jax.Array:
+    """Attention over `(batch, length, heads, head_size)`, in which no token sees the padding."""
+    scores = jnp.einsum("bthd,bshd->bhts", q * q.shape[-1] ** -0.5, k)
+    weights = jax.nn.softmax(jnp.where(is_token[:, None, None, :], scores, _MASKED))
+    return jnp.einsum("bhts,bshd->bthd", weights, v)
 
 
 class EncoderBlock(nn.Module):
@@ -119,9 +131,8 @@ class EncoderBlock(nn.Module):
         if self.first_token_only:
             x = x[:, :1]
         q = project(x, names.query)
-        scores = jnp.einsum("bthd,bshd->bhts", q * c.head_size**-0.5, k)
-        weights = jax.nn.softmax(jnp.where(is_token[:, None, None, :], scores, _MASKED))
-        mixed = jnp.einsum("bhts,bshd->bthd", weights, v).reshape(*x.shape[:-1], features)
+        mixed = _attend(q, k, v, is_token) if c.heads else q
+        mixed = mixed.reshape(*x.shape[:-1], features)
         x = _norm(c, x + _linear(mixed, c.width, names.attention_output), names.attention_norm)
 
         hidden = ACTIVATIONS[c.activation](_linear(x, c.mlp_width, names.up))
@@ -150,9 +161,9 @@ class EncoderModule(base.Transformer):
         x = _norm(c, x, EMBEDDING_NORM)
 
         for index in range(c.depth):
-            first_token_only = c.reads_first_token and index == c.depth - 1
             name = self.names.block.format(index)
-            x = EncoderBlock(c.block(index), self.names, first_token_only, name=name)(x, is_token)
+            block = EncoderBlock(c.block(index), self.names, c.first_token_only(index), name=name)
+            x = block(x, is_token)
 
         if c.pooling:
             x = jnp.concatenate([_pool(mode, x, is_token) for mode in c.pooling], axis=-1)

@@ -100,6 +100,7 @@ _ACTIVATIONS = {
 }
 # Only BERT's sequence classifier uses the pooler, but other checkpoints have one too.
 _BUFFERS = (".position_ids", ".token_type_ids", "pooler.dense.weight", "pooler.dense.bias")
+_PRETRAINING_HEADS = ("cls.", "lm_head.", "vocab_")
 
 
 def _read_config(keys: _Keys, settings: Settings) -> bert.Config:
@@ -157,8 +158,12 @@ def _write_config(keys: _Keys, c: bert.Config, settings: dict[str, Any]) -> dict
 
 
 def _block_sizes(names: bert.Names, shapes: Mapping[str, Shape], head_size: int) -> BlockSizes:
-    heads = shapes[f"{names.query}/kernel"][1] // head_size
-    return BlockSizes(heads, key_heads=heads, mlp_width=shapes[f"{names.up}/kernel"][1])
+    def inputs_of(layer: str) -> int:
+        shape = shapes[f"{layer}/kernel"]
+        return 0 if shape == (1, 1) else shape[0]  # `shrink` leaves one entry of an unused leaf.
+
+    heads = inputs_of(names.attention_output) // head_size
+    return BlockSizes(heads, key_heads=heads, mlp_width=inputs_of(names.down))
 
 
 def _architecture(
@@ -181,6 +186,7 @@ def _architecture(
         output_norm=module.names.mlp_norm,
         prefix=prefix,
         buffers=_BUFFERS,
+        dropped=_PRETRAINING_HEADS,
     )
 
 
