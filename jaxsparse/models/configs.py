@@ -86,6 +86,7 @@ def shrunk_settings(module: Transformer, old: Mapping[str, Any]) -> dict[str, An
     settings[architecture.depth_key] = module.config.depth
     if "num_hidden_layers" in settings:  # In every family, it wins over the family's own key.
         settings["num_hidden_layers"] = module.config.depth
+    settings |= architecture.block_settings(module.config, settings)
     ordinary = architecture.write_config(module.config, settings)
     if ordinary is not None:
         return ordinary

@@ -1,7 +1,7 @@
 """What a model family declares: its sizes, its module, and how its checkpoints are stored."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import flax.linen as nn
@@ -53,6 +53,11 @@ class Config:
             self, heads=heads, key_heads=key_heads, mlp_width=mlp_width, blocks=()
         )
 
+    def with_blocks(self, indices: Sequence[int]) -> Self:
+        """The config of a model that has only these blocks."""
+        blocks = tuple(self.blocks[index] for index in indices) if self.blocks else ()
+        return dataclasses.replace(self, depth=len(indices), blocks=blocks)
+
 
 class Transformer(nn.Module):
     """A family's Flax module. Its submodules have the names that its checkpoints use.
@@ -75,10 +80,12 @@ class Architecture:
         read_config: Makes the module's config. It raises an `InputError` for a setting that the
             module would not obey.
         depth_key: The entry of `config.json` that counts the blocks.
+        block_settings: From a config and the old `config.json`, the other entries that must
+            follow the blocks that remain.
         write_config: From a shrunk model's config and the old `config.json`, one that
             `transformers` loads, or None if no such file can describe the sizes.
-        config_describes: Which of "heads" and "mlp_width" such a file can lower, to one number
-            for all blocks.
+        can_lose_heads: Whether other programs run the model of this config with fewer heads. All
+            take another `mlp_width`.
         block_sizes: From the shapes of a block's params, by their paths within it, and the size of
             a head: what the block has left.
         runs_empty_branches: Whether a block may have no heads, or no MLP units.
@@ -99,8 +106,9 @@ class Architecture:
     defaults: Mapping[str, Mapping[str, Any]]
     read_config: Callable[[Settings], Config]
     depth_key: str
+    block_settings: Callable[[Any, dict[str, Any]], dict[str, Any]] = lambda *_: {}
     write_config: Callable[[Any, dict[str, Any]], dict[str, Any] | None] = lambda *_: None
-    config_describes: tuple[str, ...] = ()
+    can_lose_heads: Callable[[Any], bool] = lambda _: False
     block_sizes: Callable[[Mapping[str, Shape], int], BlockSizes]
     runs_empty_branches: bool = False
     embedding: str

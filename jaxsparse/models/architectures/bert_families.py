@@ -175,7 +175,6 @@ def _architecture(
         read_config=functools.partial(_read_config, keys),
         depth_key=keys.depth,
         write_config=functools.partial(_write_config, keys),
-        config_describes=("mlp_width",),
         block_sizes=functools.partial(_block_sizes, module.names),
         runs_empty_branches=True,
         embedding=bert.WORDS,

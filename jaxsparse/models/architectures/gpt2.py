@@ -60,6 +60,14 @@ def _read_config(settings: Settings) -> Config:
     )
 
 
+def _write_config(c: Config, settings: dict[str, Any]) -> dict[str, Any] | None:
+    block = c.block(0)
+    # transformers takes the size of a head to be the width over their number, so all must stay.
+    if len(set(c.blocks)) > 1 or block.heads != c.heads:
+        return None
+    return settings | {"n_inner": block.mlp_width}
+
+
 def _block_sizes(shapes: Mapping[str, Shape], head_size: int) -> BlockSizes:
     heads = shapes["attn/c_proj/kernel"][0] // head_size
     return BlockSizes(heads, key_heads=heads, mlp_width=shapes["mlp/c_fc/kernel"][1])
@@ -134,6 +142,7 @@ ARCHITECTURE = Architecture(
     defaults={"gpt2": _DEFAULTS},
     read_config=_read_config,
     depth_key="n_layer",
+    write_config=_write_config,
     block_sizes=_block_sizes,
     embedding="wte",
     block="h.{}",

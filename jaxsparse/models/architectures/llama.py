@@ -5,8 +5,8 @@ and keys.
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -61,6 +61,7 @@ _DEFAULTS = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 _QUERY_KEY_VALUE = ("q_proj", "k_proj", "v_proj")
 
 
@@ -79,6 +80,10 @@ class Config(base.Config):
     biased: tuple[str, ...] = ()
     query_key_norm: bool = False
     windows: tuple[int | None, ...] = ()
+
+    def with_blocks(self, indices: Sequence[int]) -> Self:
+        windows = tuple(self.windows[index] for index in indices) if self.windows else ()
+        return dataclasses.replace(super().with_blocks(indices), windows=windows)
 
 
 def _read_config(settings: Settings) -> Config:
@@ -127,7 +132,7 @@ def _windows(kind: str, settings: Settings, depth: int) -> tuple[int | None, ...
         if not isinstance(types, list) or len(types) != depth:
             raise InputError(f"layer_types is {types!r}, but it must list all {depth} layers.")
         for each in types:
-            if each not in ("full_attention", "sliding_attention"):
+            if each not in _LAYER_TYPES:
                 raise InputError(f"layer_types has {each!r}, which is not supported.")
     in_use = kind == "mistral" or (kind != "llama" and settings.flag("use_sliding_window"))
     if not in_use or settings.get("sliding_window") is None:
@@ -186,6 +191,22 @@ def _write_config(c: Config, settings: dict[str, Any]) -> dict[str, Any] | None:
     # transformers refuses a Llama whose heads do not divide its width. Without a window, its
     # Mistral is the same model, and may have such heads, but no biases.
     return None if c.biased else _as_mistral(settings, c.positions)
+
+
+def _block_settings(c: Config, settings: dict[str, Any]) -> dict[str, Any]:
+    windows = c.windows or (None,) * c.depth
+    is_qwen = settings["model_type"].startswith("qwen")
+    lists: dict[str, Any] = {}
+    if settings.get("layer_types") is not None:
+        lists["layer_types"] = [_LAYER_TYPES[window is not None] for window in windows]
+    if is_qwen:  # Without layer_types, the blocks from this one on have a window.
+        lists["max_window_layers"] = windows.count(None)
+    return lists
+
+
+def _can_lose_heads(c: Config) -> bool:
+    """In llama.cpp's Qwen2, and in transformers' Llama with biases, the width fixes the heads."""
+    return c.query_key_norm or not c.biased
 
 
 def _as_mistral(settings: dict[str, Any], positions: int) -> dict[str, Any]:
@@ -322,7 +343,8 @@ ARCHITECTURE = base.Architecture(
     read_config=_read_config,
     depth_key="num_hidden_layers",
     write_config=_write_config,
-    config_describes=("heads", "mlp_width"),
+    block_settings=_block_settings,
+    can_lose_heads=_can_lose_heads,
     block_sizes=_block_sizes,
     embedding="embed_tokens",
     block="layers.{}",

@@ -1,0 +1,197 @@
+"""Refitting the blocks that remain, so that the residual stream follows the dense model's.
+
+The two layers of each block that add to the stream are refitted in turn, by ridge regression. The
+MLP before a gap is fitted to the dense stream after the gap, and so stands in for the removed
+blocks. If blocks end in a norm, that of the last removed block takes the place of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsparse.calibration import statistics
+from jaxsparse.calibration.linalg import ridge
+from jaxsparse.calibration.refit import refit
+from jaxsparse.calibration.rows import DotRows, RowReader
+from jaxsparse.calibration.statistics import Measurement, Sample, Statistics
+from jaxsparse.core.checks import is_finite
+from jaxsparse.core.paths import PyTree, flatten, replace_leaves
+from jaxsparse.core.progress import progress as progress_bar
+from jaxsparse.masks.earlier import earlier_masks
+from jaxsparse.masks.registry import Registry
+from jaxsparse.models.blocks import (
+    BlockInput,
+    EitherModel,
+    activations,
+    block_modules,
+    embed,
+    run_block,
+)
+from jaxsparse.models.encoder import Encoder
+
+_TOKEN_ROWS = Measurement(RowReader(DotRows((), (2,))), diagonal_only=False, sums=True)
+
+
+class _Block(NamedTuple):
+    """The part of a block that compiled code depends on: its module, and its layers' paths."""
+
+    module: nn.Module
+    attention_output: str
+    mlp_output: str
+    output_norm: str | None
+
+
+def refit_blocks(
+    model: EitherModel,
+    params: PyTree,
+    small: EitherModel,
+    batches: Sequence[Any],
+    kept: Sequence[int],
+    *,
+    progress: bool,
+) -> dict[str, PyTree]:
+    """The params of each block of `small`, which has only the `kept` blocks of `model`."""
+    name = model.architecture.block.format
+    depth = model.config.depth
+    first_gap = min(set(range(depth)) - set(kept))
+    real = [_real_tokens(model, batch) for batch in batches]
+    dense = _DenseModel(model, params, batches)
+    inputs = dense.inputs
+    dense.run_to(kept[0])
+
+    result = {}
+    with progress_bar("Refitting blocks", len(kept), not progress) as advance:
+        for place, block in enumerate(_blocks(small, params, batches[0])):
+            index = kept[place]
+            end = kept[place + 1] if place + 1 < len(kept) else depth
+            own = params[name(index)]
+            targets = dense.run_to(end)
+            if index > first_gap:
+                own = _refit_layer(block, own, block.attention_output, inputs, targets, real)
+            if end > first_gap:
+                own = _refit_layer(block, own, block.mlp_output, inputs, targets, real)
+                if block.output_norm:
+                    own = own | {block.output_norm: params[name(end - 1)][block.output_norm]}
+                inputs = [run_block(block.module, own, each) for each in inputs]
+            else:
+                inputs = dense.inputs
+            result[name(place)] = own
+            advance()
+    return result
+
+
+class _DenseModel:
+    """Takes the batches through the dense model.
+
+    Attributes:
+        inputs: For each batch, those of the next block.
+    """
+
+    def __init__(self, model: EitherModel, params: PyTree, batches: Sequence[Any]) -> None:
+        self.inputs = [embed(model, params, batch) for batch in batches]
+        self._name = model.architecture.block.format
+        self._params = params
+        self._blocks = _blocks(model, params, batches[0])
+        self._next = 0
+
+    def run_to(self, end: int) -> dict[str, Sequence[jax.Array]]:
+        """Runs the blocks before `end`.
+
+        Returns:
+            The streams after the first attention and the last MLP, by the layer that adds to them.
+        """
+        streams: dict[str, Sequence[jax.Array]] = {}
+        for index in range(self._next, end):
+            block = self._blocks[index]
+            params = self._params[self._name(index)]
+            results = [_run_with_streams(block, params, each) for each in self.inputs]
+            self.inputs = [inputs for inputs, _ in results]
+            attention = [found[block.attention_output] for _, found in results]
+            streams.setdefault(block.attention_output, attention)
+            streams[block.mlp_output] = [found[block.mlp_output] for _, found in results]
+        self._next = end
+        return streams
+
+
+def _blocks(model: EitherModel, params: PyTree, batch: Any) -> list[_Block]:
+    architecture = model.architecture
+    paths = architecture.attention_output, architecture.mlp_output, architecture.output_norm
+    return [_Block(module, *paths) for module in block_modules(model, params, batch)]
+
+
+def _real_tokens(model: EitherModel, batch: Any) -> np.ndarray:
+    if isinstance(model, Encoder):
+        return np.asarray(batch["attention_mask"]) != 0
+    return np.ones(batch.shape, bool)
+
+
+@jax.jit(static_argnums=0)
+def _run_with_streams(
+    block: _Block, params: PyTree, inputs: BlockInput
+) -> tuple[BlockInput, dict[str, jax.Array]]:
+    """The next block's inputs, and the stream just after each of two layers has added to it."""
+    found = activations(block.module, params, inputs)
+    return inputs._replace(stream=found[""].output), _streams(block, found)
+
+
+def _streams(block: _Block, found: dict[str, Any]) -> dict[str, jax.Array]:
+    attention = found[block.attention_output].output
+    tokens = attention.shape[1]  # An encoder's last block may compute only the first.
+    after_mlp = found[block.output_norm].input if block.output_norm else found[""].output
+    return {
+        block.attention_output: found[""].input[:, :tokens] + attention,
+        block.mlp_output: after_mlp,
+    }
+
+
+def _refit_layer(
+    block: _Block,
+    params: PyTree,
+    layer: str,
+    inputs: Sequence[BlockInput],
+    targets: dict[str, Sequence[jax.Array]],
+    real: Sequence[np.ndarray],
+) -> PyTree:
+    """The block's params, with the layer that brings the stream closest to its targets."""
+    total = Statistics(None, None)
+    for arguments, target, flags in zip(inputs, targets[layer], real, strict=True):
+        total = statistics.add(total, _measure(block, layer, params, arguments, target, flags))
+
+    leaves = flatten(params)
+    kernel = f"{layer}/kernel"
+    bias = f"{layer}/bias"
+    weight = leaves[kernel]
+    sums = statistics.for_layer(total, 0, None, None, weight.shape, 1.0)
+    sums = statistics.with_mean_weight_one(sums)
+    zeros = earlier_masks({kernel: weight}, {}, Registry(), refitted=[kernel])
+    new_weight, bias_change = refit(
+        weight, sums, ridge(sums.gram), prior=zeros.get(kernel), has_bias=bias in leaves
+    )
+    if not is_finite(new_weight):
+        raise FloatingPointError(f"Refitting gave {kernel!r} weights that are not finite.")
+    changes = {kernel: new_weight}
+    if bias in leaves:
+        changes[bias] = leaves[bias] + bias_change
+    return replace_leaves(params, changes)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _measure(
+    block: _Block, layer: str, params: PyTree, inputs: BlockInput, target: jax.Array, real: Any
+) -> Statistics:
+    """The statistics of a layer's inputs and of the stream's error, for one batch."""
+    found = activations(block.module, params, inputs)
+    x = found[layer].input
+    target = target[:, : x.shape[1]]
+    real = real[:, : x.shape[1], None]
+    # The next norm divides by the stream's size, which is far larger for a few tokens.
+    sizes = jnp.sum(target**2, axis=-1, keepdims=True)
+    weights = jnp.where(real & (sizes > 0), 1 / sizes, 0)
+    errors = weights * (target - _streams(block, found)[layer])
+    measured = statistics.measure(_TOKEN_ROWS, Sample(x), None, real, weights)
+    residual = jnp.einsum("bti,bto->io", x, errors, precision="highest")
+    return measured._replace(residual=residual[None], residual_sums=errors.sum((0, 1))[None])
