@@ -53,9 +53,11 @@ def slow(session: nox.Session) -> None:
 def recipes(session: nox.Session) -> None:
     """Runs the manual's recipes, with the libraries that some of them need."""
     # transformers 5 has no Flax models.
-    session.install("--editable", ".", "keras>=3", "pytest", "qwix", "transformers<5")
+    libraries = ["jax2onnx", "keras>=3", "onnxruntime", "qwix", "transformers<5"]
+    session.install("--editable", ".", "pytest", *libraries)
     env = {"JAXSPARSE_THIRD_PARTY": "1", "HF_HUB_OFFLINE": "1"}
     session.run("pytest", "-q", "tests/test_manual.py", "-k", "each_recipe", env=env)
+    session.run("pytest", "-q", "tests/ir/test_frozen.py", "-k", "jax2onnx", env=env)
 
 
 @nox.session

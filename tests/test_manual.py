@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 RECIPES, TUTORIAL = ROOT / "docs" / "recipes.md", ROOT / "docs" / "tutorial.md"
-THIRD_PARTY = re.compile(r"^(import|from) (keras|qwix|transformers)\b", re.MULTILINE)
+THIRD_PARTY = re.compile(r"^(import|from) (jax2onnx|keras|qwix|transformers)\b", re.MULTILINE)
 
 
 def run_examples(page, start=0, end=None, edit=str):

@@ -21,7 +21,7 @@ from jaxsparse.core.layout import Shape
 from jaxsparse.core.nnx_state import Updated, with_updates
 from jaxsparse.core.paths import PyTree, flatten, flatten_with_paths, nearest
 from jaxsparse.core.sharding import is_traced
-from jaxsparse.ir import compat
+from jaxsparse.ir import compat, frozen
 from jaxsparse.ir.load import ALL_BUT_REMAT
 from jaxsparse.ir.program import Value
 from jaxsparse.ir.trace import Skeleton, Traced, is_array, trace
@@ -191,6 +191,26 @@ class Rewritten(abc.ABC):
             state = self._fn.cut_state(original, *args, **kwargs)
             args = (*args[:position], state, *args[position + 1 :])
         return self._cut_state(state, original, (args, kwargs))
+
+    def freeze(self, params: PyTree, *args: Any) -> Callable[..., Any]:
+        """Traces this function now, with the params as constants, for a converter such as jax2onnx.
+
+        Args:
+            params: The params that came with this function.
+            *args: The arguments of one call, or `jax.ShapeDtypeStruct`s, which may be symbolic.
+
+        Returns:
+            A function of `*args` alone, for those shapes.
+
+        Example:
+            >>> fn, x = lambda p, x: jnp.tanh(x @ p["up"]) @ p["down"], jnp.ones((5, 2))
+            >>> params = {"up": jnp.ones((2, 8)), "down": jnp.ones((8, 1))}
+            >>> masks = js.channel_masks(fn, params, x, sparsity=0.75)
+            >>> small_fn, small = js.shrink(fn, params, masks, x)
+            >>> small_fn.freeze(small, x)(x).shape
+            (5, 1)
+        """
+        return frozen.freeze(self, params, *args)
 
     # What each rewrite defines.
 

@@ -179,6 +179,8 @@ class ShrunkCall:
         return not all(is_known(*value.shape) for value in self._traced.args)
 
     def _hint(self) -> str:
+        if any("jax2onnx" in op.source for op in self._traced.program.walk()):
+            return "To export with jax2onnx, give it small_fn.freeze(small, *args)."
         if self._is_symbolic:
             return "If this one merges a symbolic size and channels into one axis, fix that size."
         if not self._is_adapted:

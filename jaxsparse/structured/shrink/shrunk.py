@@ -25,7 +25,8 @@ class Shrunk(Rewritten):
     """A model without its dead channels, called as `small_fn(small_params, *args)`.
 
     It takes any arguments that the original takes, and works under `jit`, `grad`, `vmap` and
-    `jax.export`. NNX variables that the original updates in place are updated in place.
+    `jax.export`; jax2onnx needs `freeze` first. NNX variables that the original updates in place
+    are updated in place.
 
     After several rounds of `shrink`, `report`, `kept` and `cut` describe the last: they start from
     the params that it was given.
