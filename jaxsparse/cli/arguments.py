@@ -5,7 +5,7 @@ import importlib.metadata
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from jaxsparse.cli import check, decompress, eval, generate, inspect, prune, prune_options
+from jaxsparse.cli import check, decompress, eval, export, generate, inspect, prune, prune_options
 from jaxsparse.core.errors import InputError
 
 
@@ -23,6 +23,7 @@ _COMMANDS = {
         "write a pruned copy, by magnitude or calibrated", prune_options.add_options, prune.run
     ),
     "eval": _Command("compare models on a text", eval.add_options, eval.run),
+    "export": _Command("write an encoder as an ONNX file", export.add_options, export.run),
     "generate": _Command("let a language model write", generate.add_options, generate.run),
     "check": _Command("list the weights that break a pattern", check.add_options, check.run),
     "decompress": _Command(

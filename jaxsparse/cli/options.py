@@ -32,7 +32,9 @@ def add_input(command: argparse.ArgumentParser, summary: str) -> None:
     )
 
 
-def add_output(command: argparse.ArgumentParser) -> None:
+def add_output(
+    command: argparse.ArgumentParser, summary: str = "a file for a file, a folder for a folder"
+) -> None:
     """Where the result goes."""
     command.add_argument(
         "-o",
@@ -40,7 +42,7 @@ def add_output(command: argparse.ArgumentParser) -> None:
         type=parse_path,
         required=True,
         metavar="OUT",
-        help="a file for a file, a folder for a folder",
+        help=summary,
     )
     command.add_argument("--force", action="store_true", help="replace existing output")
 

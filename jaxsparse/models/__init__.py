@@ -9,6 +9,7 @@ from jaxsparse.models.evaluation import perplexity
 from jaxsparse.models.examples import Example
 from jaxsparse.models.generation import generate, stream
 from jaxsparse.models.language_model import LanguageModel
+from jaxsparse.models.onnx_export.files import export
 from jaxsparse.models.pruning import prune
 from jaxsparse.models.result import PrunedModel
 from jaxsparse.models.sampling import sample_windows
@@ -21,6 +22,7 @@ __all__ = [
     "PrunedModel",
     "TextOptions",
     "compare",
+    "export",
     "generate",
     "load",
     "perplexity",
