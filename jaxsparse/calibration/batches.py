@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsparse.core.errors import InputError
 from jaxsparse.ir.load import ALL_BUT_REMAT, ALL_CALLS
 from jaxsparse.ir.model import AnalysedModel, analyse
 from jaxsparse.ir.trace import Skeleton, is_array
 
 TokenArrays = Mapping[Hashable, np.ndarray]
-"""An entry for each token: an array for some of a batch's keys, or under None one for all of it."""
+"""A flag for each token: an array for some of a batch's keys, or under None one for all of it."""
 
 
 class Batch(NamedTuple):
@@ -97,7 +96,7 @@ def read_batches(batches: Iterable[Any], valid: Callable[[Any], Any] | None) -> 
         _check_batch(data)
         masks = {}
         if valid is not None:
-            for key, mask in _by_key(valid(data), data, "valid(batch)", "mask").items():
+            for key, mask in _by_key(valid(data), data).items():
                 masks[key] = _as_flags(mask)
                 has_real_token |= bool(masks[key].any())
         result.append(Batch(number, data, masks))
@@ -108,19 +107,6 @@ def read_batches(batches: Iterable[Any], valid: Callable[[Any], Any] | None) -> 
         )
     if not has_real_token:
         raise ValueError("valid marks no token of any batch. It must be True at the real tokens.")
-    return result
-
-
-def read_token_weights(weights: Any, data: Any) -> TokenArrays:
-    """Checks a batch's weights, which come in the form in which `valid` gives flags."""
-    result = {}
-    for key, array in _by_key(weights, data, "token_weights(batch)", "weight").items():
-        result[key] = np.asarray(array, np.float32)
-        if not (np.isfinite(result[key]) & (result[key] >= 0)).all():
-            raise InputError(
-                "token_weights(batch) gave a weight that is negative, NaN or infinite. Each token "
-                "must have a finite weight, 0 or more."
-            )
     return result
 
 
@@ -162,15 +148,15 @@ def _check_batch(data: Any) -> None:
         )
 
 
-def _by_key(given: Any, data: Any, source: str, noun: str) -> Mapping[Hashable, Any]:
+def _by_key(given: Any, data: Any) -> Mapping[Hashable, Any]:
     if not isinstance(given, Mapping):
         return {None: given}
     keys = list(data) if isinstance(data, Mapping) else []
     if not given or any(key not in keys for key in given):
         has = f"the keys {keys}" if keys else f"no keys, being a {type(data).__name__}"
         raise ValueError(
-            f"{source} gave {noun}s for {list(given)}, but the batch has {has}. Make the batch a "
-            f"dict, and return the {noun}s of each input's tokens under its key."
+            f"valid(batch) gave masks for {list(given)}, but the batch has {has}. Make the batch a "
+            f"dict, and return the masks of each input's tokens under its key."
         )
     return given
 

@@ -89,10 +89,10 @@ class Collector:
         self._options = options
         self._schedule = Schedule(self.plan, compiled)
         self._runs = [self._start(batch) for batch in group.batches]
-        self._tokens: dict[Hashable, Tokens] = {}
+        self._tokens: Tokens | None = None
         self._caveats = dict(self.plan.caveats)
         if group.batches[0].valid:  # So that masks of a wrong shape are refused at once.
-            self._follow(group.batches[0].valid, "valid(batch)")
+            self._follow(group.batches[0].valid)
 
     def _start(self, batch: Batch) -> _Run:
         arrays, _ = Skeleton.split(batch.data)
@@ -106,7 +106,7 @@ class Collector:
         valid = self._runs[0].batch.valid
         if None not in valid:
             return []
-        sequences = self._follow(valid, "valid(batch)").sequences(self.plan.inputs(self.plan.uses))
+        sequences = self._follow(valid).sequences(self.plan.inputs(self.plan.uses))
         return sequences if len(sequences) > 1 else []
 
     def caveat(self, layer: Layer) -> str | None:
@@ -122,7 +122,7 @@ class Collector:
         layers: list[Layer],
         pruned: Weights,
         dense: Weights,
-        token_weights: Callable[[Batch], TokenArrays],
+        token_weights: Callable[[Batch], Any],
     ) -> dict[Layer, LayerStatistics]:
         """Moves every batch on to these layers, and gives their statistics."""
         segment = self._schedule.advance(layers)
@@ -164,7 +164,7 @@ class Collector:
         arrays: Mapping[Value, Any],
         dense_arrays: Mapping[Value, Any] | None,
         valid: TokenArrays,
-        weights: TokenArrays,
+        weights: Any,
     ) -> Statistics:
         what = Measurement(layer_input.reader, self._options.diagonal_only, self._options.sums)
         dense = None
@@ -172,39 +172,28 @@ class Collector:
             dense = _sample(layer_input, dense_arrays)
         real = None
         if valid:
-            places = self._follow(valid, "valid(batch)").places(layer_input)
-            self._note_if_lost(layer_input, places, "padding may be counted", "valid")
+            places = self._follow(valid).places(layer_input)
+            self._note_if_lost(layer_input, places)
             real = places.gather(valid)
-        entry_weights = None
-        if weights:
-            places = self._follow(weights, "token_weights(batch)").places(layer_input)
-            self._note_if_lost(layer_input, places, "weighted in part", "token_weights")
-            entry_weights = places.gather(weights)
-            if entry_weights is None:  # Its tokens come from an input that has no weights.
-                entry_weights = np.ones((), np.float32)
-        return statistics.measure(what, _sample(layer_input, arrays), dense, real, entry_weights)
+        return statistics.measure(what, _sample(layer_input, arrays), dense, real, weights)
 
-    def _follow(self, arrays: TokenArrays, name: str) -> Tokens:
-        """Where the tokens go that arrays of these shapes have an entry for."""
-        shapes = {key: array.shape for key, array in arrays.items()}
-        signature = frozenset(shapes.items())
-        if signature not in self._tokens:
+    def _follow(self, valid: TokenArrays) -> Tokens:
+        """Where the tokens go that `valid` has a flag for. Its shapes are those of every batch."""
+        if self._tokens is None:
+            shapes = {key: array.shape for key, array in valid.items()}
             data = self._runs[0].batch.data
-            args = self.plan.traced.args
-            self._tokens[signature] = Tokens(self.plan.flow, args, data, shapes, name)
-        return self._tokens[signature]
+            self._tokens = Tokens(self.plan.flow, self.plan.traced.args, data, shapes)
+        return self._tokens
 
-    def _note_if_lost(
-        self, layer_input: LayerInput, places: TokenPlaces, consequence: str, source: str
-    ) -> None:
+    def _note_if_lost(self, layer_input: LayerInput, places: TokenPlaces) -> None:
         if places.lost_at is None:
             return
         op = places.lost_at.op
         for layer in self.plan.uses:
             if layer_input in self.plan.inputs([layer]):
                 self._caveats[layer] = (
-                    f"{consequence}: its tokens cannot be matched to those of {source} after the "
-                    f"{op.name} at {op.source}"
+                    "padding may be counted: its tokens cannot be matched to those of valid after "
+                    f"the {op.name} at {op.source}"
                 )
 
     def block_inputs(self, number: int) -> tuple[set[str], list[Callable[[], BlockInputs]]]:

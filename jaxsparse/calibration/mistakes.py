@@ -13,6 +13,8 @@ from jaxsparse.ir.program import Program
 from jaxsparse.ir.trace import is_array
 from jaxsparse.masks.apply import require_no_nan
 
+FEW_TOKENS = "Some layers saw fewer tokens than they have inputs"
+
 
 class TokenCount(NamedTuple):
     """How many tokens a layer was fitted to, and how many inputs it has."""
@@ -65,9 +67,8 @@ def warn_of_few_tokens(counts: Iterable[TokenCount]) -> None:
             few[path] = f"{path}: {tokens:,} for {inputs:,} inputs"
     if few:
         warnings.warn(
-            "Some layers saw fewer tokens than they have inputs. They can fit those tokens however "
-            "they do on others, so their errors on them mean little. Give more batches."
-            + listing(few.values(), limit=3),
+            f"{FEW_TOKENS}. They can fit those tokens however they do on others, so their errors "
+            "on them mean little. Give more batches." + listing(few.values(), limit=3),
             PruningWarning,
             stacklevel=3,
         )

@@ -1,4 +1,4 @@
-"""Following each token's place in the batch through a program, to leave padding out or weigh it.
+"""Following each token's place in the batch through a program, to leave padding out.
 
 Shapes cannot tell: a layer may see its tokens flattened, transposed, shifted, pooled or a step at a
 time. So each value carries labels that give its entries' index along each axis of `valid`.
@@ -48,9 +48,9 @@ class TokenPlaces:
     lost_at: Step | None
 
     def gather(self, arrays: TokenArrays) -> np.ndarray | None:
-        """The flag or the weight of each entry's token. None if none of these reach the layer.
+        """The flag of each entry's token. None if none of these reach the layer.
 
-        What pools several tokens takes the largest, and what mixes several inputs the smallest.
+        What pools several tokens is real if any is, and what mixes several inputs if all are.
         """
         gathered = []
         for key, indices in self.indices.items():
@@ -69,7 +69,6 @@ class Tokens:
         args: Its inputs for the batch's arrays.
         data: A batch.
         shapes: The shapes of the batch's masks, by key.
-        source: What gave those, for an error to name.
     """
 
     def __init__(
@@ -78,7 +77,6 @@ class Tokens:
         args: Iterable[Value],
         data: Any,
         shapes: Mapping[Hashable, Shape],
-        source: str,
     ) -> None:
         self._flow = flow
         self._shapes = dict(shapes)
@@ -96,7 +94,7 @@ class Tokens:
             name = f"batch{jax.tree_util.keystr(keys)}"
             given[value] = _merged(_leading_axes(value, name, key, self._shapes[key]))
         for key, values in masked.items():
-            _check_shape(source, key, shapes[key], values)
+            _check_shape(key, shapes[key], values)
         self._reached = {key: flow.descendants(values) for key, values in masked.items()}
         self._marks = flow.forward(given, _rule, _joined)
 
@@ -177,11 +175,11 @@ def _explains(layer: LayerInput, shape: Shape, labelled: Mapping[int, np.ndarray
     return extent(layer.activation.shape, token_axes) <= extent(shape, labelled)
 
 
-def _check_shape(source: str, key: Hashable, shape: Shape, values: list[Value]) -> None:
+def _check_shape(key: Hashable, shape: Shape, values: list[Value]) -> None:
     if not shape or not any(value.shape[: len(shape)] == shape for value in values):
         place = "" if key is None else f"[{key!r}]"
         raise ValueError(
-            f"{source}{place} has shape {shape}, but no array of the batch{place} starts with "
+            f"valid(batch){place} has shape {shape}, but no array of the batch{place} starts with "
             f"those axes: their shapes are {[value.shape for value in values]}. Return one entry "
             "for each token of the batch as it is given, as `ids != pad` has."
         )

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxsparse.calibration import statistics
-from jaxsparse.calibration.batches import Batch, TokenArrays, TracedBatches, read_token_weights
+from jaxsparse.calibration.batches import Batch, TracedBatches
 from jaxsparse.calibration.collect import BlockInputs, Collector, Options
 from jaxsparse.calibration.matrix_view import Layer, MatrixView
 from jaxsparse.calibration.schedule import Compiled
@@ -20,7 +20,7 @@ from jaxsparse.core.errors import InputError
 from jaxsparse.core.progress import Advance, no_progress
 
 TokenWeights = Callable[[list[Layer], Batch], Any]
-"""Gives a stage's weight for each token of a batch, in the form in which `valid` gives flags."""
+"""Gives a weight for each token of a batch, as it reaches a stage's layers, or None for none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,8 +143,8 @@ class Calibration:
         Args:
             state: The loop puts each stage's new weights there before it asks for the next.
             advance: Reports progress, in layers.
-            token_weights: Makes every statistic a weighted sum. Only the ratios matter. A row that
-                pools several tokens, or a convolution's patch, takes the largest of their weights.
+            token_weights: Makes every statistic a weighted sum. Only the ratios matter. They must
+                broadcast to the layers' input. A convolution's patch takes the largest.
             restored: How many of the first layers the loop has from an earlier run. A stage with
                 only such layers has no statistics and no block.
         """
@@ -189,7 +189,7 @@ class Calibration:
     def _collect(
         self, layers: list[Layer], state: PruningState, token_weights: TokenWeights | None
     ) -> dict[Layer, LayerStatistics]:
-        weigh = functools.partial(_weights_of, token_weights, layers)
+        weigh = functools.partial(token_weights or _no_weights, layers)
         totals: dict[Layer, LayerStatistics] = {layer: {} for layer in layers}
         for collector in self._collectors:
             found = collector.collect(layers, state.weights, state.dense, weigh)
@@ -233,8 +233,8 @@ class Calibration:
         return ResidualBlock(list(self._blocks[number].layers), sorted(paths), fetchers)
 
 
-def _weights_of(weigh: TokenWeights | None, layers: list[Layer], batch: Batch) -> TokenArrays:
-    return {} if weigh is None else read_token_weights(weigh(layers, batch), batch.data)
+def _no_weights(layers: list[Layer], batch: Batch) -> None:
+    return None
 
 
 def _add(layer: Layer, total: LayerStatistics, more: LayerStatistics) -> LayerStatistics:

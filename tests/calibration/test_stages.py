@@ -42,10 +42,6 @@ def start(fn, params, batches=BATCHES, valid=None, **options):
     return Calibration(groups, views, Options(**options)), PruningState(leaves, views)
 
 
-def by_number(layers, batch):
-    return WEIGHTS[batch.number]
-
-
 def rows(arrays):
     return np.concatenate([np.reshape(x, (-1, x.shape[-1])) for x in arrays]).astype(float)
 
@@ -53,6 +49,9 @@ def rows(arrays):
 def test_every_statistic_is_a_weighted_sum_over_the_real_tokens():
     def fn(params, x):  # The layers see the tokens in another order than the batch has.
         return model(params, x.swapaxes(0, 1).reshape(-1, 4), range(2))
+
+    def by_number(layers, batch):
+        return WEIGHTS[batch.number].T.reshape(-1, 1)
 
     dense = {path: PARAMS[path] for path in ("up0", "down0", "up1", "down1")}
     options = {"correct_drift": True, "sums": True, "valid": lambda x: x[..., 0] < 0.5}
@@ -79,12 +78,14 @@ def test_every_statistic_is_a_weighted_sum_over_the_real_tokens():
     assert_close(found.residual_sums, weights @ (dense_stream - stream))
 
 
-def test_each_stage_has_weights_of_its_own_and_a_pooled_row_takes_the_largest():
+def test_each_stage_has_weights_of_its_own():
     def fn(params, x):
         return (x @ params["tokens"]).mean(1) @ params["pooled"]
 
     def weigh(layers, batch):
-        return WEIGHTS[0] if layers[0].path == "pooled" else np.array([1, 0])
+        if layers[0].path == "pooled":
+            return WEIGHTS[0].max(1, keepdims=True)
+        return np.array([1, 0]).reshape(2, 1, 1)
 
     params = {"tokens": PARAMS["up0"], "pooled": PARAMS["up1"]}
     calibration, state = start(fn, params, BATCHES[:1])
@@ -104,30 +105,10 @@ def test_each_expert_weighs_the_tokens_that_it_got():
     calibration, state = start(
         lambda params, x: jax.lax.ragged_dot(x, params["w"], sizes), {"w": normal(2, 4, 4)}, [x]
     )
-    stage = next(calibration.stages(state, token_weights=lambda *_: weights))
+    stage = next(calibration.stages(state, token_weights=lambda *_: weights[:, None]))
     for layer, own in zip(stage.layers, [slice(4), slice(4, None)], strict=True):
         expected = x[own].T * weights[own] @ x[own] / weights[own].mean()
         assert_close(stage.statistics[layer][ALL].gram, expected)
-
-
-def test_weights_that_cannot_be_followed_are_reported():
-    def fn(params, x):
-        tokens = x.reshape(-1, 4)
-        return tokens[jnp.argsort(tokens[:, 0])] @ params["w"]
-
-    calibration, state = start(fn, {"w": PARAMS["up0"]}, BATCHES[:1])
-    stage = next(calibration.stages(state, token_weights=by_number))
-    assert "cannot be matched to those of token_weights" in stage.caveats[stage.layers[0]]
-
-
-@pytest.mark.parametrize(
-    ("weights", "message"),
-    [(-WEIGHTS[0], "negative"), (np.ones(7), r"token_weights\(batch\) has shape \(7,\)")],
-)
-def test_bad_weights_are_refused(weights, message):
-    calibration, state = start(model, PARAMS, BATCHES[:1])
-    with pytest.raises(ValueError, match=message):
-        next(calibration.stages(state, token_weights=lambda *_: weights))
 
 
 @pytest.mark.parametrize("offload", [False, True])

@@ -15,8 +15,9 @@ from jaxsparse.calibration.curvature import (
     Gradients,
     NamedLoss,
     NoGradient,
+    Probes,
     num_probes,
-    probe_gradients,
+    probe,
 )
 from jaxsparse.calibration.linalg import channel_ridge
 from jaxsparse.calibration.matrix_view import Layer, MatrixView
@@ -25,6 +26,7 @@ from jaxsparse.calibration.refit import refit
 from jaxsparse.calibration.stages import Calibration
 from jaxsparse.calibration.state import PruningState
 from jaxsparse.calibration.statistics import Columns, LayerStatistics
+from jaxsparse.calibration.token_weights import GradientWeights
 from jaxsparse.core.checks import is_finite
 from jaxsparse.core.progress import Advance
 from jaxsparse.ir.positions import NONE
@@ -35,6 +37,9 @@ from jaxsparse.structured.channels.obs import OBSState, removal_order
 
 _ROWS_SAMPLED = 256
 _MOST_SAMPLES = 8
+_NOT_WEIGHTED = (
+    "its tokens count alike, as it is shared, in a loop or a remat, or without a gradient"
+)
 
 
 class RemovalOrder(NamedTuple):
@@ -61,6 +66,16 @@ def consumer_views(uses: ParameterUses, group: ChannelGroup) -> dict[str, Matrix
     return views
 
 
+def _producer_views(uses: ParameterUses, group: ChannelGroup) -> dict[str, MatrixView]:
+    """The matrices that create a group's channels."""
+    views: dict[str, MatrixView] = {}
+    for path in group.producers:
+        for matmul in uses.layers_of(path):
+            if matmul.axes is not None:
+                views.setdefault(path, MatrixView(uses.params[path].shape, matmul.axes))
+    return views
+
+
 class _ChannelRows(NamedTuple):
     """Where a layer consumes one copy of a group.
 
@@ -82,6 +97,7 @@ class ConsumerLayers:
 
     Attributes:
         views: Their weights as matrices.
+        refitted: Those, and with `thorough` the weights that create the channels.
         counts: The tokens and the inputs of each layer that was refitted.
     """
 
@@ -91,8 +107,10 @@ class ConsumerLayers:
         groups: Sequence[ChannelGroup],
         leaves: Mapping[str, Any],
         offload: bool,
+        thorough: bool,
     ) -> None:
         self._batches = batches
+        self._thorough = thorough
         self._num_groups = len(groups)
         self._leaves = leaves
         self._offload = offload
@@ -100,8 +118,13 @@ class ConsumerLayers:
         self.views: dict[str, MatrixView] = {}
         for group in groups:
             self.views |= consumer_views(self._model.uses, group)
+        self.refitted = dict(self.views)
+        if thorough:
+            for group in groups:
+                self.refitted = _producer_views(self._model.uses, group) | self.refitted
         self.counts: list[TokenCount] = []
-        self._biases = find_biases(self._model, self.views)
+        self._token_weights = GradientWeights({})
+        self._biases = find_biases(self._model, self.refitted)
         self._channel_rows = _find_channel_rows(groups, self.views)
         self._gradient_notes: list[str] = []
         self._caveats: dict[str, str] = {}
@@ -115,15 +138,16 @@ class ConsumerLayers:
     def num_steps(self, will_refit: bool) -> int:
         """How much progress `rank` reports, and `refit` if it follows."""
         batches = sum(len(group.batches) for group in self._batches)
-        passes = 2 if will_refit else 1
-        return num_probes(batches, self._num_samples()) + passes * len(self._channel_rows)
+        steps = num_probes(batches, self._num_samples(), self._thorough) + len(self._channel_rows)
+        return steps + len(self._layers_of(self.refitted)) if will_refit else steps
 
     def rank(self, loss: NamedLoss, will_refit: bool, advance: Advance) -> list[RemovalOrder]:
         """Runs the dense model, and ranks the channels of each group."""
         options = Options(sums=True, offload=self._offload)
         calibration = Calibration(self._batches, self.views, options)
         warn_of_mistakes(self._model.program, calibration, stacklevel=4)
-        gradients = self._gradients(loss, advance)
+        gradients, token_energies = self._probes(loss, advance)
+        self._token_weights = GradientWeights(token_energies)
         ranker = _Ranker(self._channel_rows, self._num_groups)
 
         for layer in self._layers_of(calibration.skipped):
@@ -131,10 +155,14 @@ class ConsumerLayers:
             self._caveats[layer.path] = f"ranked without its inputs, as {reason}"
             ranker.add(layer, self._uncalibrated_states(layer, gradients))
             advance()
-        for stage in calibration.stages(PruningState(self._leaves, self.views), advance):
+        state = PruningState(self._leaves, self.views)
+        for stage in calibration.stages(state, advance, token_weights=self._token_weights):
             for layer, caveat in stage.caveats.items():
                 self._caveats.setdefault(layer.path, caveat)
+            is_weighted = self._token_weights.covers(stage.layers)
             for layer in stage.layers:
+                if token_energies and self._thorough and not is_weighted:
+                    self._caveats.setdefault(layer.path, _NOT_WEIGHTED)
                 states = self._obs_states(layer, stage.statistics[layer], gradients, will_refit)
                 ranker.add(layer, states)
         return ranker.orders()
@@ -150,21 +178,23 @@ class ConsumerLayers:
             advance: Reports progress.
         """
         options = Options(correct_drift=True, sums=True, offload=self._offload)
-        calibration = Calibration(self._batches, self.views, options)
-        state = PruningState(self._leaves, self.views)
-        tables = [path for path in self.views if self._is_looked_up(path)]
+        calibration = Calibration(self._batches, self.refitted, options)
+        state = PruningState(self._leaves, self.refitted)
+        tables = [path for path in self.refitted if self._is_looked_up(path)]
         self._caveats |= dict.fromkeys(tables, "not refitted, as its rows are looked up too")
 
         for layer in self._layers_of({*tables, *calibration.skipped}):
             kept = self._kept(layer, removed)
             state.put(layer, _masked(self._matrix(self._leaves, layer), kept), kept)
         advance(len(self._layers_of(calibration.skipped)))
-        for stage in calibration.stages(state, advance):
+        for stage in calibration.stages(state, advance, token_weights=self._token_weights):
+            # Uneven weights overfit sooner. The square did best on held-out examples.
+            damping = self._token_weights.inflation(stage.layers) ** 2
             for layer in stage.layers:
                 if layer.path not in tables:
                     kept = self._kept(layer, removed)
                     prior = self._matrix(zeros, layer) if layer.path in zeros else None
-                    self._refit_layer(state, layer, stage.statistics[layer], kept, prior)
+                    self._refit_layer(state, layer, stage.statistics[layer], kept, prior, damping)
         return state.weights
 
     def _num_samples(self) -> int:
@@ -172,15 +202,16 @@ class ConsumerLayers:
         narrowest = min(view.matrix_shape[0] for view in self.views.values())
         return min(math.ceil(_ROWS_SAMPLED / narrowest), _MOST_SAMPLES)
 
-    def _gradients(self, loss: NamedLoss, advance: Advance) -> Gradients:
+    def _probes(self, loss: NamedLoss, advance: Advance) -> Probes:
         advance(0, note="gradients")
         samples = self._num_samples()
+        weighted = self.refitted if self._thorough else {}
         try:
-            return probe_gradients(self._batches, self._leaves, self.views, loss, samples, advance)
+            return probe(self._batches, self._leaves, self.views, weighted, loss, samples, advance)
         except NoGradient as reason:
             note = f"Layers are compared by their own errors, not by fn's result, as {reason}."
             self._gradient_notes.append(note)
-            return []
+            return Probes([], {})
 
     def _obs_states(
         self, layer: Layer, statistics: LayerStatistics, gradients: Gradients, will_refit: bool
@@ -215,6 +246,7 @@ class ConsumerLayers:
         statistics: LayerStatistics,
         kept: np.ndarray,
         prior: np.ndarray | None,
+        damping: float,
     ) -> None:
         weight = self._matrix(self._leaves, layer)
         bias = self._biases.get(layer.path)
@@ -226,7 +258,7 @@ class ConsumerLayers:
             new[:, columns], change = refit(
                 weight[:, columns],
                 own,
-                channel_ridge(own.gram, own.tokens),
+                damping * channel_ridge(own.gram, own.tokens),
                 kept_rows=kept_rows,
                 prior=None if prior is None else prior[:, columns],
                 has_bias=bias is not None,
@@ -246,17 +278,21 @@ class ConsumerLayers:
 
     def _kept(self, layer: Layer, removed: Sequence[np.ndarray]) -> np.ndarray:
         """The mask of a layer's matrix without the removed channels."""
-        kept = np.ones(self.views[layer.path].matrix_shape, bool)
-        for group, copy, rows, columns in self._channel_rows[layer]:
+        kept = np.ones(self.refitted[layer.path].matrix_shape, bool)
+        for group, copy, rows, columns in self._channel_rows.get(layer, ()):
             removed_rows = rows[removed[group][copy]].ravel()
             kept[removed_rows] &= ~columns
         return kept
 
     def _layers_of(self, paths: Container[str]) -> list[Layer]:
-        return [layer for layer in self._channel_rows if layer.path in paths]
+        layers = []
+        for path, view in self.refitted.items():
+            if path in paths:
+                layers += [Layer(path, number) for number in range(view.num_slices)]
+        return layers
 
     def _matrix(self, arrays: Mapping[str, Any], layer: Layer) -> np.ndarray:
-        return self.views[layer.path].take_on_host(arrays[layer.path], layer.number)
+        return self.refitted[layer.path].take_on_host(arrays[layer.path], layer.number)
 
     def _is_looked_up(self, path: str) -> bool:
         """Refitting such a table would change what the model starts from."""

@@ -81,7 +81,7 @@ class OBSState(NamedTuple):
     def only(self, channels: np.ndarray) -> "OBSState":
         """The smaller problem in which no other channels are removed."""
         part = self._take(self._rows(channels))
-        return part._replace(weight=_fewer_columns(part.weight))
+        return part._replace(weight=np.ascontiguousarray(_fewer_columns(part.weight)))
 
     def without(self, channels: Any) -> "OBSState":
         """The refitted layer, once these channels are removed."""
@@ -95,11 +95,24 @@ class OBSState(NamedTuple):
         weight -= gain @ self.weight[removed]
         return OBSState(inverse, weight, width)
 
+    def remove(self, channel: int) -> None:
+        """Like `without`, but in place. The channel keeps its rows, which then mean nothing."""
+        rows = slice(channel * self.width, (channel + 1) * self.width)
+        gain = np.linalg.solve(self.inverse[rows, rows], self.inverse[rows]).T
+        _subtract_product(self.weight, gain, self.weight[rows].copy())
+        _subtract_product(self.inverse, gain, self.inverse[rows].copy())
+        self.inverse[rows, rows] = np.eye(self.width)
+
     def _rows(self, channels: np.ndarray) -> np.ndarray:
         return (channels[:, None] * self.width + np.arange(self.width)).ravel()
 
     def _take(self, rows: np.ndarray) -> "OBSState":
         return OBSState(self.inverse.take(rows, 0).take(rows, 1), self.weight[rows], self.width)
+
+
+def _subtract_product(matrix: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+    """`matrix -= left @ right` for a C-ordered float64 matrix, without a temporary."""
+    scipy.linalg.blas.dgemm(-1, right.T, left.T, beta=1, c=matrix.T, overwrite_c=True)
 
 
 def _fewer_columns(matrix: np.ndarray) -> np.ndarray:
@@ -139,16 +152,17 @@ def _remove_from_pool(
 ) -> tuple[list[int], list[float]]:
     """The first channels of a pool to go, and their saliencies."""
     layers = [layer.only(pool) for layer in layers]
-    chosen = []
+    chosen: list[int] = []
     losses = []
     for _ in range(count):
         saliency = _total_saliency(layers)
+        saliency[chosen] = np.inf
         least = int(saliency.argmin())
-        chosen.append(pool[least])
+        chosen.append(least)
         losses.append(saliency[least])
-        pool = np.delete(pool, least)
-        layers = [layer.without([least]) for layer in layers]
-    return chosen, losses
+        for layer in layers:
+            layer.remove(least)
+    return pool[chosen].tolist(), losses
 
 
 def _total_saliency(layers: Sequence[OBSState]) -> np.ndarray:

@@ -20,7 +20,7 @@ from jaxsparse.core.selectors import Selector
 from jaxsparse.graph.cost import cost_of
 from jaxsparse.graph.trace_registry import read_layouts
 from jaxsparse.ir.flops import uncounted_work
-from jaxsparse.ir.load import ALL_BUT_REMAT
+from jaxsparse.ir.load import ALL_BUT_REMAT, ALL_CALLS
 from jaxsparse.ir.model import AnalysedModel
 from jaxsparse.ir.obstacles import Obstacle
 from jaxsparse.ir.rewritten import trace_call
@@ -58,8 +58,10 @@ def prune_channels(
     multiple_of: int = 1,
     uniform: bool = False,
     valid: Callable[[Any], Any] | None = None,
+    typical: Any = None,
     refit: bool = True,
     loss: NamedLoss = "mse",
+    thorough: bool = False,
     keep_branches: bool = False,
     keep_zeros: bool = True,
     registry: Registry | None = None,
@@ -78,7 +80,7 @@ def prune_channels(
         fn: `fn(params, batch)` runs the model, for inference.
         params: All its variables, batch statistics too. They are left as they are. An NNX model
             runs in inference mode, and the new ones are in the mode of the old.
-        batches: Calibration data, as for `one_shot`. FLOPs are counted for the first batch.
+        batches: Calibration data, as for `one_shot`.
         budget: The most that may remain.
         where: Prunes only the groups whose producing weights all match.
         exclude: Leaves that keep their shape: every group that touches one is left whole.
@@ -87,9 +89,14 @@ def prune_channels(
             file needs. That holds for all groups with the same size, width and number of producing
             weights. No branch goes whole then.
         valid: `valid(batch)` marks the real tokens, as for `one_shot`.
+        typical: The batch for which FLOPs are counted, by default the first. Only its shapes
+            matter. Give it if the batches differ in length.
         refit: Whether to refit. If not, the weights that remain keep their values.
         loss: How a change in the result is judged: `"kl"` if it is logits, or `"mse"`, with each
             feature relative to its size.
+        thorough: Whether to weigh each token by the loss's gradient there, and to refit the layers
+            that create the channels too. It takes longer, and helps most where the result depends
+            on few tokens, as a classifier's does.
         keep_branches: Whether every group keeps at least one channel.
         keep_zeros: Whether the zeros of a weight that was plainly pruned before stay zero.
         registry: Supplies further exclusions, and tells which leaves are embeddings.
@@ -117,11 +124,12 @@ def prune_channels(
     _check_options(params, budget, loss)
     multiple_of = check_integer("multiple_of", multiple_of)
     data = read_batches(batches, valid)
-    example = data[0].data
+    example = data[0].data if typical is None else typical
     inference_params = for_inference(params)
     call = AnalysedModel(trace_call(with_updates(fn), inference_params, example))
     model = call.without_updates()
-    traces = trace_batches(fn, inference_params, data, first=model.inlined(ALL_BUT_REMAT))
+    first = model.inlined(ALL_BUT_REMAT) if typical is None else None
+    traces = trace_batches(fn, inference_params, data, first=first)
     uses = traces[0].model.uses
 
     couplings = find_groups(model, Selection(inference_params, where, exclude, registry))
@@ -133,14 +141,14 @@ def prune_channels(
     )
     _require_within(allocation.least(limits_of(budget)), budget, all_groups)
 
-    consumers = ConsumerLayers(traces, groups, flatten(params), offload)
+    consumers = ConsumerLayers(traces, groups, flatten(params), offload, thorough)
     zeros = {}
     if keep_zeros:
         layouts = read_layouts(uses, params, registry, doubt_unused=False)
-        zeros = earlier_masks(params, {}, layouts, refitted=consumers.views)
+        zeros = earlier_masks(params, {}, layouts, refitted=consumers.refitted)
     with progress_bar("Pruning channels", consumers.num_steps(refit), not progress) as advance:
         rankings = dict(zip(groups, consumers.rank(loss, refit, advance), strict=True))
-        before = cost_of(traces[0].model)
+        before = cost_of(model.inlined(ALL_CALLS))
         cutter = Cutter(fn, inference_params, example, call, before, rankings)
         cut = cutter.to_budget(allocation, budget)
         if refit and any(channels.size for channels in cut.removed):

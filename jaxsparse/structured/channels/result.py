@@ -29,7 +29,7 @@ class PruneChannelsResult:
         masks: The masks over the full model, with the zeros that it had before.
         full_params: The refitted params at their full size, masked. They run in the original `fn`.
         groups: Every group of channels, with the number that it keeps.
-        cost_before: The dense model's cost, for the first batch.
+        cost_before: The dense model's cost, for the typical batch.
         cost_after: The small model's.
         notes: All that was warned of: why it is far under its budget, and what was not calibrated.
     """
