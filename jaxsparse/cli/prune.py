@@ -4,6 +4,7 @@ import argparse
 import functools
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,29 +21,24 @@ from jaxsparse.masks.plan import Target
 from jaxsparse.masks.registry import Registry
 from jaxsparse.models import checkpoints
 from jaxsparse.models.architectures.settings import BLOCKS
+from jaxsparse.models.calibration import CalibrationText
 from jaxsparse.models.configs import shrunk_settings
 from jaxsparse.models.hub import find
+from jaxsparse.models.model import Model
 from jaxsparse.models.tensor_names import param_paths
 from jaxsparse.patterns import Unstructured
 from jaxsparse.storage.huggingface import ARRAY_SUFFIXES
 from jaxsparse.storage.model_files import ModelFiles, open_model
 from jaxsparse.storage.model_writer import ModelWriter
 
-_TEXT_FLAGS = (
-    "windows",
-    "generated",
-    "eval_text",
-    "eval_windows",
-    "length",
-    "encoding",
-    "column",
-    "seed",
-)
+_DATA_FLAGS = ("eval_text", "encoding", "column", "seed")
+_WINDOW_FLAGS = ("windows", "generated", "eval_windows", "length")
+_EXAMPLE_FLAGS = ("examples", "eval_examples")
 
 
 def run(args: argparse.Namespace) -> int:
     """Writes a pruned copy."""
-    calibrates = bool(args.calibrate or args.flops or args.distill)
+    calibrates = bool(args.calibrate or args.flops or args.layers or args.distill)
     _check_flags(args, calibrates)
     if calibrates:
         _prune_with_calibration(args)
@@ -84,9 +80,12 @@ def _magnitude_mask(target: Target, weight: np.ndarray) -> np.ndarray:
 
 
 def _prune_with_calibration(args: argparse.Namespace) -> None:
-    text = _text_options(args)
+    for path in (args.calibrate, args.eval_text):
+        if isinstance(path, Path):
+            path.stat()  # A mistyped name is told before a download.
     with open_model(find(args.path, args.revision), args.max_bytes) as files:
         model = checkpoints.read_model(files)
+        data = _data_options(model, args)
         selection = select(files, args)
         # For --flops, any pattern that fits every shape gives the tensors.
         plan = selection.plan(files, args.pattern or Unstructured(0.5))
@@ -96,15 +95,19 @@ def _prune_with_calibration(args: argparse.Namespace) -> None:
 
         offload = args.offload
         if offload is None:
-            offload = not (args.flops or args.distill) and checkpoints.is_large(files)
+            needs_device = args.flops or args.layers or args.distill
+            is_large = isinstance(model, models.LanguageModel) and checkpoints.is_large(files)
+            offload = is_large and not needs_device
         paths = param_paths(model, files)
+        where = exact(paths[name] for name in plan.targets if name in paths)
         result = models.prune(
             model,
             checkpoints.read_params(model, files, host=offload),
-            text,
+            data,
             pattern=args.pattern,
             flops=args.flops,
-            where=exact(paths[name] for name in plan.targets if name in paths),
+            layers=args.layers,
+            where=None if args.layers else where,
             solver=SOLVERS[args.solver]() if args.solver else None,
             uniform=args.uniform,
             multiple_of=args.multiple_of,
@@ -113,17 +116,21 @@ def _prune_with_calibration(args: argparse.Namespace) -> None:
             donate=offload,
             progress=not args.quiet,
         )
-        tensors = counted(len(plan.targets), "tensor")
+        tensors = counted(len(result.masks), "tensor")
         how = _recipe_in_words(args, result, tensors)
         checkpoints.write(
             writer, result.model, result.params, result.masks, how=how, quiet=args.quiet
         )
 
+    if args.layers:
+        say(f"Removed the blocks with the indices {' '.join(map(str, result.removed_blocks))}.")
     if args.pattern:
         say(f"Pruned {tensors} to {pattern_name(args.pattern)}.")
         notes.print()
-    else:
-        _print_sizes(result.model, files.config)
+    if args.flops:
+        _print_sizes(result.model)
+    if args.flops or args.layers:
+        _print_readers(result.model, files.config)
     print(result)
     print_files(writer)
 
@@ -134,31 +141,42 @@ def _writer(files: ModelFiles, args: argparse.Namespace) -> ModelWriter:
     )
 
 
-def _text_options(args: argparse.Namespace) -> models.TextOptions:
+def _data_options(model: Any, args: argparse.Namespace) -> Any:
     text = None if args.calibrate is OWN_TEXT else args.calibrate
-    for path in (text, args.eval_text):
-        if path:
-            path.stat()  # A mistyped name is told before a download.
-    given = {name: getattr(args, name) for name in _TEXT_FLAGS if getattr(args, name) is not None}
-    return models.TextOptions(text, **given)
+
+    def given(names: Iterable[str]) -> dict[str, Any]:
+        return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+    if isinstance(model, models.LanguageModel):
+        _refuse(args, _EXAMPLE_FLAGS, "is for encoders. A language model's text comes in --windows")
+        return models.TextOptions(text, **given(_DATA_FLAGS + _WINDOW_FLAGS))
+    _refuse(args, _WINDOW_FLAGS, "is for language models. An encoder's text comes in --examples")
+    return models.ExampleOptions(text, **given(_DATA_FLAGS + _EXAMPLE_FLAGS))
+
+
+def _refuse(args: argparse.Namespace, names: Iterable[str], why: str) -> None:
+    for name in names:
+        value = getattr(args, name)
+        if value is not None and value is not False and value != []:
+            raise InputError(f"--{name.replace('_', '-')} {why}.")
 
 
 def _check_flags(args: argparse.Namespace, calibrates: bool) -> None:
     """Refuses a flag that would have no effect."""
-
-    def refuse(names: Iterable[str], why: str) -> None:
-        for name in names:
-            value = getattr(args, name)
-            if value is not None and value is not False and value != []:
-                raise InputError(f"--{name.replace('_', '-')} {why}.")
-
-    if args.flops:
+    refuse = functools.partial(_refuse, args)
+    if not (args.pattern or args.flops or args.layers):
+        raise InputError("Give --pattern, --flops or --layers. See `jaxsparse prune --help`.")
+    if not args.pattern:
         names = ("masks", "compress", "solver", "embeddings", "head", "offload")
-        refuse(names, "goes with --pattern. --flops removes whole heads and MLP units")
-    else:
+        refuse(names, "goes with --pattern, which sets single weights to zero")
+    if not args.flops:
         refuse(["uniform", "multiple_of"], "goes with --flops")
+    if args.layers:
+        names = ("where", "exclude", "embeddings", "head", "offload")
+        refuse(names, "does not go with --layers. Prune twice, with --layers first")
     if not calibrates:
-        refuse([*_TEXT_FLAGS, "solver", "offload", "revision"], "has no effect without --calibrate")
+        text_flags = _DATA_FLAGS + _WINDOW_FLAGS + _EXAMPLE_FLAGS
+        refuse([*text_flags, "solver", "offload", "revision"], "has no effect without --calibrate")
         return
     refuse(["layout"], "is for pruning by magnitude. With calibration, the model gives the axes")
     if args.distill:
@@ -171,34 +189,51 @@ def _check_flags(args: argparse.Namespace, calibrates: bool) -> None:
 
 def _recipe_in_words(args: argparse.Namespace, result: models.PrunedModel, tensors: str) -> str:
     """For the model card. It names no file, since the card may be published."""
+    steps = []
+    if args.layers:
+        steps.append(f"The model lost {counted(len(result.removed_blocks), 'block')}")
     if args.pattern:
         solver = SOLVERS[args.solver or "admm"].__name__
-        what = f"{tensors} went to {pattern_name(args.pattern)} sparsity, by {solver}"
-    else:
+        steps.append(f"{tensors} went to {pattern_name(args.pattern)} sparsity, by {solver}")
+    if args.flops:
         share = result.stages["pruned"].block_flops / result.stages["dense"].block_flops
-        what = f"Heads and MLP units were removed until {share:.0%} of the blocks' FLOPs remained"
-    count, _, length = result.text.batches().shape
-    words = f"{what}, with calibration on {counted(count, 'window')} of {length} tokens."
+        steps.append(
+            f"Heads and MLP units were removed until {share:.0%} of the blocks' FLOPs remained"
+        )
+    if isinstance(result.text, CalibrationText):
+        count, _, length = result.text.batches().shape
+        data = f"{counted(count, 'window')} of {length} tokens"
+    else:
+        data = counted(len(result.text.calibration), "example")
+    words = f"{'. '.join(steps)}, with calibration on {data}."
     if args.distill:
         words += f" It was then distilled for {counted(args.distill, 'step')}."
     return words
 
 
-def _print_sizes(model: models.LanguageModel, old_settings: dict) -> None:
+def _print_sizes(model: Model) -> None:
     def listed(sizes: list[int]) -> str:
         return str(sizes[0]) if len(set(sizes)) == 1 else " ".join(map(str, sizes))
 
     blocks = [model.config.block(index) for index in range(model.config.depth)]
     say(f"Heads left in each block: {listed([block.heads for block in blocks])}")
     say(f"MLP units left in each block: {listed([block.mlp_width for block in blocks])}")
+
+
+def _print_readers(model: Model, old_settings: dict) -> None:
+    """Which programs load a model of new sizes, unless all do that loaded the old one."""
     settings = shrunk_settings(model.module, old_settings)
     old_type = old_settings["model_type"]
     new_type = settings["model_type"]
-    if BLOCKS in settings:
+    if BLOCKS in settings and isinstance(model, models.Encoder):
+        say(
+            "Only jaxsparse loads these sizes. `jaxsparse export` writes them as ONNX, for any "
+            "runtime. transformers and sentence-transformers need --uniform."
+        )
+    elif BLOCKS in settings:
         say(
             f"Only jaxsparse loads these sizes, as transformers' {old_type} refuses them. "
-            "transformers and llama.cpp need --uniform, and a model_type whose config can give "
-            "the new sizes."
+            "transformers and llama.cpp need --uniform."
         )
     elif new_type != old_type:
         say(f"The model_type is now {new_type}, as transformers' {old_type} refuses these sizes.")

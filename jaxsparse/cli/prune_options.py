@@ -3,7 +3,7 @@
 import argparse
 
 from jaxsparse.cli import options
-from jaxsparse.models import calibration, pruning
+from jaxsparse.models import calibration, calibration_examples, width
 from jaxsparse.models.architectures import model_types
 from jaxsparse.oneshot import ADMM, SparseGPT, Wanda
 
@@ -15,13 +15,19 @@ OWN_TEXT = object()
 def add_options(command: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
     options.add_input(command, f"{options.FILES}; with calibration, {options.MODEL}")
-    target = command.add_mutually_exclusive_group(required=True)
+    target = command.add_mutually_exclusive_group()
     options.add_pattern(target, required=False)
     target.add_argument(
         "--flops",
         type=options.parse_flops,
         metavar="SHARE",
         help="remove heads and MLP units until this share of the blocks' FLOPs remains",
+    )
+    command.add_argument(
+        "--layers",
+        type=options.parse_count,
+        metavar="N",
+        help="remove whole blocks until N remain, before --pattern or --flops",
     )
     options.add_selection(command)
     options.add_output(command)
@@ -48,7 +54,7 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
         nargs="?",
         const=OWN_TEXT,
         metavar="TEXT",
-        help="fit the kept weights on text that the dense model writes, and on this file",
+        help="fit the kept weights on this file, and on text that a language model writes",
     )
     add(
         "--distill",
@@ -59,13 +65,13 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
     add(
         "--uniform",
         action="store_true",
-        help="with --flops, one size for all blocks, as llama.cpp and transformers need",
+        help="with --flops, keep to sizes that transformers and llama.cpp load",
     )
     add(
         "--multiple-of",
         type=options.parse_count,
         metavar="N",
-        help=f"with --flops, keep widths that are multiples of N (default: {pruning.MULTIPLE_OF})",
+        help=f"with --flops, keep widths that are multiples of N (default: {width.MULTIPLE_OF})",
     )
     add("--solver", type=str.lower, choices=SOLVERS, help="for --pattern (default: admm)")
     add(
@@ -84,7 +90,7 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
         "--eval-text",
         type=options.parse_path,
         metavar="FILE",
-        help="for perplexity (default: more of the same)",
+        help="to measure on (default: more of the same)",
     )
     add(
         "--eval-windows",
@@ -92,6 +98,23 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"for perplexity (default: {calibration.HELD_OUT})",
     )
-    add("--seed", type=options.parse_seed, metavar="N", help="of the model's own text (default: 0)")
+    add(
+        "--examples",
+        type=options.parse_count,
+        metavar="N",
+        help=f"to fit an encoder on (default: enough for {calibration_examples.TOKENS:,} tokens)",
+    )
+    add(
+        "--eval-examples",
+        type=options.parse_count,
+        metavar="N",
+        help=f"to measure it on (default: {calibration_examples.HELD_OUT}, or all of --eval-text)",
+    )
+    add(
+        "--seed",
+        type=options.parse_seed,
+        metavar="N",
+        help="of a language model's own text, or of the choice of examples (default: 0)",
+    )
     options.add_reading(group)
     options.add_revision(group)

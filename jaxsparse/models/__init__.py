@@ -1,6 +1,7 @@
 """Language models and encoders, from and to Hugging Face checkpoints. They need `jaxsparse[hf]`."""
 
 from jaxsparse.models.calibration import TextOptions
+from jaxsparse.models.calibration_examples import ExampleOptions
 from jaxsparse.models.checkpoints import load, save
 from jaxsparse.models.comparison import compare
 from jaxsparse.models.comparison_table import Comparison
@@ -18,6 +19,7 @@ __all__ = [
     "Comparison",
     "Encoder",
     "Example",
+    "ExampleOptions",
     "LanguageModel",
     "PrunedModel",
     "TextOptions",

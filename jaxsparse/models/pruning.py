@@ -1,45 +1,42 @@
 """The recipe of `jaxsparse prune --calibrate`: from a dense model to a measured, pruned one."""
 
-from collections.abc import Mapping
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
+from jaxsparse.calibration.mistakes import FEW_TOKENS
 from jaxsparse.core.checks import check_fraction, check_integer
 from jaxsparse.core.errors import InputError
-from jaxsparse.core.messages import counted
 from jaxsparse.core.paths import PyTree
-from jaxsparse.core.selectors import Selector, match, selected_paths
-from jaxsparse.graph.cost import cost
+from jaxsparse.core.selectors import Selector
 from jaxsparse.masks.earlier import earlier_masks
 from jaxsparse.masks.plan import make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Rule, Spec
-from jaxsparse.models.architectures.settings import BlockSizes
-from jaxsparse.models.calibration import CalibrationText, TextOptions, gather_text
+from jaxsparse.models.calibration_examples import CalibrationExamples
 from jaxsparse.models.checkpoints import as_stored
-from jaxsparse.models.evaluation import perplexity
+from jaxsparse.models.comparison import compare
+from jaxsparse.models.depth import check_layers, remove_blocks
+from jaxsparse.models.encoder import Encoder
+from jaxsparse.models.encoder_workload import EncoderWorkload
 from jaxsparse.models.language_model import LanguageModel
-from jaxsparse.models.model import check_params, resized, with_config
-from jaxsparse.models.result import Measures, PrunedModel
+from jaxsparse.models.model import check_params
+from jaxsparse.models.result import PrunedModel
+from jaxsparse.models.width import WidthPruning, as_list
+from jaxsparse.models.workload import LanguageWorkload, Workload, placed
 from jaxsparse.oneshot import ADMM, Solver, one_shot
 from jaxsparse.recovery.distill import distill as distill_model
-from jaxsparse.structured.channels.budget import Budget
-from jaxsparse.structured.channels.prune_channels import prune_channels
-
-MULTIPLE_OF = 32
-"""llama.cpp and other quantizers need the inputs of each layer in blocks of this many."""
 
 
 def prune(
-    model: LanguageModel,
+    model: LanguageModel | Encoder,
     params: PyTree,
     data: Any = None,
     *,
     pattern: Spec | None = None,
     flops: float | None = None,
+    layers: int | None = None,
     where: "Selector | None" = None,
     exclude: "Selector | None" = None,
     solver: Solver | None = None,
@@ -50,33 +47,39 @@ def prune(
     donate: bool = False,
     progress: bool = True,
 ) -> PrunedModel:
-    """Prunes a language model as `jaxsparse prune --calibrate` does, and measures what that cost.
+    """Prunes a model as `jaxsparse prune --calibrate` does, and measures what that cost.
 
     Give `pattern` to set weights to zero with `one_shot`, or `flops` to remove heads and MLP units
-    with `prune_channels`. Either way the remaining weights are refitted, and earlier zeros stay.
+    with `prune_channels`. `layers` removes whole blocks, alone or before either. The remaining
+    weights are refitted, and earlier zeros stay.
 
     Args:
         model: From `load`.
         params: Its params.
-        data: What to calibrate on. By default, text that the model writes. A file supplies half of
-            the text, and `TextOptions` says more. Token ids, as `(count, length)`, are used alone,
-            and no perplexity is then measured.
+        data: What to calibrate on. For a language model, by default text that it writes. A file
+            supplies half of the text, and `TextOptions` says more. Token ids, as `(count, length)`,
+            are used alone, and no perplexity is then measured. An encoder needs a file, a list of
+            texts or `ExampleOptions`.
         pattern: Such as `js.NM(2, 4)`, for the weights of the blocks. Rules are taken as they are.
-        flops: The share of the blocks' FLOPs that remains.
+        flops: The share of the FLOPs that remains in the end, at the data's lengths. A language
+            model's output layer is not counted.
+        layers: How many blocks remain.
         where: Prunes only these weights, which for a pattern may be the embedding or the head.
         exclude: Leaves these as they are.
         solver: For a pattern. By default, `js.ADMM()`.
-        uniform: With `flops`, whether all blocks get one size, as other programs need.
+        uniform: With `flops`, whether to remove only what `config.json` can describe, so that
+            other programs load the result.
         multiple_of: With `flops`, what the remaining widths are multiples of. By default 32, which
             quantizers need, or 1 for a model whose own widths rule that out.
-        distill: How many steps to train toward the dense model afterwards, one window each.
+        distill: How many steps to train toward the dense model afterwards. A step takes one
+            window, or about 512 tokens of examples.
         offload: For a pattern, whether the weights stay on the host. Load them with `host=True`.
         donate: With `offload`, whether `params` may be overwritten, which saves a copy of them.
         progress: Whether to show progress bars, in a terminal or a notebook.
 
     Returns:
         A result that unpacks as `model, params`, ready for `save`, and prints as a table of size,
-        FLOPs and perplexity. These are measured on the weights as they will be stored.
+        FLOPs and quality. These are measured on the weights as they will be stored.
 
     Example:
         >>> model, params = js.models.load("distilbert/distilgpt2")
@@ -87,76 +90,107 @@ def prune(
         ...
         >>> js.models.save(result.model, result.params, "sparse")
     """
-    _check_options(pattern, flops, solver, uniform, multiple_of, distill, offload, donate)
+    _check_options(pattern, flops, layers, solver, uniform, multiple_of, distill, offload, donate)
     check_params(model, params)
     # Mistakes are found first, since the model may take minutes to write its text.
+    if layers is not None:
+        check_layers(model, layers)
+        _check_no_selection(pattern, where, exclude)
+    workload = _workload(model, data, offload, progress)
     if pattern is not None:
         spec = _as_spec(model, pattern, where, exclude)
         make_plan(params, spec, warn=False)
-    else:
-        budget = Budget(flops=flops)
-        for name, selector in (("where", where), ("exclude", exclude)):
-            if _as_list(selector):
-                selected_paths(params, _as_list(selector), name)
-        multiple_of = multiple_of or _default_multiple(model)
-        _check_reachable(model, flops, multiple_of, _window_length(model, data))
+    if flops is not None:
+        width = WidthPruning(model, workload, flops, layers, where, exclude, uniform, multiple_of)
 
-    dense = _placed(params, offload)
-    text = gather_text(model, dense, data, offload=offload, progress=progress)
-    batches = text.batches()
+    dense = placed(params, offload)
+    text = workload.gather(dense)
     # `flops` is a share of the shapes, whatever they hold.
     zeros = {} if pattern is None else earlier_masks(dense, {}, Registry())
-    stages = {"dense": _measure(model, dense, zeros, text, offload, progress)}
+    stages = {"dense": workload.measure(model, dense, zeros)}
+    models = {"dense": (model, dense)}
 
+    pruned = model
+    params = dense
+    removed: list[int] = []
+    if layers is not None:
+        pruned, params, removed = remove_blocks(
+            model, dense, workload.batches(), layers, progress=progress
+        )
+    if flops is not None:
+        with _expecting_few_tokens(model):
+            pruned, params = width.run(pruned, params, progress)
     masks: dict[str, Any] = {}
     if pattern is not None:
-        sparse = one_shot(
-            model.logits,
-            dense,
-            batches,
-            spec,
-            solver=solver or ADMM(),
-            offload=offload,
-            donate=donate,
-            progress=progress,
-        )
+        if removed:
+            zeros = earlier_masks(params, {}, Registry())
+        with _expecting_few_tokens(model):
+            sparse = one_shot(
+                workload.outputs(pruned),
+                params,
+                workload.batches(),
+                spec,
+                solver=solver or ADMM(),
+                valid=workload.valid,
+                offload=offload,
+                donate=donate,
+                progress=progress,
+            )
         params = sparse.params
         masks = sparse.masks
-    else:
-        params = prune_channels(
-            model.hidden,
-            dense,
-            batches,
-            budget,
-            where=where,
-            exclude=_with_lone_value_heads(model, exclude),
-            multiple_of=multiple_of or 1,
-            uniform=uniform,
-            keep_branches=True,  # A config cannot describe a block without attention or an MLP.
-            progress=progress,
-        ).params
-    # A module of its own, so that a shrunk model needs no rewriting when it is loaded.
-    pruned = resized(model, params)
-    stages["pruned"] = _measure(pruned, params, zeros | masks, text, offload, progress)
+    stages["pruned"] = workload.measure(pruned, params, zeros | masks)
+    models["pruned"] = pruned, params
 
     if distill is not None:
+        # Streams are paired by the names of their layers, which removing blocks changes.
+        options: dict[str, Any] = {"activations": 0.0} if removed else {}
         params = distill_model(
-            pruned.logits,
+            workload.outputs(pruned),
             params,
-            batches,
-            teacher=(model.logits, dense),
+            workload.training_batches(distill),
+            teacher=(workload.outputs(model), dense),
             masks=masks,
             steps=distill,
-            loss="kl",
+            loss=workload.loss,
+            valid=workload.valid,
             progress=progress,
+            **options,
         ).params
-        stages["distilled"] = _measure(pruned, params, zeros | masks, text, offload, progress)
-    return PrunedModel(pruned, as_stored(pruned, params), masks, text, stages)
+        stages["distilled"] = workload.measure(pruned, params, zeros | masks)
+        models["distilled"] = pruned, params
+
+    comparison = None
+    if isinstance(text, CalibrationExamples):
+        stored = {name: (each, as_stored(each, own)) for name, (each, own) in models.items()}
+        comparison = compare(stored, text.held_out, progress=progress)
+    params = as_stored(pruned, params)
+    return PrunedModel(pruned, params, masks, text, stages, tuple(removed), comparison)
+
+
+def _workload(model: LanguageModel | Encoder, data: Any, offload: bool, progress: bool) -> Workload:
+    if isinstance(model, LanguageModel):
+        return LanguageWorkload(model, data, offload=offload, progress=progress)
+    if offload:
+        raise InputError("offload is for language models. An encoder is pruned on the device.")
+    return EncoderWorkload(model, data)
+
+
+@contextlib.contextmanager
+def _expecting_few_tokens(model: LanguageModel | Encoder) -> Iterator[None]:
+    """A classifier's last block sees one token of each example, whatever the user gives.
+
+    Too little data for the other layers was refused, and the held-out examples show any overfit.
+    """
+    with warnings.catch_warnings():
+        if isinstance(model, Encoder):
+            warnings.filterwarnings("ignore", FEW_TOKENS)
+        yield
 
 
 def _check_options(
     pattern: Any,
     flops: Any,
+    layers: Any,
     solver: Any,
     uniform: bool,
     multiple_of: Any,
@@ -164,17 +198,21 @@ def _check_options(
     offload: bool,
     donate: bool,
 ) -> None:
-    if (pattern is None) == (flops is None):
+    if pattern is None and flops is None and layers is None:
+        raise InputError("Give one of pattern=, such as js.NM(2, 4), flops= and layers=.")
+    if pattern is not None and flops is not None:
         raise InputError(
             "Give one of pattern=, such as js.NM(2, 4), and flops=, such as 0.5. To have both, "
             "prune twice, with flops= first."
         )
-    if pattern is not None and (uniform or multiple_of is not None):
-        raise InputError("uniform= and multiple_of= go with flops=. A pattern keeps every shape.")
-    if flops is not None and solver is not None:
-        raise InputError("solver= goes with pattern=. flops= removes whole heads and MLP units.")
-    if offload and (flops is not None or distill is not None):
-        raise InputError("flops= and distill= need the model on the device. Leave out offload=.")
+    if flops is None and (uniform or multiple_of is not None):
+        raise InputError("uniform= and multiple_of= go with flops=, which changes the widths.")
+    if pattern is None and solver is not None:
+        raise InputError("solver= goes with pattern=, which sets single weights to zero.")
+    if offload and any(option is not None for option in (flops, layers, distill)):
+        raise InputError(
+            "flops=, layers= and distill= need the model on the device. Leave out offload=."
+        )
     if donate and not offload:
         raise InputError("donate=True overwrites weights on the host, so it needs offload=True.")
     if flops is not None:
@@ -185,95 +223,24 @@ def _check_options(
         check_integer("distill", distill)
 
 
-def _as_spec(model: LanguageModel, pattern: Any, where: Any, exclude: Any) -> Spec:
-    if isinstance(pattern, Rule | list | tuple):
+def _check_no_selection(pattern: Any, where: Any, exclude: Any) -> None:
+    if where is not None or exclude is not None or _holds_rules(pattern):
+        raise InputError(
+            "Removing blocks renumbers the others, so weights cannot be selected by name in the "
+            "same run. Prune twice, with the blocks first."
+        )
+
+
+def _holds_rules(pattern: Any) -> bool:
+    return isinstance(pattern, Rule | list | tuple)
+
+
+def _as_spec(model: LanguageModel | Encoder, pattern: Any, where: Any, exclude: Any) -> Spec:
+    if _holds_rules(pattern):
         if where is not None or exclude is not None:
             raise InputError("pattern= holds rules, so give where= and exclude= to those.")
         return pattern
-    excluded = _as_list(exclude)
+    excluded = as_list(exclude)
     if where is None:
         excluded += model.head
     return Rule(pattern, where, excluded)
-
-
-def _with_lone_value_heads(model: LanguageModel, exclude: Any) -> "Selector | None":
-    """A lone value head could lose features, but a config gives keys and values one head size."""
-    architecture = model.architecture
-    excluded = _as_list(exclude)
-    for index in range(model.config.depth):
-        if model.config.block(index).key_heads == 1:
-            excluded.append(f"{architecture.block.format(index)}/{architecture.values}")
-    return match(excluded) if excluded else None
-
-
-def _as_list(selector: Any) -> list[Any]:
-    if selector is None:
-        return []
-    return list(selector) if isinstance(selector, list | tuple) else [selector]
-
-
-def _placed(params: PyTree, offload: bool) -> PyTree:
-    """The params on the host as they are, or on the device in float32."""
-    if offload:
-        return jax.tree.map(np.asarray, params)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), params)
-
-
-def _measure(
-    model: LanguageModel,
-    params: PyTree,
-    masks: Mapping[str, Any],
-    text: CalibrationText,
-    offload: bool,
-    progress: bool,
-) -> Measures:
-    params = as_stored(model, params)
-    window = text.batches()[0]
-    blocks = cost(model.hidden, params, window, masks=masks)
-    whole = cost(model.logits, params, window, masks=masks)
-    params = _placed(params, offload)
-    perplexities = {}
-    for source, windows in text.held_out.items():
-        perplexities[source] = perplexity(
-            model.logits, params, windows, offload=offload, progress=progress
-        )
-    tokens = window.size
-    return Measures(whole.parameters, blocks.flops / tokens, whole.flops / tokens, perplexities)
-
-
-def _default_multiple(model: LanguageModel) -> int:
-    c = model.config
-    widest = max(c.block(index).mlp_width for index in range(c.depth))
-    # No choice of channels lets a quantizer take a model of another width, or shrinks a toy.
-    return MULTIPLE_OF if c.width % MULTIPLE_OF == 0 and widest > MULTIPLE_OF else 1
-
-
-def _window_length(model: LanguageModel, data: Any) -> int:
-    if isinstance(data, TextOptions):
-        return model.window_length(data.length)
-    if np.ndim(data) == 2:
-        return model.window_length(np.shape(data)[1])
-    return model.window_length()
-
-
-def _check_reachable(model: LanguageModel, share: Any, multiple_of: int, length: int) -> None:
-    """Refuses a share of the FLOPs below that of the smallest blocks."""
-    ids = np.zeros((1, length), np.int32)
-
-    def flops(model: LanguageModel) -> float:
-        shapes = jax.eval_shape(model.module.init, jax.random.key(0), ids)["params"]
-        return cost(model.hidden, shapes, ids).flops
-
-    smallest = []
-    for index in range(model.config.depth):
-        units = min(multiple_of, model.config.block(index).mlp_width)
-        smallest.append(BlockSizes(heads=1, key_heads=1, mlp_width=units))
-    floor = flops(with_config(model, blocks=tuple(smallest))) / flops(model)
-    if share < floor:
-        remedy = "a larger share"
-        if multiple_of > 1:
-            remedy += ", or a smaller --multiple-of (in Python, multiple_of=)"
-        raise InputError(
-            f"{share:.1%} of the blocks' FLOPs is out of reach: with one head and at most "
-            f"{counted(multiple_of, 'MLP unit')} in each block, {floor:.1%} remain. Give {remedy}."
-        )

@@ -9,7 +9,8 @@ from jaxsparse.core.messages import counted, printable
 from jaxsparse.core.paths import PyTree
 from jaxsparse.core.tables import table_lines
 from jaxsparse.models.calibration import CalibrationText, Source
-from jaxsparse.models.language_model import LanguageModel
+from jaxsparse.models.calibration_examples import CalibrationExamples
+from jaxsparse.models.comparison_table import Comparison
 
 
 class Measures(NamedTuple):
@@ -17,9 +18,9 @@ class Measures(NamedTuple):
 
     Attributes:
         parameters: How many it has.
-        block_flops: The FLOPs per token, without the output layer.
+        block_flops: The FLOPs per token, without a language model's output layer.
         flops: All its FLOPs per token.
-        perplexities: On the held-out windows of each source.
+        perplexities: A language model's, on the held-out windows of each source.
     """
 
     parameters: int
@@ -33,43 +34,56 @@ class PrunedModel:
     """A pruned model. It unpacks as `model, params`, and prints as a table of its `stages`.
 
     Attributes:
-        model: The model, with the new sizes if it lost heads or MLP units.
+        model: The model, with the new sizes if it lost blocks, heads or MLP units.
         params: Its params, as NumPy arrays in the checkpoint's dtypes.
         masks: The masks of a pattern, by path.
-        text: The windows that it was calibrated and measured on.
+        text: The windows or the examples that it was calibrated and measured on.
         stages: The `Measures` of the `"dense"`, the `"pruned"` and any `"distilled"` model.
+        removed_blocks: The indices that the removed blocks had.
+        comparison: For an encoder, the stages on the held-out examples.
     """
 
-    model: LanguageModel
+    model: Any
     params: PyTree
     masks: dict[str, Any]
-    text: CalibrationText
+    text: CalibrationText | CalibrationExamples
     stages: dict[str, Measures]
+    removed_blocks: tuple[int, ...] = ()
+    comparison: Comparison | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.model, self.params))
 
     def __repr__(self) -> str:
-        return "\n".join([printable(self._calibration_line()), *self._table()])
+        if isinstance(self.text, CalibrationText):
+            return "\n".join(self._language_lines(self.text))
+        return "\n".join(self._encoder_lines(self.text))
 
-    def _calibration_line(self) -> str:
+    def _language_lines(self, text: CalibrationText) -> list[str]:
         parts = []
-        for source, ids in self.text.calibration.items():
+        for source, ids in text.calibration.items():
             parts.append(f"{counted(len(ids), 'window')} of {_source_name(source)}")
-        length = self.text.batches().shape[-1]
-        return f"Calibrated on {' and '.join(parts)}, each of {length} tokens."
+        length = text.batches().shape[-1]
+        heading = printable(f"Calibrated on {' and '.join(parts)}, each of {length} tokens.")
 
-    def _table(self) -> list[str]:
         stages = self.stages.values()
         rows = [
             ["Parameters", *(f"{each.parameters:,}" for each in stages)],
             ["FLOPs per token", *(f"{each.flops:,.0f}" for each in stages)],
             ["FLOPs per token, in the blocks", *(f"{each.block_flops:,.0f}" for each in stages)],
         ]
-        for source, ids in self.text.held_out.items():
+        for source, ids in text.held_out.items():
             title = f"Perplexity, {counted(len(ids), 'unseen window')} of {_source_name(source)}"
             rows.append([title, *(f"{each.perplexities[source]:.2f}" for each in stages)])
-        return table_lines(["", *self.stages], rows, right=self.stages)
+        return [heading, *table_lines(["", *self.stages], rows, right=self.stages)]
+
+    def _encoder_lines(self, examples: CalibrationExamples) -> list[str]:
+        assert self.comparison is not None
+        count = counted(len(examples.calibration), "example")
+        dense = self.stages["dense"].flops
+        shares = [f"{each.flops / dense:.1%}" for each in self.stages.values()]
+        heading = f"Calibrated on {count}, and measured on others."
+        return [heading, *self.comparison.lines(extra={"FLOPs": shares})]
 
 
 def _source_name(source: Source) -> str:

@@ -130,7 +130,7 @@ def test_the_model_writes_what_the_files_lack(model, monkeypatch, options, calib
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("prune model -o out", "one of the arguments --pattern --flops is required"),
+        ("prune model -o out", "Give --pattern, --flops or --layers"),
         ("prune model -o out --pattern 2:4 --flops 0.5", "not allowed with"),
         ("prune model -o out --flops 50", "such as 0.5 or 50%"),
         ("prune model -o out --flops 0.1", "10.0% of the blocks' FLOPs is out of reach"),

@@ -1,0 +1,155 @@
+"""Removing heads and MLP units from a model, as far as its family can store the result."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from jaxsparse.core.errors import InputError
+from jaxsparse.core.messages import counted
+from jaxsparse.core.paths import PyTree
+from jaxsparse.core.selectors import match, selected_paths
+from jaxsparse.graph.cost import cost
+from jaxsparse.models.architectures.settings import BlockSizes
+from jaxsparse.models.encoder import Encoder
+from jaxsparse.models.model import AnyModel, Model, resized, with_config, with_empty_leaves
+from jaxsparse.models.workload import Workload
+from jaxsparse.structured.channels.budget import Budget
+from jaxsparse.structured.channels.prune_channels import prune_channels
+
+MULTIPLE_OF = 32
+"""llama.cpp and other quantizers need the inputs of each layer in blocks of this many."""
+
+
+class WidthPruning:
+    """The `flops` step of `prune`, with its arguments. What cannot work is refused at once."""
+
+    def __init__(
+        self,
+        model: Model,
+        workload: Workload,
+        flops: float,
+        layers: int | None,
+        where: Any,
+        exclude: Any,
+        uniform: bool,
+        multiple_of: int | None,
+    ) -> None:
+        for name, selector in (("where", where), ("exclude", exclude)):
+            if as_list(selector):
+                selected_paths(_abstract_params(model), as_list(selector), name)
+        self._workload = workload
+        self._share = flops
+        self._where = where
+        self._exclude = exclude
+        self._uniform = uniform
+        self._multiple_of = multiple_of or _default_multiple(model)
+        self._keeps_heads = uniform and not model.architecture.can_lose_heads(model.config)
+        self._keeps_branches = uniform or not model.architecture.runs_empty_branches
+        self._dense_flops = self._flops(model)
+        self._check_reachable(model, layers)
+
+    def run(self, model: AnyModel, params: PyTree, progress: bool) -> tuple[AnyModel, PyTree]:
+        """Prunes the dense model, or what is left of it without some blocks."""
+        workload = self._workload
+        share = self._share * self._dense_flops / self._flops(model)
+        if share >= 1:  # Blocks that were narrowed before differ, so no check could tell.
+            return model, params
+        params = prune_channels(
+            workload.budgeted(model),
+            params,
+            workload.batches(),
+            Budget(flops=share),
+            where=self._where,
+            exclude=self._excluded(model),
+            multiple_of=self._multiple_of,
+            uniform=self._uniform,
+            valid=workload.valid,
+            typical=workload.typical,
+            thorough=True,
+            keep_branches=self._keeps_branches,
+            progress=progress,
+        ).params
+        # A module of its own, so that a shrunk model needs no rewriting when it is loaded.
+        model = resized(model, params)
+        return model, with_empty_leaves(model, params)
+
+    def _excluded(self, model: Model) -> Any:
+        architecture = model.architecture
+        excluded = as_list(self._exclude)
+        if isinstance(model, Encoder):
+            excluded += model.head
+        for index in range(model.config.depth):
+            # A lone value head could lose features, but a config has one size for every head.
+            if self._keeps_heads or model.config.block(index).key_heads == 1:
+                excluded.append(f"{architecture.block.format(index)}/{architecture.values}")
+        return match(excluded) if excluded else None
+
+    def _flops(self, model: Model) -> float:
+        fn = self._workload.budgeted(model)
+        return cost(fn, _abstract_params(model), self._workload.typical).flops
+
+    def _check_reachable(self, model: Model, layers: int | None) -> None:
+        c = model.config
+        depth = layers or c.depth
+        sizes = []
+        for index in range(c.depth):
+            block = c.block(index)
+            sizes.append(BlockSizes(block.heads, block.key_heads, block.mlp_width))
+
+        def share_with(blocks: list[BlockSizes]) -> float:
+            changed = with_config(model, depth=depth, blocks=tuple(blocks))
+            return self._flops(changed) / self._dense_flops
+
+        most = share_with(sorted(sizes)[-depth:]) if layers else 1
+        if most <= self._share:
+            raise InputError(
+                f"With {counted(depth, 'block')}, at most {most:.1%} of the FLOPs remain, so "
+                f"{self._share:.1%} leaves no head or MLP unit to remove. Give a smaller share, "
+                "or none."
+            )
+        if not self._keeps_branches:
+            return
+        least = share_with(sorted(map(self._smallest, sizes))[:depth])
+        if self._share < least:
+            raise InputError(self._out_of_reach(least))
+
+    def _smallest(self, block: BlockSizes) -> BlockSizes:
+        block = block._replace(mlp_width=min(self._multiple_of, block.mlp_width))
+        return block if self._keeps_heads else block._replace(heads=1, key_heads=1)
+
+    def _out_of_reach(self, least: float) -> str:
+        heads = "one head"
+        remedy = "a larger share"
+        if self._keeps_heads:
+            heads = "every head, which this family's config.json cannot do without,"
+            remedy += ", or fewer blocks with --layers"
+        elif self._multiple_of > 1:
+            remedy += ", or a smaller --multiple-of (in Python, multiple_of=)"
+        return (
+            f"{self._share:.1%} of the blocks' FLOPs is out of reach: with {heads} and at most "
+            f"{counted(self._multiple_of, 'MLP unit')} in each block, {least:.1%} remain. Give "
+            f"{remedy}."
+        )
+
+
+def as_list(selector: Any) -> list[Any]:
+    """The selectors of `where` or `exclude`."""
+    if selector is None:
+        return []
+    return list(selector) if isinstance(selector, list | tuple) else [selector]
+
+
+def _default_multiple(model: Model) -> int:
+    c = model.config
+    widest = max(c.block(index).mlp_width for index in range(c.depth))
+    # No choice of channels lets a quantizer take a model of another width, or shrinks a toy.
+    return MULTIPLE_OF if c.width % MULTIPLE_OF == 0 and widest > MULTIPLE_OF else 1
+
+
+def _abstract_params(model: Model) -> PyTree:
+    leaves = {}
+    for path, shape in model.param_shapes.items():
+        leaves[path] = jax.ShapeDtypeStruct(shape, np.float32)
+    return traverse_util.unflatten_dict(leaves, sep="/")

@@ -1,0 +1,74 @@
+"""`jaxsparse prune` for encoders."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+import jaxsparse as js
+from tests.models.helpers import WORDS, copy_encoder
+
+
+@pytest.fixture
+def reviews(tmp_path):
+    """The tiny classifier in `model`, and labelled examples in `reviews.csv`."""
+    copy_encoder("classifier", tmp_path)
+    rng = np.random.default_rng(0)
+    texts = [" ".join(rng.choice(WORDS, 6)) for _ in range(100)]
+    rows = [f"{text},{index % 2}" for index, text in enumerate(texts)]
+    (tmp_path / "reviews.csv").write_text("\n".join(["text,label", *rows]))
+    return texts
+
+
+@pytest.mark.slow
+def test_flops_prints_the_agreement_of_the_model_that_it_wrote(run, reviews, tmp_path):
+    (tmp_path / "others.txt").write_text("\n".join(reviews[:30]))
+    out = run("prune model -o small --flops 0.2 --calibrate reviews.csv --eval-text others.txt").out
+    assert "Calibrated on 70 examples" in out
+    assert "`jaxsparse export` writes them as ONNX" in out
+
+    classes = []
+    for folder in ("model", "small"):
+        model, params = js.models.load(tmp_path / folder)
+        logits = model.outputs(params, model.tokenize(reviews[:30]))
+        classes.append(np.asarray(logits).argmax(-1))
+    share, agreement = re.search(r"pruned +(\S+)% .* ms +(\S+)%", out).groups()
+    assert 17 <= float(share) <= 20
+    assert float(agreement) == pytest.approx(100 * np.mean(classes[0] == classes[1]), abs=0.05)
+
+
+@pytest.mark.slow
+def test_layers_and_uniform_give_an_ordinary_config(run, reviews, tmp_path):
+    options = "--layers 2 --flops 0.45 --uniform --distill 2"
+    out = run(f"prune model -o small {options} --calibrate reviews.csv").out
+    config = json.loads((tmp_path / "small" / "config.json").read_text())
+    assert (config["n_layers"], config["n_heads"]) == (2, 4)
+    assert config["hidden_dim"] < 32
+    assert "jaxsparse_blocks" not in config
+    assert "Only jaxsparse" not in out
+    assert 42 <= float(re.search(r"distilled +(\S+)%", out)[1]) <= 45
+    assert "accuracy" in out
+
+
+@pytest.mark.slow
+def test_a_pattern_spares_the_head(run, reviews, tmp_path):
+    out = run("prune model -o sparse --pattern 2:4 --calibrate reviews.csv --solver wanda").out
+    assert "Pruned 18 tensors to 2:4." in out
+    model, params = js.models.load(tmp_path / "sparse")
+    assert js.check(params, js.Rule(js.NM(2, 4), exclude=model.head))
+    assert all(params[name]["kernel"].all() for name in model.head)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--flops 0.5", "Give them as --calibrate FILE"),
+        ("--flops 0.5 --calibrate reviews.csv --windows 4", "--windows is for language models"),
+        ("--layers 2 --calibrate reviews.csv --where ffn", "Prune twice"),
+        ("--layers 2 --calibrate reviews.csv --uniform", "--uniform goes with --flops"),
+        ("--calibrate reviews.csv", "Give --pattern, --flops or --layers"),
+    ],
+)
+def test_mistakes_are_refused(refused, reviews, options, message):
+    assert message in refused(f"prune model -o small {options}")

@@ -1,0 +1,94 @@
+"""`js.models.prune` for encoders, and the examples that it chooses."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxsparse as js
+from jaxsparse.models.calibration_examples import choose_examples
+from jaxsparse.models.encoder_workload import EncoderWorkload
+from tests.models.helpers import ENCODERS, WORDS
+
+
+def texts(count, lengths=(6,), seed=0):
+    rng = np.random.default_rng(seed)
+    return [" ".join(rng.choice(WORDS, rng.choice(lengths))) for _ in range(count)]
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    return js.models.load(ENCODERS / "classifier")
+
+
+def test_examples_are_drawn_from_the_whole_file_and_none_is_on_both_sides(classifier):
+    model, _ = classifier
+    given = texts(100)
+    chosen = choose_examples(model, js.models.ExampleOptions(given * 3, examples=20))
+    calibration = {example.text for example in chosen.calibration}
+    training = [example.text for example in chosen.training]
+    held_out = [example.text for example in chosen.held_out]
+    assert (len(calibration), len(training), len(held_out)) == (20, 80, 20)
+    assert sorted(training + held_out) == sorted(given)
+    assert calibration & set(given[:50])
+    assert calibration & set(given[50:])
+    other = choose_examples(model, js.models.ExampleOptions(given, examples=20, seed=1))
+    assert other.calibration != chosen.calibration
+
+
+def test_what_is_measured_on_is_not_calibrated_on(classifier):
+    given = texts(30)
+    chosen = choose_examples(classifier[0], js.models.ExampleOptions(given, eval_text=given[:10]))
+    assert sorted(example.text for example in chosen.calibration) == sorted(given[10:])
+    assert len(chosen.held_out) == 10
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (None, {}, "cannot write its own text"),
+        (np.zeros((4, 8), int), {}, "ndarray that holds no examples"),
+        (texts(3), {}, "16 tokens in 2 distinct examples.* at least 32 tokens, or about 5 such"),
+        (js.models.ExampleOptions(texts(10), examples=9), {}, "has 8 examples to calibrate on"),
+        (texts(10), {"uniform": True, "flops": 0.2}, "with every head.* fewer blocks"),
+        (texts(10), {"layers": 2, "flops": 0.9}, "With 2 blocks, at most"),
+        (texts(10), {"layers": 2, "exclude": "ffn"}, "renumbers"),
+    ],
+)
+def test_mistakes_are_refused(classifier, data, options, message):
+    with pytest.raises(ValueError, match=message):
+        js.models.prune(*classifier, data, **({"flops": 0.5} | options))
+
+
+def test_flops_are_counted_at_the_length_that_a_token_has_on_average(classifier):
+    data = js.models.ExampleOptions(texts(8, [2]) + texts(8, [10]), eval_text=["w1"])
+    workload = EncoderWorkload(classifier[0], data)
+    assert workload.typical["input_ids"].shape == (1, (4 * 4 + 12 * 12) // (4 + 12))
+
+
+@pytest.mark.slow
+def test_padding_changes_nothing(monkeypatch):
+    model, dense = js.models.load(ENCODERS / "embedder")
+    data = texts(60, lengths=(2, 9))
+    results = []
+    for lengths in (1, 2):  # With two, no example is padded.
+        monkeypatch.setattr("jaxsparse.models.encoder_workload._CALIBRATION_LENGTHS", lengths)
+        results.append(js.models.prune(model, dense, data, pattern=js.NM(2, 4), solver=js.Wanda()))
+    padded, unpadded = (jax.device_get(result.masks) for result in results)
+    assert len(padded) == 18
+    np.testing.assert_equal(padded, unpadded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tagger", "cross-encoder", "xlm-roberta"])
+def test_each_kind_of_head_is_pruned_and_distilled_toward_the_dense_model(name):
+    model, dense = js.models.load(ENCODERS / name)
+    pairs = texts(150, seed=1) if name == "cross-encoder" else [None] * 150
+    data = list(map(js.models.Example, texts(150), pairs))
+    result = js.models.prune(model, dense, data, flops=0.6, distill=8)
+    assert 0.5 < result.stages["pruned"].flops / result.stages["dense"].flops <= 0.6
+
+    held_out = result.text.held_out
+    batch = model.tokenize([each.text for each in held_out], [each.pair for each in held_out])
+    expected = model.outputs(dense, batch)
+    found = result.model.outputs(result.params, batch)
+    assert np.mean((found - expected) ** 2) < 0.5 * np.var(expected, axis=0).mean()
