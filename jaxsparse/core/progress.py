@@ -149,9 +149,9 @@ def _log_lines(title: str, estimate: _Estimate) -> Advance:
         last_line = time.monotonic()
         line = f"{title}: {estimate.done / max(estimate.total, 1):.0%}"
         if estimate.time_left():
-            line += f", {estimate.time_left()}"
+            line += f", {estimate.time_left()} in this stage"
         if note:
-            line += f" {printable(note)}"
+            line += f" ({printable(note)})"
         _log.info("%s", line)
 
     return advance

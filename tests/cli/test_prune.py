@@ -206,7 +206,9 @@ def test_memory_follows_the_largest_tensor(run, options):
 
 def test_progress(run, llama, monkeypatch):
     monkeypatch.setattr(progress, "LOG_SECONDS", 0)
-    assert run("prune llama --pattern 2:4 -o a").err.endswith("Writing: 100%, 0:00:00 left\n")
+    assert run("prune llama --pattern 2:4 -o a").err.endswith(
+        "Writing: 100%, 0:00:00 left in this stage\n"
+    )
     assert run("prune llama --pattern 2:4 -o b --quiet").err == ""
     monkeypatch.setenv("TTY_INTERACTIVE", "1")
     monkeypatch.setenv("TTY_COMPATIBLE", "1")

@@ -33,7 +33,7 @@ def test_a_log_gets_lines_on_request(monkeypatch, capsys, caplog):
     monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     work()
     name = r"[red]{x}\x1b[2J"
-    lines = [f"{name}: 33%", f"{name}: 100%, 0:00:00 left {name}"]
+    lines = [f"{name}: 33%", f"{name}: 100%, 0:00:00 left in this stage ({name})"]
     assert not capsys.readouterr().err
     with caplog.at_level("INFO", "jaxsparse"):
         work()
@@ -56,4 +56,4 @@ def test_the_first_estimate_leaves_out_restored_work_and_compilation(monkeypatch
             now[0] += seconds
             advance(restored=not seconds)
     first = next(line for line in caplog.messages if "left" in line)
-    assert first == ": 29%, 0:08:00 left"  # Eight blocks of a minute.
+    assert first == ": 29%, 0:08:00 left in this stage"  # Eight blocks of a minute.
