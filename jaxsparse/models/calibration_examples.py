@@ -18,7 +18,7 @@ from jaxsparse.models.examples import Example, read_examples
 from jaxsparse.models.text import TextFile
 from jaxsparse.storage.errors import PathLike
 
-TOKENS = 16_000
+TOKENS = 12_000
 FEWEST_EXAMPLES = 256
 """By default, calibration takes examples until it has both of these."""
 HELD_OUT = 256
@@ -36,7 +36,7 @@ class ExampleOptions:
     Attributes:
         text: A file to calibrate on: an example on each line, JSON Lines, CSV or TSV. Or a list of
             texts or of `Example`s. They need no labels.
-        examples: How many to calibrate on. By default, enough for 16,000 tokens and at least 256.
+        examples: How many to calibrate on. By default, enough for 12,000 tokens and at least 256.
             Distillation trains on all that are not held out.
         eval_text: A file or a list to measure on. By default, examples held out from `text`.
         eval_examples: How many to measure on. By default all of `eval_text`, or else 256.

@@ -14,7 +14,7 @@ from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.result import Measures
 from jaxsparse.models.workload import Function
 
-_CALIBRATION_LENGTHS = 3
+_CALIBRATION_LENGTHS = 2
 _CALIBRATION_BATCH_TOKENS = 2048
 _TRAINING_LENGTHS = 3
 _TRAINING_BATCH_TOKENS = 512
