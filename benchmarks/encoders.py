@@ -1,4 +1,4 @@
-"""The quality of pruned encoders, and how long `jaxsparse prune` takes to make them.
+"""The quality of pruned encoders, and how long `jaxsparse prune` takes to make one.
 
     python -m benchmarks.encoders FOLDER MODELS [--cases ...] [--seeds ...]
 
@@ -9,80 +9,94 @@ A run takes minutes on two cores, so each is saved as it finishes.
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jaxsparse as js
 from benchmarks import harness
+from jaxsparse.core.progress import logged_progress
 
 RESULTS = harness.RESULTS / "accuracy" / "encoders.json"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-MINILM = "sentence-transformers/all-MiniLM-L12-v2"
+QUALITY = ("bytes", "agreement", "cosine", "accuracy", "spearman")
 
 
 class Case(NamedTuple):
     model: str
     data: str
-    options: str
-    rivals: tuple[str, ...] = ()
+    options: dict[str, Any]
 
 
 CASES = {
-    "half": Case(DISTILBERT, "sst2", "--flops 0.5"),
-    "quarter": Case(DISTILBERT, "sst2", "--flops 0.25"),
-    "quarter-distilled": Case(DISTILBERT, "sst2", "--flops 0.25 --distill 256"),
-    "minilm-half-distilled": Case(
-        MINILM, "stsb", "--flops 0.5 --distill 512", ("sentence-transformers/all-MiniLM-L6-v2",)
+    "half": Case(DISTILBERT, "sst2", {"flops": 0.5}),
+    "quarter": Case(DISTILBERT, "sst2", {"flops": 0.25, "distill": 256}),
+    "uniform": Case(DISTILBERT, "sst2", {"flops": 0.5, "uniform": True}),
+    "layers": Case(DISTILBERT, "sst2", {"layers": 3}),
+    "minilm": Case(
+        "sentence-transformers/all-MiniLM-L12-v2", "stsb", {"flops": 0.5, "distill": 512}
     ),
 }
+RIVAL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def command(*arguments: object) -> str:
-    """What `jaxsparse` prints. It has a process of its own, so that every run compiles anew."""
-    line = [sys.executable, "-m", "jaxsparse", *map(str, arguments)]
-    return subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True).stdout
-
-
-def prune(case: Case, folder: Path, output: Path, seed: int) -> float:
-    """The seconds that the whole command takes."""
-    start = time.perf_counter()
-    options = [*case.options.split(), "--seed", seed, "--force"]
+def measure(case: Case, folder: Path, output: Path, seed: int) -> dict[str, Any]:
+    """The quality of each stage on the dev file, after pruning on the train file."""
     train = folder / f"{case.data}-train.jsonl"
-    print(command("prune", case.model, "-o", output, "--calibrate", train, *options), flush=True)
-    return time.perf_counter() - start
-
-
-def evaluate(case: Case, folder: Path, output: Path) -> dict[str, Any]:
-    """The measures of each model on the dev file."""
     dev = folder / f"{case.data}-dev.jsonl"
-    table = json.loads(command("eval", case.model, output, *case.rivals, "--text", dev, "--json"))
-    measures = {}
-    for name, row in zip(["dense", "pruned", *case.rivals], table, strict=True):
-        measures[name] = {key: value for key, value in row.items() if key != "model"}
-    return measures
+    data = js.models.ExampleOptions(train, eval_text=dev, seed=seed)
+    with logged_progress():
+        result = js.models.prune(*js.models.load(case.model), data, **case.options)
+    print(result, flush=True)
+    shutil.rmtree(output, ignore_errors=True)
+    js.models.save(result.model, result.params, output)
+
+    stages = result.comparison.models
+    if case.data == "stsb":
+        stages |= js.models.compare({RIVAL: js.models.load(RIVAL)}, result.text.held_out).models
+    blocks = [result.model.config.block(index) for index in range(result.model.config.depth)]
+    run: dict[str, Any] = {"options": case.options}
+    run["heads"] = " ".join(str(block.heads) for block in blocks)
+    run["mlp_units"] = " ".join(str(block.mlp_width) for block in blocks)
+    for stage, measures in stages.items():
+        run[stage] = {name: round(measures[name], 4) for name in QUALITY if name in measures}
+    return run
+
+
+def time_command(folder: Path, output: Path) -> dict[str, Any]:
+    """The whole command with its defaults, in a process of its own."""
+    options = ["--flops", "0.5", "--calibrate", folder / "sst2-train.jsonl", "--force"]
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "jaxsparse", "prune", DISTILBERT, "-o", output, *options]
+    subprocess.run(command, check=True)
+    return {"seconds": round(time.perf_counter() - start), "hardware": harness.hardware()}
+
+
+def save(name: str, run: dict[str, Any]) -> None:
+    results = json.loads(RESULTS.read_text("utf-8")) if RESULTS.exists() else {}
+    results[name] = run
+    RESULTS.write_text(json.dumps(dict(sorted(results.items())), indent=1) + "\n", "utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="holds the sentences")
     parser.add_argument("models", type=Path, help="gets the pruned models")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    names = [*CASES, "time"]
+    parser.add_argument("--cases", nargs="+", choices=names, default=names)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     args = parser.parse_args()
     args.models.mkdir(parents=True, exist_ok=True)
     for name in args.cases:
-        case = CASES[name]
+        if name == "time":
+            save(name, time_command(args.folder, args.models / name))
+            continue
         for seed in args.seeds:
             output = args.models / f"{name}-{seed}"
-            seconds = prune(case, args.folder, output, seed)
-            run = {"options": case.options, "seconds": round(seconds)}
-            run |= {"hardware": harness.hardware(), **evaluate(case, args.folder, output)}
-            print(json.dumps(run, indent=1), flush=True)
-            results = json.loads(RESULTS.read_text("utf-8")) if RESULTS.exists() else {}
-            results[output.name] = run
-            RESULTS.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n", "utf-8")
+            save(output.name, measure(CASES[name], args.folder, output, seed))
 
 
 if __name__ == "__main__":
