@@ -58,6 +58,11 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "xlm-roberta": _ROBERTA_TOKENS,
     "generic": {},
 }
+_CONTAINERS: dict[str, Any] = {
+    "added_tokens_decoder": dict,
+    "additional_special_tokens": list,
+    "model_input_names": list,
+}
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -77,6 +82,8 @@ class EncoderTokenizer:
         try:
             self._description = _describe(folder, kind, settings)
             side = settings.choice("truncation_side", ("right", "left", None)) or "right"
+        except FileFormatError:  # It names another file.
+            raise
         except InputError as error:
             raise FileFormatError(folder / _CONFIG, str(error)) from None
         if lower_case:
@@ -121,15 +128,22 @@ def read_settings(folder: Path) -> tuple[str, Settings]:
         raise FileFormatError(folder / _CONFIG, cause)
     if "added_tokens_decoder" not in given:  # It has replaced this file.
         given |= _read_if_present(folder / "special_tokens_map.json")
+    for key, expected in _CONTAINERS.items():
+        if not isinstance(given.get(key), expected | None):
+            cause = f"{key} is {given[key]!r}, but it must be a {expected.__name__}."
+            raise FileFormatError(folder / _CONFIG, cause)
     given.setdefault("model_max_length", given.get("max_len"))
     return kind, Settings(given, _DEFAULTS[kind])
 
 
 def _describe(folder: Path, kind: str, settings: Settings) -> dict[str, Any]:
     """The content of a `tokenizer.json`, which every version of `tokenizers` reads alike."""
+    settings.choice("split_special_tokens", (False, None))
+    if kind == "xlm-roberta":
+        settings.choice("add_prefix_space", (True, None))
     is_bert = kind in ("bert", "distilbert")
     if (folder / "tokenizer.json").exists():
-        description = read_json(folder / "tokenizer.json")
+        description = _from_tokenizer_file(folder, settings)
     elif is_bert and (folder / "vocab.txt").exists():
         description = _from_wordpiece_vocabulary(folder, settings)
     elif kind == "roberta" and (folder / "vocab.json").exists():
@@ -154,6 +168,18 @@ def _describe(folder: Path, kind: str, settings: Settings) -> dict[str, Any]:
             "trim_offsets": True,
             "use_regex": True,
         }
+    return description
+
+
+def _from_tokenizer_file(folder: Path, settings: Settings) -> dict[str, Any]:
+    description = read_json(folder / "tokenizer.json")
+    listed = description.setdefault("added_tokens", [])
+    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+        raise FileFormatError(folder / "tokenizer.json", "its added_tokens are no list of objects")
+    contents = [token.get("content") for token in listed]
+    for token in _added_tokens(folder, settings, vocab={}):
+        if token["content"] not in contents:
+            listed.append(token)
     return description
 
 
@@ -206,17 +232,20 @@ def _special_token(settings: Settings, key: str, vocab: dict[str, int]) -> tuple
 def _added_tokens(folder: Path, settings: Settings, vocab: dict[str, int]) -> list[dict[str, Any]]:
     """The tokens that are never split: the special ones, and those added to the vocabulary."""
     added = _read_if_present(folder / "added_tokens.json")
-    tokens = {index: _as_token(content, special=False) for content, index in added.items()}
+    tokens = {str(index): _as_token(content, special=False) for content, index in added.items()}
     special = [settings.get(key) for key in _ROBERTA_TOKENS]
     special += settings.get("additional_special_tokens") or []
     for value in filter(None, special):
         token = _as_token(value, special=True)
         index = added.get(token["content"], vocab.get(token["content"]))
         if index is not None:
-            tokens[index] = token
+            tokens[str(index)] = token
     for index, value in (settings.get("added_tokens_decoder") or {}).items():
-        tokens[int(index)] = _as_token(value, special=False)
-    return [{"id": index, **tokens[index]} for index in sorted(tokens)]
+        tokens[index] = _as_token(value, special=False)
+    for index in tokens:
+        if not index.isdecimal():
+            raise InputError(f"an added token has the id {index!r}, which is no whole number.")
+    return [{"id": int(index), **tokens[index]} for index in sorted(tokens, key=int)]
 
 
 def _as_token(value: Any, special: bool) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import printable
 from jaxsparse.models import configs, encoder_tokenizer, sentence_modules
+from jaxsparse.models.architectures.bert import EncoderModule
 from jaxsparse.models.extra import require
 from jaxsparse.storage import companion_files
 from jaxsparse.storage.errors import PathLike
@@ -40,9 +41,11 @@ def _download_model(name: str, revision: str | None) -> Path:
     folder = _download(name, revision, [*configs.FILES, _INDEX])
     commit = folder.name  # The branch may move meanwhile.
     _download_modules(name, folder)
-    configs.read_module(folder)  # It refuses what it cannot run, before gigabytes are fetched.
+    # This refuses what cannot run, before gigabytes are fetched.
+    is_encoder = isinstance(configs.read_module(folder), EncoderModule)
+    tokenizer = encoder_tokenizer.FILES if is_encoder else ("tokenizer.json",)
     weights = map(glob.escape, _weight_files(folder))
-    _download(name, commit, ["config.json", *encoder_tokenizer.FILES, *weights])
+    _download(name, commit, ["config.json", *tokenizer, *weights])
 
     patterns = set()
     for pattern in companion_files.PATTERNS:

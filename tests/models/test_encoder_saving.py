@@ -91,6 +91,7 @@ def test_the_modules_are_saved_and_no_other_copy_of_the_weights(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, saved_params, params)
 
 
+@pytest.mark.slow
 def test_what_shrink_returns_is_saved(tmp_path):
     model, params = js.models.load(ENCODERS / "roberta", host=True)
     batch = model.tokenize(TEXTS[:3])

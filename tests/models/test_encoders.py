@@ -91,9 +91,10 @@ def test_the_tokenizer_obeys_its_config(name, settings, text, tokens, tmp_path):
     assert [vocab[index] for index in ids] == ["[CLS]", *tokens.split(), "[SEP]"]
 
 
-def test_a_token_that_was_added_to_the_vocabulary_is_not_split(tmp_path):
-    folder = copy_encoder("classifier", tmp_path)
-    size = len((folder / "vocab.txt").read_text("utf-8").split())
+@pytest.mark.parametrize("name", ["classifier", "embedder"])
+def test_a_token_that_was_added_to_the_vocabulary_is_not_split(name, tmp_path):
+    folder = copy_encoder(name, tmp_path)
+    size = len((ENCODERS / "classifier/vocab.txt").read_text("utf-8").split())
     (folder / "added_tokens.json").write_text(json.dumps({"sci-fi": size}))
     assert js.models.load(folder, host=True)[0].encode("Sci-Fi").ids == [2, size, 3]
 
@@ -110,6 +111,7 @@ def test_a_token_that_was_added_to_the_vocabulary_is_not_split(tmp_path):
         ("tagger", "config.json", {"id2label": {"0": "O"}}, "config.json implies"),
         ("tagger", "tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"}, "Japan"),
         ("tagger", "tokenizer_config.json", {"cls_token": "<s>"}, "not in the vocabulary"),
+        ("tagger", "tokenizer_config.json", {"added_tokens_decoder": {"x": "y"}}, "the id 'x'"),
         ("embedder", "1_Pooling/config.json", {"pooling_mode": "lasttoken"}, "lasttoken"),
         ("embedder", "config_sentence_transformers.json", {"truncate_dim": 8}, "truncate_dim"),
         ("embedder", "config_sentence_transformers.json", {"model_type": "ColBERT"}, "ColBERT"),
