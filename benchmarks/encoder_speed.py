@@ -21,7 +21,7 @@ import jaxsparse as js
 from benchmarks import harness
 from benchmarks.harness import Row
 
-ROUNDS = 9
+ROUNDS = 15
 BATCHES = {
     "16 × 56": [56] * 16,
     "1 × 56": [56],
@@ -127,8 +127,8 @@ def main() -> None:
         f"{onnxruntime.__version__}, on batches of examples × tokens. The baseline is the dense "
         "model from `torch.onnx.export` and ONNX Runtime's transformer optimizer, with or without "
         "its SkipLayerNormalization, whichever is faster. int8 is `quantize_dynamic` per channel. "
-        f"The models take turns for {ROUNDS} rounds, or {5 * ROUNDS} with one example, and the "
-        "range is the middle half of the rounds' ratios.",
+        f"The models take turns for {ROUNDS} rounds, or {5 * ROUNDS} with one example. "
+        "A speed-up is the median of the rounds' ratios, with their quartiles.",
         rows,
     )
 

@@ -31,6 +31,7 @@ def plain():
 
 def pooled():
     def fn(p, x):
+        x = jnp.pad(x, ((0, 0), (2, 0), (1, 1), (0, 0)), constant_values=0.5)
         hidden = x @ p["up"] - 9  # Below zero, so that padding with zeros would show.
         return nn.max_pool(hidden, (3, 2), (2, 1), ((1, 2), (0, 1))) @ p["down"]
 
