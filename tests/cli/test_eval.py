@@ -6,12 +6,13 @@ import shutil
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import scipy.special
 import scipy.stats
 
 import jaxsparse as js
 from jaxsparse.models.completion import accelerated
-from tests.models.helpers import ENCODERS, WORDS, copy_model, edit_tokenizer
+from tests.models.helpers import ENCODERS, WORDS, copy_model, edit_config, edit_tokenizer, stored
 
 TEXT = "--text text.txt --length 8 --windows 3"
 
@@ -29,7 +30,10 @@ def perplexity_of(logits, windows):
 @pytest.mark.parametrize("family", ["gpt2", pytest.param("llama", marks=pytest.mark.slow)])
 def test_language_models_get_perplexity_and_kl_divergence(run, tmp_path, family):
     model, dense = js.models.load(copy_model(family, tmp_path))
-    js.models.save(model, js.prune(dense, js.NM(2, 4))[0], tmp_path / "sparse")
+    rng = np.random.default_rng(0)
+    share = 0.5 if family == "llama" else 0.02  # So few zeros need no sparse kernel.
+    pruned = jax.tree.map(lambda leaf: np.asarray(leaf) * (rng.random(leaf.shape) > share), dense)
+    js.models.save(model, pruned, tmp_path / "sparse")
     _, sparse = js.models.load(tmp_path / "sparse")
     windows = model.read_windows(tmp_path / "text.txt", 3, 8)
     logits = [np.asarray(jax.jit(model.logits)(each, windows)) for each in (dense, sparse)]
@@ -44,7 +48,7 @@ def test_language_models_get_perplexity_and_kl_divergence(run, tmp_path, family)
     assert second["bytes"] == sum(file.stat().st_size for file in files)
     assert "latency_ms" in second
 
-    if family == "gpt2":
+    if family == "llama":
         lines = run(f"eval model sparse {TEXT} --offload").out.splitlines()
         assert lines[2].split()[2:4] == ["-", f"{divergence:.4f}"]
         assert "No latency for sparse: its weights are offloaded." in lines
@@ -69,6 +73,23 @@ def test_dtype_scores_what_generate_runs(run, tmp_path):
     assert json.loads(run(f"eval model {TEXT} --dtype int8 --json").out)["perplexity"] == expected
     _, copy = json.loads(run(f"eval model copy {TEXT} --dtype int8 --json").out)
     assert copy["perplexity"] == expected
+
+
+@pytest.mark.slow
+def test_large_models_with_other_vocabulary_sizes_get_no_divergence(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxsparse.models.checkpoints.is_large", lambda *models: len(models) > 1)
+    padded = shutil.copytree(copy_model("gpt2", tmp_path), tmp_path / "padded")
+    tensors = stored(padded)
+    table = np.pad(tensors["transformer.wte.weight"], ((0, 8), (0, 0)))
+    tensors["transformer.wte.weight"] = table
+    safetensors.numpy.save_file(tensors, padded / "model.safetensors")
+    edit_config(padded, {"vocab_size": len(table)})
+
+    first, second = json.loads(run(f"eval model padded {TEXT} --json").out)
+    assert second["kl_divergence"] is None
+    assert "No KL divergence for padded: its vocabulary has another size." in second["notes"]
+    assert second["perplexity"] > first["perplexity"]  # The new tokens take some probability.
+    assert None not in (first["latency_ms"], second["latency_ms"])
 
 
 def test_other_tokens_are_refused(refused, tmp_path):

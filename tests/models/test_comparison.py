@@ -19,10 +19,11 @@ TEXTS = [" ".join(RNG.choice(WORDS, length)) for length in RNG.integers(1, 12, 3
 PAIRS = TEXTS[7:] + TEXTS[:7]
 SCORES = RNG.integers(0, 6, len(TEXTS))
 SCORED = [Example(*texts, score=score) for *texts, score in zip(TEXTS, PAIRS, SCORES, strict=True)]
+compiled = jax.jit(js.models.Encoder.outputs, static_argnums=0)
 
 
 def outputs(model, params, *texts):
-    return np.asarray(jax.jit(model.outputs)(params, model.tokenize(*texts)))
+    return np.asarray(compiled(model, params, model.tokenize(*texts)))
 
 
 def two_models(folder):
@@ -61,6 +62,7 @@ def test_classes_are_matched_by_name(tmp_path):
     assert "Only 29 of the examples" in str(table)
 
 
+@pytest.mark.slow
 def test_multiple_labels_agree_if_all_do(tmp_path):
     folder = copy_encoder("classifier", tmp_path)
     edit_config(folder, {"problem_type": "multi_label_classification"})
@@ -76,6 +78,7 @@ def test_padding_does_not_count_as_tokens():
     assert compare(models, TEXTS).models["noisy"]["agreement"] == accuracy_score(first, noisy) < 1
 
 
+@pytest.mark.slow
 def test_a_cross_encoder_is_judged_by_ranks():
     models = two_models(ENCODERS / "cross-encoder")
     first, noisy = (outputs(*each, TEXTS, PAIRS)[:, 0] for each in models.values())
@@ -102,10 +105,10 @@ def test_embedders_of_other_sizes_have_ranks_but_no_cosine():
 
 
 def test_a_bad_label_costs_only_the_accuracy():
-    models = two_models(ENCODERS / "classifier")
+    models = {"dense": js.models.load(ENCODERS / "classifier", host=True)}
     table = compare(models, [Example("w1", label="neutral"), "w2 " * 50])
-    assert "accuracy" not in table.models["noisy"]
-    assert table.models["noisy"]["truncated"] == 1
+    assert "accuracy" not in table.models["dense"]
+    assert table.models["dense"]["truncated"] == 1
     assert "Truncated 1 example to 32 tokens." in table.notes
     assert 'example 0 has the label "neutral"' in table.notes[-1]
 

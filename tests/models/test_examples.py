@@ -71,6 +71,8 @@ def test_missing_cells_are_reported(tmp_path):
     [
         ("a.txt", " \n", "holds no text"),
         ("a.csv", "text,label\n", "holds no text"),
+        ("a.csv", "text,label,label\na,0,1\n", "two columns are named 'label'"),
+        ("a.csv", "Reviews,\ntext,label\na,0\n", "first row must name its columns"),
         ("a.txt", "good\t1\nbad\t0\n", "each line has 1 tab, so it seems to be a table"),
         ("a.txt", "sentence\tlabel\ngood\t1\n", "'sentence', 'label'.*--column"),
         ("a.jsonl", '{"text": "a", "text_pair": [1]}', r"'text_pair' in line 1 is \[1\]"),
