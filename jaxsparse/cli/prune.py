@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from jaxsparse.cli.notes import PlanNotes, pattern_name, print_files
 from jaxsparse.cli.prune_options import OWN_TEXT, SOLVERS
 from jaxsparse.cli.selection import select
 from jaxsparse.core.errors import InputError
-from jaxsparse.core.messages import counted, say, some
+from jaxsparse.core.messages import counted, printable, say, some
 from jaxsparse.core.selectors import exact
 from jaxsparse.masks.make import make_masks
 from jaxsparse.masks.plan import Target
@@ -30,9 +31,10 @@ from jaxsparse.patterns import Unstructured
 from jaxsparse.storage.huggingface import ARRAY_SUFFIXES
 from jaxsparse.storage.model_files import ModelFiles, open_model
 from jaxsparse.storage.model_writer import ModelWriter
+from jaxsparse.storage.saved_steps import remove_steps
 
 _DATA_FLAGS = ("eval_text", "encoding", "column", "seed")
-_WINDOW_FLAGS = ("windows", "generated", "eval_windows", "length")
+_WINDOW_FLAGS = ("windows", "generated", "eval_windows", "length", "chat")
 _EXAMPLE_FLAGS = ("examples", "eval_examples")
 
 
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     calibrates = bool(args.calibrate or args.flops or args.layers or args.distill)
     _check_flags(args, calibrates)
     if calibrates:
-        _prune_with_calibration(args)
+        _prune_resumably(args)
     else:
         _prune_by_magnitude(args)
     return 0
@@ -79,7 +81,24 @@ def _magnitude_mask(target: Target, weight: np.ndarray) -> np.ndarray:
     return np.asarray(masks[target.path])
 
 
-def _prune_with_calibration(args: argparse.Namespace) -> None:
+def _prune_resumably(args: argparse.Namespace) -> None:
+    partial = _progress_folder(args.output)
+    try:
+        _prune_with_calibration(args, partial)
+    except KeyboardInterrupt:
+        if partial.is_dir():
+            note = f"jaxsparse: the same command will go on from the progress in {partial}"
+            print(printable(note), file=sys.stderr)
+        raise
+
+
+def _progress_folder(output: Path) -> Path:
+    """Beside the output, or hidden within one that exists: its parent may be closed to us."""
+    beside = Path(f"{output}.partial")
+    return output / ".jaxsparse.partial" if output.is_dir() and not beside.exists() else beside
+
+
+def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
     for path in (args.calibrate, args.eval_text):
         if isinstance(path, Path):
             path.stat()  # A mistyped name is told before a download.
@@ -114,13 +133,21 @@ def _prune_with_calibration(args: argparse.Namespace) -> None:
             distill=args.distill,
             offload=offload,
             donate=offload,
+            resume=partial,
             progress=not args.quiet,
         )
         tensors = counted(len(result.masks), "tensor")
         how = _recipe_in_words(args, result, tensors)
         checkpoints.write(
-            writer, result.model, result.params, result.masks, how=how, quiet=args.quiet
+            writer,
+            result.model,
+            result.params,
+            result.masks,
+            how=how,
+            record=_record(args, result),
+            quiet=args.quiet,
         )
+    remove_steps(partial)
 
     if args.layers:
         say(f"Removed the blocks with the indices {' '.join(map(str, result.removed_blocks))}.")
@@ -209,6 +236,15 @@ def _recipe_in_words(args: argparse.Namespace, result: models.PrunedModel, tenso
     if args.distill:
         words += f" It was then distilled for {counted(args.distill, 'step')}."
     return words
+
+
+def _record(args: argparse.Namespace, result: models.PrunedModel) -> dict[str, Any]:
+    """The result's record, with the flags that `models.prune` got only as their effect."""
+    record = result.record
+    for name in ("where", "exclude", "embeddings", "head"):
+        if getattr(args, name):
+            record["recipe"][name] = getattr(args, name)
+    return record
 
 
 def _print_sizes(model: Model) -> None:

@@ -116,5 +116,10 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
         metavar="N",
         help="of a language model's own text, or of the choice of examples (default: 0)",
     )
+    add(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="the model's own text is conversations (default: if it is instruction-tuned)",
+    )
     options.add_reading(group)
     options.add_revision(group)

@@ -19,6 +19,7 @@ from jaxsparse.models.language_model import LanguageModel
 from jaxsparse.models.sampling import sample_windows
 from jaxsparse.models.windows import TextWindows
 from jaxsparse.storage.errors import PathLike
+from jaxsparse.storage.saved_steps import check_same
 
 WINDOWS = 32
 HELD_OUT = 8
@@ -43,11 +44,13 @@ class CalibrationText:
         calibration: Those to prune and to train on.
         held_out: Others, to measure perplexity on.
         own_is_chat: Whether the model wrote its own within its chat template.
+        seed: That of the model's own.
     """
 
     calibration: dict[Source, np.ndarray]
     held_out: dict[Source, np.ndarray]
     own_is_chat: bool = False
+    seed: int = 0
 
     def batches(self) -> np.ndarray:
         """One window each, mixed so that training meets both kinds throughout."""
@@ -120,11 +123,13 @@ def gather_text(
         generated = 0 if offload else GENERATED
     # The files come first, so that their faults show early. The model writes the rest.
     calibration, held_out = _read_files(model, data, generated)
+    check_same("data", (list(calibration.values()), list(held_out.values())))
     missing = (data.windows or WINDOWS) - sum(map(len, calibration.values()))
     if not missing or (data.text is not None and not generated):
         return CalibrationText(calibration, held_out)
     extra = 0 if data.eval_text else data.eval_windows or HELD_OUT
     chat = chat_headers(model, data.chat) is not None
+    check_same("options", (missing, extra, model.window_length(data.length), data.seed, chat))
     own = sample_windows(
         model,
         params,
@@ -138,7 +143,7 @@ def gather_text(
     calibration[None] = own[:missing]
     if extra:
         held_out[None] = own[missing:]
-    return CalibrationText(calibration, held_out, chat)
+    return CalibrationText(calibration, held_out, chat, data.seed)
 
 
 def _read_files(

@@ -5,15 +5,16 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
+import jaxsparse
 from jaxsparse.calibration.mistakes import FEW_TOKENS
-from jaxsparse.core.checks import check_fraction, check_integer
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import PyTree
 from jaxsparse.core.selectors import Selector
 from jaxsparse.masks.earlier import earlier_masks
-from jaxsparse.masks.plan import make_plan
 from jaxsparse.masks.registry import Registry
-from jaxsparse.masks.rules import Rule, Spec
+from jaxsparse.masks.rules import Spec
 from jaxsparse.models.calibration_examples import CalibrationExamples
 from jaxsparse.models.checkpoints import as_stored
 from jaxsparse.models.comparison import compare
@@ -22,11 +23,14 @@ from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.encoder_workload import EncoderWorkload
 from jaxsparse.models.language_model import LanguageModel
 from jaxsparse.models.model import check_params
+from jaxsparse.models.recipe import Recipe
 from jaxsparse.models.result import PrunedModel
-from jaxsparse.models.width import WidthPruning, as_list
+from jaxsparse.models.width import WidthPruning
 from jaxsparse.models.workload import LanguageWorkload, Workload, placed
-from jaxsparse.oneshot import ADMM, Solver, one_shot
+from jaxsparse.oneshot import Solver, one_shot
 from jaxsparse.recovery.distill import distill as distill_model
+from jaxsparse.storage.errors import PathLike
+from jaxsparse.storage.saved_steps import check_same, saving_steps
 
 
 def prune(
@@ -45,6 +49,7 @@ def prune(
     distill: int | None = None,
     offload: bool = False,
     donate: bool = False,
+    resume: PathLike | None = None,
     progress: bool = True,
 ) -> PrunedModel:
     """Prunes a model as `jaxsparse prune --calibrate` does, and measures what that cost.
@@ -75,6 +80,8 @@ def prune(
             window, or about 512 tokens of examples.
         offload: For a pattern, whether the weights stay on the host. Load them with `host=True`.
         donate: With `offload`, whether `params` may be overwritten, which saves a copy of them.
+        resume: A folder to save progress in. If an equal call was interrupted, this one goes on
+            from there and gives the same result. Remove the folder once that is saved.
         progress: Whether to show progress bars, in a terminal or a notebook.
 
     Returns:
@@ -90,81 +97,142 @@ def prune(
         ...
         >>> js.models.save(result.model, result.params, "sparse")
     """
-    _check_options(pattern, flops, layers, solver, uniform, multiple_of, distill, offload, donate)
-    check_params(model, params)
-    # Mistakes are found first, since the model may take minutes to write its text.
-    if layers is not None:
-        check_layers(model, layers)
-        _check_no_selection(pattern, where, exclude)
-    workload = _workload(model, data, offload, progress)
-    if pattern is not None:
-        spec = _as_spec(model, pattern, where, exclude)
-        make_plan(params, spec, warn=False)
-    if flops is not None:
-        width = WidthPruning(model, workload, flops, layers, where, exclude, uniform, multiple_of)
+    recipe = Recipe(
+        pattern=pattern,
+        flops=flops,
+        layers=layers,
+        where=where,
+        exclude=exclude,
+        solver=solver,
+        uniform=uniform,
+        multiple_of=multiple_of,
+        distill=distill,
+        offload=offload,
+        donate=donate,
+    )
+    with saving_steps(resume):
+        return _Run(model, params, data, recipe, progress).result()
 
-    dense = placed(params, offload)
-    text = workload.gather(dense)
-    # `flops` is a share of the shapes, whatever they hold.
-    zeros = {} if pattern is None else earlier_masks(dense, {}, Registry())
-    stages = {"dense": workload.measure(model, dense, zeros)}
-    models = {"dense": (model, dense)}
 
-    pruned = model
-    params = dense
-    removed: list[int] = []
-    if layers is not None:
-        pruned, params, removed = remove_blocks(
-            model, dense, workload.batches(), layers, progress=progress
-        )
-    if flops is not None:
-        with _expecting_few_tokens(model):
-            pruned, params = width.run(pruned, params, progress)
-    masks: dict[str, Any] = {}
-    if pattern is not None:
+class _Run:
+    """One call of `prune`. Making it finds the mistakes, before minutes of work."""
+
+    def __init__(
+        self,
+        model: LanguageModel | Encoder,
+        params: PyTree,
+        data: Any,
+        recipe: Recipe,
+        progress: bool,
+    ) -> None:
+        check_params(model, params)
+        if recipe.layers is not None:
+            check_layers(model, recipe.layers)
+        self._model = model
+        self._recipe = recipe
+        self._progress = progress
+        self._workload = _workload(model, data, recipe.offload, progress)
+        self._described = recipe.described(model, params)
+        self._width = None
+        if recipe.flops is not None:
+            self._width = WidthPruning(
+                model,
+                self._workload,
+                recipe.flops,
+                recipe.layers,
+                recipe.where,
+                recipe.exclude,
+                recipe.uniform,
+                recipe.multiple_of,
+            )
+        self._dense = placed(params, recipe.offload)
+
+        check_same("version of jaxsparse or JAX", (jaxsparse.__version__, jax.__version__))
+        check_same("kind of device", jax.devices()[0].device_kind)
+        check_same("model", (repr(model.config), dict(model.stored_dtypes), self._dense))
+        check_same("options", recipe.identity(model, params))
+
+    def result(self) -> PrunedModel:
+        recipe = self._recipe
+        workload = self._workload
+        text = workload.gather(self._dense)
+        check_same("data", workload.batches())
+        zeros = self._zeros(self._dense)
+        stages = {"dense": workload.measure(self._model, self._dense, zeros)}
+        models = {"dense": (self._model, self._dense)}
+
+        model, params, removed = self._shrink()
         if removed:
-            zeros = earlier_masks(params, {}, Registry())
+            zeros = self._zeros(params)
+        masks: dict[str, Any] = {}
+        if recipe.pattern is not None:
+            params, masks = self._sparsify(model, params)
+        stages["pruned"] = workload.measure(model, params, zeros | masks)
+        models["pruned"] = model, params
+
+        if recipe.distill is not None:
+            params = self._distill(model, params, masks, recipe.distill)
+            stages["distilled"] = workload.measure(model, params, zeros | masks)
+            models["distilled"] = model, params
+
+        comparison = None
+        if isinstance(text, CalibrationExamples):
+            stored = {name: (each, as_stored(each, own)) for name, (each, own) in models.items()}
+            comparison = compare(stored, text.held_out, progress=self._progress)
+        params = as_stored(model, params)
+        return PrunedModel(model, params, masks, text, stages, removed, comparison, self._described)
+
+    def _zeros(self, params: PyTree) -> dict[str, Any]:
+        """The masks of earlier pruning. `flops` is a share of the shapes, whatever they hold."""
+        return {} if self._recipe.pattern is None else earlier_masks(params, {}, Registry())
+
+    def _shrink(self) -> tuple[Any, PyTree, tuple[int, ...]]:
+        """The model without some blocks, heads and MLP units, and the indices of those blocks."""
+        model: Any = self._model
+        params = self._dense
+        removed: tuple[int, ...] = ()
+        if self._recipe.layers is not None:
+            batches = self._workload.batches()
+            model, params, removed = remove_blocks(
+                model, params, batches, self._recipe.layers, progress=self._progress
+            )
+        if self._width is not None:
+            with _expecting_few_tokens(model):
+                model, params = self._width.run(model, params, self._progress)
+        return model, params, removed
+
+    def _sparsify(self, model: Any, params: PyTree) -> tuple[PyTree, dict[str, Any]]:
         with _expecting_few_tokens(model):
             sparse = one_shot(
-                workload.outputs(pruned),
+                self._workload.outputs(model),
                 params,
-                workload.batches(),
-                spec,
-                solver=solver or ADMM(),
-                valid=workload.valid,
-                offload=offload,
-                donate=donate,
-                progress=progress,
+                self._workload.batches(),
+                self._recipe.spec(model),
+                solver=self._recipe.chosen_solver(),
+                valid=self._workload.valid,
+                offload=self._recipe.offload,
+                donate=self._recipe.donate,
+                progress=self._progress,
             )
-        params = sparse.params
-        masks = sparse.masks
-    stages["pruned"] = workload.measure(pruned, params, zeros | masks)
-    models["pruned"] = pruned, params
+        return sparse.params, sparse.masks
 
-    if distill is not None:
+    def _distill(self, model: Any, params: PyTree, masks: dict[str, Any], steps: int) -> PyTree:
+        batches = self._workload.training_batches(steps)
+        check_same("data", batches)
         # Streams are paired by the names of their layers, which removing blocks changes.
-        options: dict[str, Any] = {"activations": 0.0} if removed else {}
-        params = distill_model(
-            workload.outputs(pruned),
+        options: dict[str, Any] = {"activations": 0.0} if self._recipe.layers else {}
+        return distill_model(
+            self._workload.outputs(model),
             params,
-            workload.training_batches(distill),
-            teacher=(workload.outputs(model), dense),
+            batches,
+            teacher=(self._workload.outputs(self._model), self._dense),
             masks=masks,
-            steps=distill,
-            loss=workload.loss,
-            valid=workload.valid,
-            progress=progress,
+            steps=steps,
+            loss=self._workload.loss,
+            valid=self._workload.valid,
+            progress=self._progress,
             **options,
         ).params
-        stages["distilled"] = workload.measure(pruned, params, zeros | masks)
-        models["distilled"] = pruned, params
-
-    comparison = None
-    if isinstance(text, CalibrationExamples):
-        stored = {name: (each, as_stored(each, own)) for name, (each, own) in models.items()}
-        comparison = compare(stored, text.held_out, progress=progress)
-    params = as_stored(pruned, params)
-    return PrunedModel(pruned, params, masks, text, stages, tuple(removed), comparison)
 
 
 def _workload(model: LanguageModel | Encoder, data: Any, offload: bool, progress: bool) -> Workload:
@@ -185,62 +253,3 @@ def _expecting_few_tokens(model: LanguageModel | Encoder) -> Iterator[None]:
         if isinstance(model, Encoder):
             warnings.filterwarnings("ignore", FEW_TOKENS)
         yield
-
-
-def _check_options(
-    pattern: Any,
-    flops: Any,
-    layers: Any,
-    solver: Any,
-    uniform: bool,
-    multiple_of: Any,
-    distill: Any,
-    offload: bool,
-    donate: bool,
-) -> None:
-    if pattern is None and flops is None and layers is None:
-        raise InputError("Give one of pattern=, such as js.NM(2, 4), flops= and layers=.")
-    if pattern is not None and flops is not None:
-        raise InputError(
-            "Give one of pattern=, such as js.NM(2, 4), and flops=, such as 0.5. To have both, "
-            "prune twice, with flops= first."
-        )
-    if flops is None and (uniform or multiple_of is not None):
-        raise InputError("uniform= and multiple_of= go with flops=, which changes the widths.")
-    if pattern is None and solver is not None:
-        raise InputError("solver= goes with pattern=, which sets single weights to zero.")
-    if offload and any(option is not None for option in (flops, layers, distill)):
-        raise InputError(
-            "flops=, layers= and distill= need the model on the device. Leave out offload=."
-        )
-    if donate and not offload:
-        raise InputError("donate=True overwrites weights on the host, so it needs offload=True.")
-    if flops is not None:
-        check_fraction("flops", flops)
-    if multiple_of is not None:
-        check_integer("multiple_of", multiple_of)
-    if distill is not None:
-        check_integer("distill", distill)
-
-
-def _check_no_selection(pattern: Any, where: Any, exclude: Any) -> None:
-    if where is not None or exclude is not None or _holds_rules(pattern):
-        raise InputError(
-            "Removing blocks renumbers the others, so weights cannot be selected by name in the "
-            "same run. Prune twice, with the blocks first."
-        )
-
-
-def _holds_rules(pattern: Any) -> bool:
-    return isinstance(pattern, Rule | list | tuple)
-
-
-def _as_spec(model: LanguageModel | Encoder, pattern: Any, where: Any, exclude: Any) -> Spec:
-    if _holds_rules(pattern):
-        if where is not None or exclude is not None:
-            raise InputError("pattern= holds rules, so give where= and exclude= to those.")
-        return pattern
-    excluded = as_list(exclude)
-    if where is None:
-        excluded += model.head
-    return Rule(pattern, where, excluded)

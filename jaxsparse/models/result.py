@@ -1,10 +1,12 @@
 """What `prune` returns: the model, and what it cost and scored after each stage."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jaxsparse
 from jaxsparse.core.messages import counted, printable
 from jaxsparse.core.paths import PyTree
 from jaxsparse.core.tables import table_lines
@@ -41,6 +43,7 @@ class PrunedModel:
         stages: The `Measures` of the `"dense"`, the `"pruned"` and any `"distilled"` model.
         removed_blocks: The indices that the removed blocks had.
         comparison: For an encoder, the stages on the held-out examples.
+        recipe: The options that it was pruned with, as `record` has them.
     """
 
     model: Any
@@ -50,6 +53,35 @@ class PrunedModel:
     stages: dict[str, Measures]
     removed_blocks: tuple[int, ...] = ()
     comparison: Comparison | None = None
+    recipe: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The recipe and the scores, for `save`. It has no text, no file's name and no timing."""
+        recipe = dict(self.recipe)
+        if self.removed_blocks:
+            recipe["removed_blocks"] = list(self.removed_blocks)
+        return {
+            "jaxsparse": jaxsparse.__version__,
+            "recipe": recipe,
+            "data": _amounts(self.text),
+            "scores": {stage: self._scores(stage) for stage in self.stages},
+        }
+
+    def _scores(self, stage: str) -> dict[str, Any]:
+        measures = self.stages[stage]
+        scores: dict[str, Any] = {
+            "parameters": measures.parameters,
+            "flops_per_token": round(measures.flops),
+            "block_flops_per_token": round(measures.block_flops),
+        }
+        for source, perplexity in measures.perplexities.items():
+            finite = perplexity if math.isfinite(perplexity) else None  # JSON has no infinity.
+            scores[f"perplexity_on_{_kind(source)}"] = finite
+        if self.comparison is not None:
+            scores |= self.comparison.models[stage]
+            del scores["latency_ms"]
+        return scores
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.model, self.params))
@@ -62,7 +94,7 @@ class PrunedModel:
     def _language_lines(self, text: CalibrationText) -> list[str]:
         parts = []
         for source, ids in text.calibration.items():
-            parts.append(f"{counted(len(ids), 'window')} of {_source_name(source)}")
+            parts.append(f"{counted(len(ids), 'window')} of {_source_name(source, text)}")
         length = text.batches().shape[-1]
         heading = printable(f"Calibrated on {' and '.join(parts)}, each of {length} tokens.")
 
@@ -73,7 +105,9 @@ class PrunedModel:
             ["FLOPs per token, in the blocks", *(f"{each.block_flops:,.0f}" for each in stages)],
         ]
         for source, ids in text.held_out.items():
-            title = f"Perplexity, {counted(len(ids), 'unseen window')} of {_source_name(source)}"
+            title = (
+                f"Perplexity, {counted(len(ids), 'unseen window')} of {_source_name(source, text)}"
+            )
             rows.append([title, *(f"{each.perplexities[source]:.2f}" for each in stages)])
         return [heading, *table_lines(["", *self.stages], rows, right=self.stages)]
 
@@ -86,7 +120,25 @@ class PrunedModel:
         return [heading, *self.comparison.lines(extra={"FLOPs": shares})]
 
 
-def _source_name(source: Source) -> str:
+def _source_name(source: Source, text: CalibrationText) -> str:
     if source is None:
-        return "the dense model's text"
+        return "the dense model's chats" if text.own_is_chat else "the dense model's text"
     return source.name if isinstance(source, Path) else source
+
+
+def _kind(source: Source) -> str:
+    return "own_text" if source is None else "given_text"
+
+
+def _amounts(text: CalibrationText | CalibrationExamples) -> dict[str, Any]:
+    """How much data of each kind there was."""
+    if isinstance(text, CalibrationExamples):
+        return {"examples": len(text.calibration), "held_out_examples": len(text.held_out)}
+    amounts: dict[str, Any] = {
+        "length": text.batches().shape[-1],
+        "windows": {_kind(source): len(ids) for source, ids in text.calibration.items()},
+        "held_out_windows": {_kind(source): len(ids) for source, ids in text.held_out.items()},
+    }
+    if None in text.calibration:
+        amounts |= {"chat": text.own_is_chat, "seed": int(text.seed)}
+    return amounts

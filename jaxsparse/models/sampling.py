@@ -57,7 +57,7 @@ def sample_windows(
             "cannot start a text. Use a file alone: --calibrate TEXT --generated 0."
         )
     longest_question = 0 if headers is None else headers.longest_question(length)
-    check_same("tokenizer or chat template", (prefix, headers))
+    check_same("special tokens", (prefix, headers, model.start_token, model.stop_tokens))
     c = model.config
     window_bytes = 2 * 4 * c.depth * c.key_heads * c.head_size * length
     most_at_once = max(_CACHE_BYTES // window_bytes, 1)

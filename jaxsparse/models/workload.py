@@ -1,5 +1,6 @@
 """What `prune` needs of a kind of model, and a language model's answer."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from jaxsparse.models.checkpoints import as_stored
 from jaxsparse.models.evaluation import perplexity
 from jaxsparse.models.language_model import LanguageModel
 from jaxsparse.models.result import Measures
+from jaxsparse.storage.saved_steps import next_step
 
 Function = Callable[[PyTree, Any], jax.Array]
 
@@ -89,9 +91,15 @@ class LanguageWorkload:
         params = placed(params, self._offload)
         perplexities = {}
         for source, windows in self._text.held_out.items():
-            perplexities[source] = perplexity(
-                model.logits, params, windows, offload=self._offload, progress=self._progress
+            compute = functools.partial(
+                perplexity,
+                model.logits,
+                params,
+                windows,
+                offload=self._offload,
+                progress=self._progress,
             )
+            perplexities[source] = next_step("perplexity").result(compute)
         tokens = self.typical.size
         return Measures(whole.parameters, blocks.flops / tokens, whole.flops / tokens, perplexities)
 

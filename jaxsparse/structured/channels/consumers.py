@@ -1,8 +1,9 @@
 """The layers that consume the channels: each channel's saliency to them, and refitting them."""
 
 import collections
+import functools
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,15 +24,17 @@ from jaxsparse.calibration.linalg import channel_ridge
 from jaxsparse.calibration.matrix_view import Layer, MatrixView
 from jaxsparse.calibration.mistakes import TokenCount, warn_of_mistakes
 from jaxsparse.calibration.refit import refit
-from jaxsparse.calibration.stages import Calibration
+from jaxsparse.calibration.stages import Calibration, Stage
 from jaxsparse.calibration.state import PruningState
 from jaxsparse.calibration.statistics import Columns, LayerStatistics
 from jaxsparse.calibration.token_weights import GradientWeights
 from jaxsparse.core.checks import is_finite
-from jaxsparse.core.progress import Advance
+from jaxsparse.core.progress import Advance, layers_per_block
+from jaxsparse.core.progress import progress as progress_bar
 from jaxsparse.ir.positions import NONE
 from jaxsparse.ir.uses import ParameterUses
 from jaxsparse.masks.apply import Masks
+from jaxsparse.storage.saved_steps import next_step, steps_saved
 from jaxsparse.structured.channels.groups import ChannelGroup
 from jaxsparse.structured.channels.obs import OBSState, removal_order
 
@@ -135,19 +138,27 @@ class ConsumerLayers:
         caveats = [f"{path}: {caveat}" for path, caveat in self._caveats.items()]
         return self._gradient_notes + caveats
 
-    def num_steps(self, will_refit: bool) -> int:
-        """How much progress `rank` reports, and `refit` if it follows."""
-        batches = sum(len(group.batches) for group in self._batches)
-        steps = num_probes(batches, self._num_samples(), self._thorough) + len(self._channel_rows)
-        return steps + len(self._layers_of(self.refitted)) if will_refit else steps
-
-    def rank(self, loss: NamedLoss, will_refit: bool, advance: Advance) -> list[RemovalOrder]:
+    def rank(self, loss: NamedLoss, will_refit: bool, progress: bool) -> list[RemovalOrder]:
         """Runs the dense model, and ranks the channels of each group."""
         options = Options(sums=True, offload=self._offload)
         calibration = Calibration(self._batches, self.views, options)
         warn_of_mistakes(self._model.program, calibration, stacklevel=4)
-        gradients, token_energies = self._probes(loss, advance)
-        self._token_weights = GradientWeights(token_energies)
+
+        def compute() -> tuple[Any, ...]:
+            probes = self._probes(loss, progress)
+            with _layer_progress("Ranking channels", self._channel_rows, progress) as advance:
+                orders = self._rank(calibration, probes, will_refit, advance)
+            return orders, list(probes.token_energies.items()), self._gradient_notes, self._caveats
+
+        orders, energies, self._gradient_notes, self._caveats = next_step("rank").result(compute)
+        self._token_weights = GradientWeights(dict(energies))
+        return [RemovalOrder(*order) for order in orders]
+
+    def _rank(
+        self, calibration: Calibration, probes: Probes, will_refit: bool, advance: Advance
+    ) -> list[RemovalOrder]:
+        gradients, token_energies = probes
+        token_weights = GradientWeights(token_energies)
         ranker = _Ranker(self._channel_rows, self._num_groups)
 
         for layer in self._layers_of(calibration.skipped):
@@ -156,10 +167,10 @@ class ConsumerLayers:
             ranker.add(layer, self._uncalibrated_states(layer, gradients))
             advance()
         state = PruningState(self._leaves, self.views)
-        for stage in calibration.stages(state, advance, token_weights=self._token_weights):
+        for stage in calibration.stages(state, advance, token_weights=token_weights):
             for layer, caveat in stage.caveats.items():
                 self._caveats.setdefault(layer.path, caveat)
-            is_weighted = self._token_weights.covers(stage.layers)
+            is_weighted = token_weights.covers(stage.layers)
             for layer in stage.layers:
                 if token_energies and self._thorough and not is_weighted:
                     self._caveats.setdefault(layer.path, _NOT_WEIGHTED)
@@ -167,15 +178,13 @@ class ConsumerLayers:
                 ranker.add(layer, states)
         return ranker.orders()
 
-    def refit(
-        self, removed: Sequence[np.ndarray], zeros: Masks, advance: Advance
-    ) -> dict[str, Any]:
+    def refit(self, removed: Sequence[np.ndarray], zeros: Masks, progress: bool) -> dict[str, Any]:
         """The leaves once each layer in turn is fitted to the dense model, without those channels.
 
         Args:
             removed: For each group, the channels that go, with a row for each copy.
             zeros: The masks of the weights that were pruned before, whose zeros stay.
-            advance: Reports progress.
+            progress: Whether to show a progress bar.
         """
         options = Options(correct_drift=True, sums=True, offload=self._offload)
         calibration = Calibration(self._batches, self.refitted, options)
@@ -186,15 +195,14 @@ class ConsumerLayers:
         for layer in self._layers_of({*tables, *calibration.skipped}):
             kept = self._kept(layer, removed)
             state.put(layer, _masked(self._matrix(self._leaves, layer), kept), kept)
-        advance(len(self._layers_of(calibration.skipped)))
-        for stage in calibration.stages(state, advance, token_weights=self._token_weights):
-            # Uneven weights overfit sooner. The square did best on held-out examples.
-            damping = self._token_weights.inflation(stage.layers) ** 2
-            for layer in stage.layers:
-                if layer.path not in tables:
-                    kept = self._kept(layer, removed)
-                    prior = self._matrix(zeros, layer) if layer.path in zeros else None
-                    self._refit_layer(state, layer, stage.statistics[layer], kept, prior, damping)
+        layers = self._layers_of(self.refitted.keys() - calibration.skipped.keys())
+        with _layer_progress("Refitting", layers, progress) as advance:
+            weights = self._token_weights
+            saved = steps_saved()
+            for stage in calibration.stages(state, advance, token_weights=weights, restored=saved):
+                for layer in stage.layers:
+                    if layer.path not in tables:
+                        self._refit_layer(state, stage, layer, self._kept(layer, removed), zeros)
         return state.weights
 
     def _num_samples(self) -> int:
@@ -202,12 +210,16 @@ class ConsumerLayers:
         narrowest = min(view.matrix_shape[0] for view in self.views.values())
         return min(math.ceil(_ROWS_SAMPLED / narrowest), _MOST_SAMPLES)
 
-    def _probes(self, loss: NamedLoss, advance: Advance) -> Probes:
-        advance(0, note="gradients")
+    def _probes(self, loss: NamedLoss, progress: bool) -> Probes:
         samples = self._num_samples()
         weighted = self.refitted if self._thorough else {}
+        batches = sum(len(group.batches) for group in self._batches)
+        total = num_probes(batches, samples, self._thorough)
         try:
-            return probe(self._batches, self._leaves, self.views, weighted, loss, samples, advance)
+            with progress_bar("Taking gradients", total, not progress) as advance:
+                return probe(
+                    self._batches, self._leaves, self.views, weighted, loss, samples, advance
+                )
         except NoGradient as reason:
             note = f"Layers are compared by their own errors, not by fn's result, as {reason}."
             self._gradient_notes.append(note)
@@ -240,19 +252,29 @@ class ConsumerLayers:
         return {tuple(range(weight.shape[1])): OBSState.of(weight, gram, 1, None, samples)}
 
     def _refit_layer(
-        self,
-        state: PruningState,
-        layer: Layer,
-        statistics: LayerStatistics,
-        kept: np.ndarray,
-        prior: np.ndarray | None,
-        damping: float,
+        self, state: PruningState, stage: Stage, layer: Layer, kept: np.ndarray, zeros: Masks
     ) -> None:
-        weight = self._matrix(self._leaves, layer)
+        solve = functools.partial(self._solve, stage, layer, kept, zeros)
+        new, bias_change, counts = next_step(layer.path).result(solve)
+        self.counts += [TokenCount(*count) for count in counts]
+        state.put(layer, new, kept)
         bias = self._biases.get(layer.path)
+        if bias is not None:
+            old_bias = state.weights[bias.path]
+            state.weights[bias.path] = bias.shifted(old_bias, layer.number, bias_change)
+
+    def _solve(
+        self, stage: Stage, layer: Layer, kept: np.ndarray, zeros: Masks
+    ) -> tuple[np.ndarray, np.ndarray, list[TokenCount]]:
+        """A layer's new matrix, the change of its bias, and what they were fitted on."""
+        weight = self._matrix(self._leaves, layer)
+        prior = self._matrix(zeros, layer) if layer.path in zeros else None
+        # Uneven weights overfit sooner. The square did best on held-out examples.
+        damping = self._token_weights.inflation(stage.layers) ** 2
+        counts = []
         new = _masked(weight, kept)
         bias_change = np.zeros(weight.shape[1])
-        for outputs, own in statistics.items():
+        for outputs, own in stage.statistics[layer].items():
             columns: Any = slice(None) if len(outputs) == weight.shape[1] else list(outputs)
             kept_rows = kept[:, outputs[0]]  # Outputs with the same inputs lose the same rows.
             new[:, columns], change = refit(
@@ -261,20 +283,17 @@ class ConsumerLayers:
                 damping * channel_ridge(own.gram, own.tokens),
                 kept_rows=kept_rows,
                 prior=None if prior is None else prior[:, columns],
-                has_bias=bias is not None,
+                has_bias=layer.path in self._biases,
             )
             if change is not None:
                 bias_change[columns] = change
-            self.counts.append(TokenCount(layer.path, int(own.tokens), int(kept_rows.sum())))
+            counts.append(TokenCount(layer.path, int(own.tokens), int(kept_rows.sum())))
         if not (is_finite(new) and is_finite(bias_change)):
             raise FloatingPointError(
                 f"Refitting gave {layer.path!r} weights that are not finite as {weight.dtype}. Run "
                 "the model in a wider dtype, or give more batches."
             )
-        state.put(layer, new, kept)
-        if bias is not None:
-            old_bias = state.weights[bias.path]
-            state.weights[bias.path] = bias.shifted(old_bias, layer.number, bias_change)
+        return new, bias_change, counts
 
     def _kept(self, layer: Layer, removed: Sequence[np.ndarray]) -> np.ndarray:
         """The mask of a layer's matrix without the removed channels."""
@@ -329,6 +348,11 @@ class _Ranker:
             saliency = np.sum([each.saliency for each in copies], axis=0)
             orders.append(RemovalOrder(order, saliency))
         return orders
+
+
+def _layer_progress(title: str, layers: Collection[Layer], progress: bool) -> Any:
+    cycle = layers_per_block(layer.path for layer in layers)
+    return progress_bar(title, len(layers), not progress, cycle=cycle)
 
 
 def _masked(weight: np.ndarray, mask: np.ndarray) -> np.ndarray:

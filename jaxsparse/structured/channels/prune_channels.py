@@ -15,7 +15,6 @@ from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import PruningWarning, listing
 from jaxsparse.core.nnx_state import for_inference, with_updates
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
-from jaxsparse.core.progress import progress as progress_bar
 from jaxsparse.core.selectors import Selector
 from jaxsparse.graph.cost import cost_of
 from jaxsparse.graph.trace_registry import read_layouts
@@ -146,13 +145,12 @@ def prune_channels(
     if keep_zeros:
         layouts = read_layouts(uses, params, registry, doubt_unused=False)
         zeros = earlier_masks(params, {}, layouts, refitted=consumers.refitted)
-    with progress_bar("Pruning channels", consumers.num_steps(refit), not progress) as advance:
-        rankings = dict(zip(groups, consumers.rank(loss, refit, advance), strict=True))
-        before = cost_of(model.inlined(ALL_CALLS))
-        cutter = Cutter(fn, inference_params, example, call, before, rankings)
-        cut = cutter.to_budget(allocation, budget)
-        if refit and any(channels.size for channels in cut.removed):
-            params = replace_leaves(params, consumers.refit(cut.removed, zeros, advance))
+    rankings = dict(zip(groups, consumers.rank(loss, refit, progress), strict=True))
+    before = cost_of(model.inlined(ALL_CALLS))
+    cutter = Cutter(fn, inference_params, example, call, before, rankings)
+    cut = cutter.to_budget(allocation, budget)
+    if refit and any(channels.size for channels in cut.removed):
+        params = replace_leaves(params, consumers.refit(cut.removed, zeros, progress))
 
     full = apply_masks(params, cut.masks)
     small = cut.fn.cut(full)
