@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +77,7 @@ class Encoder(Model):
         return () if self.task == "embedding" else tasks.read_labels(read_config(self.folder))
 
     @functools.cached_property
-    def loss(self) -> str:
+    def loss(self) -> Literal["kl", "mse"]:
         """How to compare outputs: "kl" for classes under a softmax, and otherwise "mse"."""
         return tasks.read_loss(self.config, read_config(self.folder))
 

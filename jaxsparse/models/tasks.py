@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from jaxsparse.core.errors import InputError
 from jaxsparse.models import sentence_modules
@@ -52,7 +52,7 @@ def read_labels(settings: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(str(names[index]) for index in indices)
 
 
-def read_loss(config: bert.Config, settings: Mapping[str, Any]) -> str:
+def read_loss(config: bert.Config, settings: Mapping[str, Any]) -> Literal["kl", "mse"]:
     """Gives "kl" if the outputs go into a softmax, and otherwise "mse"."""
     if config.task == "embedding" or config.head[-1].features == 1:
         return "mse"
