@@ -53,7 +53,7 @@ def in_batches(
     indices = []
     start = 0
     for length in padded_lengths(sizes, lengths):
-        end = np.count_nonzero(sizes <= length)
+        end = int(np.count_nonzero(sizes <= length))
         count = math.ceil((end - start) / max(tokens // length, 1))
         parts = np.array_split(order[start:end], count)  # They differ by one row at most.
         for part in parts:

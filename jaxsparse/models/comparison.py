@@ -23,6 +23,7 @@ from jaxsparse.models.latency import device_name, time_in_turn
 from jaxsparse.models.model import Model, check_params, resized
 
 _BATCH_TOKENS = 1024
+_TOKENS_PER_LENGTH = 4096
 _MOST_LENGTHS = 4
 
 
@@ -109,7 +110,7 @@ class _Run:
 
         tokens = sum(len(each.ids) for each in self._encoded)
         # For little data, compiling one more length takes longer than the padding that it saves.
-        lengths = min(math.ceil(tokens / _BATCH_TOKENS), _MOST_LENGTHS)
+        lengths = min(math.ceil(tokens / _TOKENS_PER_LENGTH), _MOST_LENGTHS)
         self.batches = in_batches(model, self._encoded, lengths=lengths, tokens=_BATCH_TOKENS)
 
     def calls(self, compiled: dict[Any, Any]) -> list[Callable[[], jax.Array]]:

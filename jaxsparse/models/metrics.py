@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.stats
 
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import some
@@ -152,6 +151,8 @@ def _cosines(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _spearman(values: np.ndarray, others: np.ndarray) -> float:
+    import scipy.stats  # It is slow to import, and few commands need it.
+
     if np.ptp(values) == 0 or np.ptp(others) == 0:
         raise InputError("all the scores are equal, so they have no ranks.")
     return float(scipy.stats.spearmanr(values, others).statistic)
