@@ -72,7 +72,7 @@ def test_a_tied_table_may_be_stored_as_the_head(twice, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "bert"}, "model_type 'bert'.* js.one_shot"),
+        ({"model_type": "gemma"}, "model_type 'gemma'.* js.one_shot"),
         ({"attention_bias": True}, "lacks layers.0.self_attn.k_proj.bias"),
         ({"hidden_act": "gelu"}, "config.json: hidden_act is 'gelu'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
