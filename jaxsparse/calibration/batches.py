@@ -110,14 +110,17 @@ def read_batches(batches: Iterable[Any], valid: Callable[[Any], Any] | None) -> 
     return result
 
 
-def real_tokens(masks: Sequence[Any], shape: tuple[int, ...]) -> list[Any]:
+def real_tokens(masks: Sequence[Any], shape: tuple[int, ...], pooled: bool = False) -> list[Any]:
     """Those masks of a batch that fit an array of this shape, each ready to broadcast against it.
 
-    A pooled row counts if any of its tokens is real. Without masks, all tokens are.
+    A pooled row counts if any of its tokens is real. Without masks, all tokens are. `pooled`
+    says that an array with the very shape of a mask has features, not tokens, along its last axis.
     """
     if not masks:
         return [np.ones((1,) * len(shape), bool)]
     fitting = [mask for mask in masks if mask.shape == shape[: mask.ndim]]
+    if pooled:
+        fitting = [mask for mask in fitting if mask.shape != shape]
     if not fitting:
         rank = max(len(shape) - 1, 0)
         for mask in masks:

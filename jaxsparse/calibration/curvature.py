@@ -15,12 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.calibration.batches import Batch, TracedBatches, real_tokens
+from jaxsparse.calibration.padding import pools_tokens
 from jaxsparse.core.checks import is_finite
 from jaxsparse.core.dtypes import is_floating, wide_dtype
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.progress import Advance
 from jaxsparse.ir.linear import LinearLayer
-from jaxsparse.ir.load import PLAIN_CALLS
+from jaxsparse.ir.load import ALL_CALLS, PLAIN_CALLS
 from jaxsparse.ir.model import AnalysedModel
 from jaxsparse.ir.primitives import GRADIENT_STOPS
 from jaxsparse.ir.program import Op, Program, Value
@@ -88,7 +89,8 @@ def probe(
     for index in range(count):
         batch, model = batches[index * len(batches) // count]
         if model not in pullbacks:
-            pullbacks[model] = _Pullback(model, leaves, paths, token_paths, loss)
+            pooled = pools_tokens(model.inlined(ALL_CALLS), batch)
+            pullbacks[model] = _Pullback(model, leaves, paths, token_paths, loss, pooled)
         by_weight, energies[batch.number] = pullbacks[model](batch, seed=index)
         for path, gradient in by_weight.items():
             totals[index % samples][path] += gradient
@@ -112,7 +114,9 @@ class _Pullback:
         paths: Collection[str],
         token_paths: Collection[str],
         loss: str,
+        pooled: bool,
     ) -> None:
+        self._pooled = pooled
         model = model.inlined(PLAIN_CALLS)
         self._layers = _plain_layers(model, token_paths)
         program = _with_input_offsets(model.program, self._layers)
@@ -174,7 +178,7 @@ class _Pullback:
         for key, output in zip(keys, outputs, strict=True):
             y = jnp.atleast_1d(output.astype(wide_dtype(output)))
             real = jnp.bool(True)
-            for mask in real_tokens(masks, y.shape):
+            for mask in real_tokens(masks, y.shape, self._pooled):
                 real = real & mask
             has_nan |= jnp.any(real & jnp.isnan(y))
             real = real & jnp.isfinite(y)

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxsparse.calibration.batches import TokenArrays
+from jaxsparse.calibration.batches import Batch, TokenArrays
 from jaxsparse.calibration.rows import LayerInput, PatchRows
 from jaxsparse.core.layout import Shape, extent, other_axes
 from jaxsparse.ir.dataflow import Dataflow, Step
+from jaxsparse.ir.model import AnalysedModel
 from jaxsparse.ir.positions import NONE, collapse, move_labels, numbering
 from jaxsparse.ir.primitives import JOINS
 from jaxsparse.ir.program import Value
@@ -154,6 +155,11 @@ class Tokens:
                 reaching |= mark.arrays
         return sorted((group for group in groups if group & reaching), key=min)
 
+    def has_sequence(self, value: Value) -> bool:
+        """Whether the tokens of some sequence are still apart in a value."""
+        marks = self._marks.get(value, {}).values()
+        return any(map(self._is_sequence, marks))
+
     def _is_sequence(self, mark: _Mark) -> bool:
         """Whether it runs along a mask's last axis, and that is not the axis of the examples."""
         last_axis = len(self._shapes[mark.mask]) - 1
@@ -165,6 +171,22 @@ class Tokens:
             labels = collapse(mark.labels, layer.reader.features)
             if labels is not None:
                 yield mark._replace(labels=labels)
+
+
+def pools_tokens(model: AnalysedModel, batch: Batch) -> bool:
+    """Whether the outputs with the very shape of a mask are pooled, and have it only by chance.
+
+    An embedding may have as many features as the batch has tokens in a row.
+    """
+    shapes = {key: mask.shape for key, mask in batch.valid.items()}
+    alike = []
+    for value in model.program.outputs:
+        if value.is_inexact and value.ndim > 1 and value.shape in shapes.values():
+            alike.append(value)
+    if not alike:
+        return False
+    tokens = Tokens(model.flow, model.args, batch.data, shapes)
+    return not any(map(tokens.has_sequence, alike))
 
 
 def _explains(layer: LayerInput, shape: Shape, labelled: Mapping[int, np.ndarray]) -> bool:

@@ -26,10 +26,12 @@ def check_loss(loss: Any) -> None:
         )
 
 
-def output_loss(loss: Loss, student: Any, teacher: Any, batch: Any, masks: Any) -> jax.Array:
+def output_loss(
+    loss: Loss, student: Any, teacher: Any, batch: Any, masks: Any, pooled: bool = False
+) -> jax.Array:
     """The loss over the real tokens, as the mean over the floating arrays of the output.
 
-    `masks` are the batch's `distinct_masks`.
+    `masks` are the batch's `distinct_masks`, and `pooled` is what `pools_tokens` says of it.
     """
     if callable(loss):
         by_token = jnp.asarray(loss(student, teacher, batch), jnp.float32)
@@ -44,7 +46,7 @@ def output_loss(loss: Loss, student: Any, teacher: Any, batch: Any, masks: Any) 
     compare = _kl if loss == "kl" else _relative_mse
     losses = []
     for ours, theirs in _floating_pairs(student, teacher):
-        losses.append(compare(ours, theirs, _required_tokens(masks, theirs.shape)))
+        losses.append(compare(ours, theirs, _required_tokens(masks, theirs.shape, pooled)))
     return jnp.mean(jnp.stack(losses))
 
 
@@ -101,8 +103,8 @@ def _mean(values: jax.Array, real: Any) -> jax.Array:
     return jnp.mean(jnp.where(real, values, 0)) / jnp.where(share > 0, share, 1)
 
 
-def _required_tokens(masks: Any, shape: tuple[int, ...]) -> Any:
-    fitting = real_tokens(masks, shape)
+def _required_tokens(masks: Any, shape: tuple[int, ...], pooled: bool = False) -> Any:
+    fitting = real_tokens(masks, shape, pooled)
     if len(fitting) != 1:
         shapes = " and ".join(str(mask.shape) for mask in masks)
         problem = "more than one fits" if fitting else "that does not fit the leading axes of"

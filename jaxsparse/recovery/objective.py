@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsparse.calibration.batches import Batch, TracedBatches, real_tokens
+from jaxsparse.calibration.padding import pools_tokens
 from jaxsparse.ir.mixed_precision import round_products
 from jaxsparse.ir.model import AnalysedModel
 from jaxsparse.ir.program import Op, Program, Value
@@ -52,7 +53,8 @@ class Objective:
         for ours, theirs in zip(student.groups, teacher.groups, strict=True):
             _, skeleton = Skeleton.split(ours.batches[0].data)
             models = forward(ours.differentiable), forward(theirs.differentiable)
-            compiled = jax.jit(functools.partial(self._evaluate, *models, skeleton))
+            pooled = pools_tokens(theirs.model, theirs.batches[0])
+            compiled = jax.jit(functools.partial(self._evaluate, *models, skeleton, pooled))
             for batch in ours.batches:
                 self._compiled[batch.number] = compiled
 
@@ -65,6 +67,7 @@ class Objective:
         student: "_Forward",
         teacher: "_Forward",
         skeleton: Skeleton,
+        pooled: bool,
         weights: Arrays,
         student_leaves: Arrays,
         teacher_leaves: Arrays,
@@ -76,7 +79,7 @@ class Objective:
         def total_and_loss(weights: Arrays) -> tuple[jax.Array, jax.Array]:
             cast = {path: w.astype(student_leaves[path].dtype) for path, w in weights.items()}
             output, streams = student(student_leaves | cast, arrays)
-            loss = output_loss(self._loss, output, target, skeleton.fill(arrays), masks)
+            loss = output_loss(self._loss, output, target, skeleton.fill(arrays), masks, pooled)
             return loss + self._activations * _stream_error(streams, target_streams, masks), loss
 
         (total, loss), grads = jax.value_and_grad(total_and_loss, has_aux=True)(weights)

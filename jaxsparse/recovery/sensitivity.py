@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxsparse.calibration.batches import Batch, read_batches
+from jaxsparse.calibration.batches import Batch, read_batches, trace_batches
+from jaxsparse.calibration.padding import pools_tokens
 from jaxsparse.core.messages import printable
 from jaxsparse.core.nnx_state import for_inference
 from jaxsparse.core.paths import PyTree, flatten, replace_leaves
@@ -166,10 +167,16 @@ class _Comparison:
         def run(leaves: Mapping[str, Any], arrays: list[Any], skeleton: Skeleton) -> Any:
             return fn(replace_leaves(params, leaves), skeleton.fill(arrays))
 
-        @jax.jit(static_argnums=4)
-        def compare(output: Any, target: Any, masks: Any, arrays: Any, skeleton: Skeleton) -> Any:
-            return output_loss(loss, output, target, skeleton.fill(arrays), masks)
+        @jax.jit(static_argnums=(4, 5))
+        def compare(
+            output: Any, target: Any, masks: Any, arrays: Any, skeleton: Skeleton, pooled: bool
+        ) -> Any:
+            return output_loss(loss, output, target, skeleton.fill(arrays), masks, pooled)
 
+        self._pooled: set[int] = set()
+        for group in trace_batches(fn, params, [batch for batch in batches if batch.valid]):
+            if pools_tokens(group.model, group.batches[0]):
+                self._pooled.update(batch.number for batch in group.batches)
         self._run = run
         self._compare = compare
         self._batches = batches
@@ -195,7 +202,8 @@ class _Comparison:
     def _loss(self, output: Any, batch: Batch) -> float:
         target = self._targets[batch.number]
         masks = batch.distinct_masks()
-        return float(self._compare(output, target, masks, *Skeleton.split(batch.data)))
+        pooled = batch.number in self._pooled
+        return float(self._compare(output, target, masks, *Skeleton.split(batch.data), pooled))
 
 
 def _label(pattern: Pattern) -> str:
