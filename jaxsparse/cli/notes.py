@@ -82,7 +82,8 @@ def print_files(writer: ModelWriter) -> None:
     before = sum(path.stat().st_size for path in writer.shards)
     after = sum(path.stat().st_size for path in writer.shards.values() if path.exists())
     sizes = f"{rich.filesize.decimal(after)} of tensors, from {rich.filesize.decimal(before)}"
-    others = f", and {counted(len(writer.copies), 'other file')}" if writer.copies else ""
+    count = sum(path.exists() for path in {*writer.copies.values(), writer.record})
+    others = f", and {counted(count, 'other file')}" if count else ""
     say(f"Wrote {writer.output}: {sizes}{others}.")
 
 

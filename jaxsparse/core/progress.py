@@ -18,6 +18,8 @@ from jaxsparse.core.messages import printable
 LOG_SECONDS = 5.0
 """The time between two lines of progress, where no bar can be drawn."""
 
+_FEWEST_SECONDS = 1.0
+
 _log = logging.getLogger("jaxsparse.progress")
 
 
@@ -130,9 +132,10 @@ class _Estimate:
             self._start_time = time.monotonic()
 
     def time_left(self) -> str:
-        """Empty until a whole cycle has been timed."""
+        """Empty until a whole cycle has been timed, for long enough to even out hiccups."""
         timed = self.done - self._start_count
-        if timed < self._cycle:
+        is_early = self._seconds < _FEWEST_SECONDS and self.done < self.total
+        if timed < self._cycle or is_early:
             return ""
         seconds = round(self._seconds * max(self.total - self.done, 0) / timed)
         return f"{datetime.timedelta(seconds=seconds)} left"

@@ -7,7 +7,7 @@ from typing import Any
 from jaxsparse.core.checks import check_fraction, check_integer
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import PyTree
-from jaxsparse.core.selectors import selected_paths
+from jaxsparse.core.selectors import exact, selected_paths
 from jaxsparse.masks.plan import make_plan
 from jaxsparse.masks.rules import Rule, Spec
 from jaxsparse.models.width import as_list
@@ -79,6 +79,9 @@ class Recipe:
         excluded = as_list(self.exclude)
         if self.where is None:
             excluded += model.head
+        emptied = [path for path, shape in model.param_shapes.items() if 0 in shape]
+        if emptied:  # An encoder's branch that went whole has nothing left to prune.
+            excluded.append(exact(emptied))
         return Rule(pattern, self.where, excluded)
 
     def chosen_solver(self) -> Solver:

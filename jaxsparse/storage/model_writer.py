@@ -46,6 +46,7 @@ class ModelWriter:
         shards: The place of each file of weights.
         copies: The place of each other file that the model needs, of its licence and of its card.
         omitted: The files that the model does not need, which are not copied.
+        record: The place of a folder's record of its pruning, which it may lack.
         leftovers: What the output folder and its subfolders already hold, and keep.
     """
 
@@ -66,7 +67,7 @@ class ModelWriter:
         self.copies: dict[Path, Path] = {}
         self.omitted: list[Path] = []
         self.leftovers: list[Path] = []
-        self._record = output / pruning_record.NAME
+        self.record = output / pruning_record.NAME
         self._earlier_runs: list[Any] = []
         folder = output if source.path.is_dir() else None
         if folder:
@@ -74,8 +75,8 @@ class ModelWriter:
         self._check_kinds()
 
         targets = [masks] if masks else []
-        if folder and self._record not in self.copies.values():
-            targets.append(self._record)  # Even if none is written, so that an old one goes.
+        if folder and self.record not in self.copies.values():
+            targets.append(self.record)  # Even if none is written, so that an old one goes.
         targets += [*self.copies.values(), *self.shards.values()]
         inputs = [*self.shards, *self.copies, *self.omitted]
         self._outputs = Outputs(targets, inputs, force, folder, self._permitted())
@@ -144,7 +145,7 @@ class ModelWriter:
                     self._write_copy(path, drafts[target], files, how)
                     advance(path.stat().st_size)
             if record or (how and self._earlier_runs):
-                with replacing(drafts[self._record]) as draft:
+                with replacing(drafts[self.record]) as draft:
                     draft.write_bytes(pruning_record.with_run(self._earlier_runs, how, record))
 
     def _shard_of(self, tensors: Tensors) -> dict[str, Path]:
@@ -251,7 +252,7 @@ class ModelWriter:
         if self._masks:
             permitted[self._masks] = as_the_weights
         if folder:
-            permitted.setdefault(self._record, as_the_weights)
+            permitted.setdefault(self.record, as_the_weights)
             permitted[self.output] = companion_files.permitted(folder, None)
         return permitted
 

@@ -3,10 +3,13 @@
 import jax
 import numpy as np
 import pytest
+from flax import traverse_util
 
 import jaxsparse as js
+from jaxsparse.models.architectures.settings import BlockSizes
 from jaxsparse.models.calibration_examples import choose_examples
 from jaxsparse.models.encoder_workload import EncoderWorkload
+from jaxsparse.models.model import with_config
 from tests.models.helpers import ENCODERS, WORDS
 
 
@@ -92,3 +95,16 @@ def test_each_kind_of_head_is_pruned_and_distilled_toward_the_dense_model(name):
     expected = model.outputs(dense, batch)
     found = result.model.outputs(result.params, batch)
     assert np.mean((found - expected) ** 2) < 0.5 * np.var(expected, axis=0).mean()
+
+
+@pytest.mark.slow
+def test_a_pattern_passes_over_a_branch_that_is_gone(classifier):
+    model, params = classifier
+    sizes = [BlockSizes(heads=4, key_heads=4, mlp_width=width) for width in (32, 0, 32)]
+    model = with_config(model, blocks=tuple(sizes))
+    leaves = {}
+    for path, leaf in traverse_util.flatten_dict(params, sep="/").items():
+        leaves[path] = leaf[tuple(map(slice, model.param_shapes[path]))]
+    params = traverse_util.unflatten_dict(leaves, sep="/")
+    result = js.models.prune(model, params, texts(40), pattern=js.NM(2, 4), solver=js.Wanda())
+    assert len(result.masks) == 3 * 6 - 2
