@@ -62,15 +62,18 @@ def saving_steps(folder: PathLike | None) -> Iterator[None]:
     1
     >>> remove_steps("run.partial")
     """
-    run = None
-    if folder is not None:
-        run = _Run(Path(folder))
-        for path in _own_files(run.folder):
-            if is_draft(path):  # A kill left it.
-                path.unlink()
+    run = None if folder is None else _Run(Path(folder))
+    earlier = [] if run is None else _own_files(run.folder)
+    for path in filter(is_draft, earlier):  # A kill left them.
+        path.unlink()
     token = _run.set(run)
     try:
         yield
+    except InputError as error:
+        # The same run would be refused again, and its steps would stand in a corrected one's way.
+        if run is not None and not earlier and not isinstance(error, FileFormatError):
+            remove_steps(run.folder)
+        raise
     finally:
         _run.reset(token)
 
@@ -179,11 +182,10 @@ class Step:
             raise FileFormatError(path, f"{error.cause}. Remove {folder} to start anew.") from None
         for what in self._digests | saved["digests"]:
             if saved["digests"].get(what) != self._digests.get(what):
-                raise InputError(
-                    printable(
-                        f"{folder} holds the progress of a run that differs in its {what}. Repeat "
-                        "that run to go on with it, or remove the folder to start anew."
-                    )
+                raise FileFormatError(
+                    folder,
+                    f"it holds the progress of a run that differs in its {what}. Repeat that run "
+                    "to go on with it, or remove the folder to start anew.",
                 )
         if int(path.stem) == 0:
             _log.info("Going on from the progress in %s", printable(str(folder)))

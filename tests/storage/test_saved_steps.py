@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxsparse as js
+from jaxsparse.core.errors import InputError
 from jaxsparse.storage.saved_steps import check_same, next_step, remove_steps, saving_steps
 
 
@@ -82,3 +83,19 @@ def test_what_is_not_progress_is_left_alone(tmp_path):
         with pytest.raises(ValueError, match=r"notes\.txt is not that"):
             remove_steps(place)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["Mine."]
+
+
+def test_a_refused_run_leaves_no_progress_of_its_own(tmp_path):
+    def refused():
+        with saving_steps(tmp_path / "run"):
+            next_step("first").result(lambda: 1)
+            raise InputError("The budget cannot be met.")
+
+    with pytest.raises(InputError):
+        refused()
+    assert not (tmp_path / "run").exists()
+    with saving_steps(tmp_path / "run"):
+        next_step("first").result(lambda: 1)
+    with pytest.raises(InputError):
+        refused()
+    assert (tmp_path / "run").exists()
