@@ -8,6 +8,7 @@ from jaxsparse import embedding, graph, models, nn
 from jaxsparse.core.messages import PruningWarning
 from jaxsparse.core.paths import paths
 from jaxsparse.core.selectors import Match, Selector, exact, match, select
+from jaxsparse.core.version import __version__ as __version__
 from jaxsparse.graph.cost import Cost, LayerCost, cost
 from jaxsparse.graph.trace_registry import trace_registry
 from jaxsparse.ir.obstacles import Obstacle
@@ -100,8 +101,6 @@ from jaxsparse.training.sparse_form.weights import (
     map_values,
     to_dense,
 )
-
-__version__ = "0.2.0"
 
 __all__ = [
     "ACDC",

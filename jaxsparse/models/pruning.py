@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-import jaxsparse
 from jaxsparse.calibration.mistakes import FEW_TOKENS
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import PyTree
 from jaxsparse.core.selectors import Selector
+from jaxsparse.core.version import __version__
 from jaxsparse.masks.earlier import earlier_masks
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
@@ -147,7 +147,7 @@ class _Run:
             )
         self._dense = placed(params, recipe.offload)
 
-        check_same("version of jaxsparse or JAX", (jaxsparse.__version__, jax.__version__))
+        check_same("version of jaxsparse or JAX", (__version__, jax.__version__))
         check_same("kind of device", jax.devices()[0].device_kind)
         check_same("model", (repr(model.config), dict(model.stored_dtypes), self._dense))
         check_same("options", recipe.identity(model, params))

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jaxsparse
 from jaxsparse.core.messages import counted, printable
 from jaxsparse.core.paths import PyTree
 from jaxsparse.core.tables import table_lines
+from jaxsparse.core.version import __version__
 from jaxsparse.models.calibration import CalibrationText, Source
 from jaxsparse.models.calibration_examples import CalibrationExamples
 from jaxsparse.models.comparison_table import Comparison
@@ -62,7 +62,7 @@ class PrunedModel:
         if self.removed_blocks:
             recipe["removed_blocks"] = list(self.removed_blocks)
         return {
-            "jaxsparse": jaxsparse.__version__,
+            "jaxsparse": __version__,
             "recipe": recipe,
             "data": _amounts(self.text),
             "scores": {stage: self._scores(stage) for stage in self.stages},

@@ -91,7 +91,7 @@ def test_the_progress_of_another_run_is_refused_and_kept(model, run, refused, mo
         (f"model {WANDA} --distill 2", "options"),
     ]:
         assert f"differs in its {cause}." in refused(f"prune {command} -o out")
-    monkeypatch.setattr(js, "__version__", "99")
+    monkeypatch.setattr("jaxsparse.models.pruning.__version__", "99")
     assert "differs in its version" in refused(f"prune model {WANDA} -o out")
 
 
