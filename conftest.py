@@ -21,8 +21,9 @@ def _doctest_names(doctest_namespace: dict[str, Any]) -> None:
 @pytest.fixture(autouse=True)
 def _doctest_folder(request: pytest.FixtureRequest) -> None:
     """Examples that use files run in an empty folder, where the Hub's names are tiny models."""
-    package = request.path.parent.name
-    if not isinstance(request.node, pytest.DoctestItem) or package not in ("models", "storage"):
+    if not isinstance(request.node, pytest.DoctestItem):
+        return
+    if not request.node.name.startswith(("jaxsparse.models", "jaxsparse.storage")):
         return
     from tests.models.helpers import copy_encoder, copy_model
 
