@@ -37,6 +37,8 @@ class PlanNotes:
             if name in plan.targets:
                 for remark in _remarks(name, selection, plan):
                     self._remarks[remark].append(name)
+            elif name in taken and files.shapes[name].size == 0:
+                self._passed_over["empty"].append(name)
             elif name in taken:
                 self._skip(name, plan.left_dense[name])
             elif info.role != "other" or info.part == "quantized":

@@ -91,6 +91,9 @@ def make_plan(
     targets = {}
     unfit = {}
     for path in filter(owners.__contains__, leaves):
+        if 0 in leaves[path].shape:  # As in a branch that was removed whole.
+            left_dense[path] = "empty"
+            continue
         target = _target(path, tuple(leaves[path].shape), owners[path], infos[path])
         why = None if target.prune_fn else why_unfit(target.pattern, target.shape, target.layout)
         if why:

@@ -72,6 +72,14 @@ def test_single_files(run, source, target, pattern):
     assert_same(read_tensors(Path(target)), tensors | {"Dense_0/kernel": kernel})
 
 
+def test_an_empty_weight_is_not_counted(run):
+    np.savez("in.npz", **tensors_of({"a/kernel": (8, 4), "b/kernel": (8, 0), "c/kernel": (0, 4)}))
+    out = run("prune in.npz --pattern 2:4 -o out.npz").out
+    assert "Pruned 1 tensor to" in out
+    assert "Passed over (empty): b/kernel, c/kernel" in out
+    assert "OK: 1 of 1 tensor at 2:4." in run("check out.npz --pattern 2:4").out
+
+
 def test_what_else_an_npz_holds_is_kept(run):
     tensors = tensors_of({"a/kernel": (8, 3)}, "bfloat16") | {"names": np.array(["a", "bc"])}
     np.savez("in.npz", **tensors)
