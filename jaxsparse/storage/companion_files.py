@@ -30,6 +30,7 @@ _TOKENIZERS = (
     "*.jinja",
 )
 _DOCUMENTS = ("readme.md", "licen[cs]e*", "*[-_]licen[cs]e*", "notice*", "copying*", "use_policy*")
+_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 PATTERNS = (*_CONFIGS, *_TOKENIZERS, *_DOCUMENTS, pruning_record.NAME)
 """Their names, in lower case."""
@@ -69,6 +70,18 @@ def companions(folder: Path, files: Collection[Path]) -> list[Path]:
     return chosen
 
 
+def is_loaded(folder: Path, path: Path) -> bool:
+    """Whether a loader of `folder` may read this file as a config, a tokenizer or a module."""
+    if path.is_dir():
+        return False
+    if path.parent == folder:
+        patterns = ("*config*.json", "modules.json", *_TOKENIZERS)
+        return any(fnmatch.fnmatchcase(path.name.lower(), each) for each in patterns)
+    if path.parent == folder / "additional_chat_templates":
+        return path.suffix == ".jinja"
+    return _is_in_module(folder, path) and path.name in _MODULE_FILES
+
+
 def permitted(source: Path, folder: Path | None) -> int:
     """The permission bits that a copy of `source`, which lies in `folder`, may have at most."""
     mode = source.stat().st_mode & 0o777
@@ -95,13 +108,16 @@ def _is_extra_layer(folder: Path, path: Path) -> bool:
     """Whether a file is part of an adapter, or of a module of sentence-transformers."""
     if path == folder / "adapter_model.safetensors":
         return (folder / "adapter_config.json").exists()
-    # The modules are in numbered folders, such as `2_Dense`.
-    in_module = path.parent != folder and fnmatch.fnmatchcase(path.parent.name, "[0-9]*_*")
-    if not in_module or not (folder / "modules.json").exists():
+    if not _is_in_module(folder, path) or not (folder / "modules.json").exists():
         return False
     if path.name == "pytorch_model.bin" and path.with_name("model.safetensors").exists():
         return False  # It is never loaded, and may be out of date.
     config = path.with_name("config.json")
     if config.is_file() and b'"model_type"' in config.read_bytes():
         return False  # A whole transformer is another copy of the model.
-    return path.name in ("config.json", "model.safetensors", "pytorch_model.bin")
+    return path.name in _MODULE_FILES
+
+
+def _is_in_module(folder: Path, path: Path) -> bool:
+    """The modules of sentence-transformers are in numbered folders, such as `2_Dense`."""
+    return path.parent != folder and fnmatch.fnmatchcase(path.parent.name, "[0-9]*_*")

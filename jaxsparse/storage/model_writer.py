@@ -234,11 +234,14 @@ class ModelWriter:
         self.leftovers = [path for path in held if realpath(path) not in written]
         is_flax = self.source.shards[0].tree is not None
         loadable = huggingface.loadable_files(self.output, with_flax=is_flax)
-        conflicts = [path.name for path in self.leftovers if path in loadable]
+        conflicts = []
+        for path in self.leftovers:
+            if path in loadable or companion_files.is_loaded(self.output, path):
+                conflicts.append(path.relative_to(self.output).as_posix())
         if conflicts:
             raise InputError(
-                f"{self.output} holds {some(conflicts)}, which could be loaded in the place of the "
-                "new weights. Remove that first, or choose another folder."
+                f"{self.output} holds {some(conflicts, 8)}, which could be loaded with or in the "
+                "place of the new weights. Remove that first, or choose another folder."
             )
 
     def _permitted(self) -> dict[Path, int]:

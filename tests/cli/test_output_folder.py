@@ -57,6 +57,27 @@ def test_own_code_and_further_layers_are_needed(run, llama):
     assert listed("out") == listed("llama")
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tokenizer.json",
+        "modules.json",
+        "generation_config.json",
+        "chat_template.jinja",
+        "additional_chat_templates/tools.jinja",
+        "2_Dense/model.safetensors",
+    ],
+)
+def test_force_refuses_what_would_be_loaded_with_the_new_model(run, refused, llama, name):
+    for file in (name, "notes.txt", "earlier/config.json"):
+        Path("out", file).parent.mkdir(parents=True, exist_ok=True)
+        Path("out", file).write_text("old")
+    assert f"out holds {name}, which could be loaded" in refused(f"{PRUNE} --force")
+    Path("out", name).unlink()
+    run(f"{PRUNE} --force")
+    assert listed("out") == listed("llama") | {"notes.txt", "earlier/config.json"}
+
+
 @posix_only
 @pytest.mark.parametrize(
     ("folder", "file", "expected"),
