@@ -9,7 +9,7 @@ from jaxsparse.core.errors import InputError
 from jaxsparse.models.extra import require
 from jaxsparse.models.text import read_text
 from jaxsparse.storage.errors import FileFormatError
-from jaxsparse.storage.huggingface import read_json
+from jaxsparse.storage.huggingface import read_json_if_present
 
 _TODAY = datetime.datetime(2025, 1, 1)
 """Some templates state the date. A fixed one gives the same tokens on every day."""
@@ -50,7 +50,7 @@ class ChatTemplate:
 def read_template(folder: Path) -> ChatTemplate | None:
     """The template of `chat_template.jinja`, or else that of `tokenizer_config.json`."""
     config_file = folder / "tokenizer_config.json"
-    config = _read_if_present(config_file)
+    config = read_json_if_present(config_file)
     path = folder / "chat_template.jinja"
     source: Any
     if path.exists():
@@ -64,12 +64,8 @@ def read_template(folder: Path) -> ChatTemplate | None:
         source = _default_template(source)
     if not isinstance(source, str):
         raise FileFormatError(path, "its chat_template is neither text nor a list with a default")
-    special_tokens = _special_tokens(_read_if_present(folder / "special_tokens_map.json"))
+    special_tokens = _special_tokens(read_json_if_present(folder / "special_tokens_map.json"))
     return ChatTemplate(path, source, special_tokens | _special_tokens(config))
-
-
-def _read_if_present(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
 
 
 def _default_template(named: list[Any]) -> Any:

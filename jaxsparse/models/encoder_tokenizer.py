@@ -10,7 +10,7 @@ from jaxsparse.models.architectures.settings import Settings
 from jaxsparse.models.text import read_text
 from jaxsparse.models.tokenizer import Tokenizer
 from jaxsparse.storage.errors import FileFormatError
-from jaxsparse.storage.huggingface import read_config, read_json
+from jaxsparse.storage.huggingface import read_config, read_json, read_json_if_present
 
 _CONFIG = "tokenizer_config.json"
 FILES = (
@@ -120,14 +120,14 @@ class EncoderTokenizer:
 def read_settings(folder: Path) -> tuple[str, Settings]:
     """The kind of a folder's tokenizer, and its settings over the defaults of that kind."""
     config = read_config(folder)
-    given = _read_if_present(folder / _CONFIG)
+    given = read_json_if_present(folder / _CONFIG)
     name = given.get("tokenizer_class") or config.get("tokenizer_class")
     kind = _KINDS.get(str(name).removesuffix("Fast")) if name else config["model_type"]
     if kind is None:
         cause = f"tokenizer_class is {name!r}, and only these are supported: {', '.join(_KINDS)}."
         raise FileFormatError(folder / _CONFIG, cause)
     if "added_tokens_decoder" not in given:  # It has replaced this file.
-        given |= _read_if_present(folder / "special_tokens_map.json")
+        given |= read_json_if_present(folder / "special_tokens_map.json")
     for key, expected in _CONTAINERS.items():
         if not isinstance(given.get(key), expected | None):
             cause = f"{key} is {given[key]!r}, but it must be a {expected.__name__}."
@@ -231,7 +231,7 @@ def _special_token(settings: Settings, key: str, vocab: dict[str, int]) -> tuple
 
 def _added_tokens(folder: Path, settings: Settings, vocab: dict[str, int]) -> list[dict[str, Any]]:
     """The tokens that are never split: the special ones, and those added to the vocabulary."""
-    added = _read_if_present(folder / "added_tokens.json")
+    added = read_json_if_present(folder / "added_tokens.json")
     tokens = {str(index): _as_token(content, special=False) for content, index in added.items()}
     special = [settings.get(key) for key in _ROBERTA_TOKENS]
     special += settings.get("additional_special_tokens") or []
@@ -259,7 +259,3 @@ def _as_token(value: Any, special: bool) -> dict[str, Any]:
 def _lines(path: Path) -> list[str]:
     # Not `splitlines`, since some vocabularies have U+2028 as a token.
     return read_text(path).replace("\r\n", "\n").removesuffix("\n").split("\n")
-
-
-def _read_if_present(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}

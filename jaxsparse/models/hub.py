@@ -121,5 +121,5 @@ def _explain(error: Exception, errors: Any, name: str, revision: str | None) -> 
     cause = " ".join(str(error).split()) or type(error).__name__
     return (
         f"{name} is not a folder, and its download from the Hugging Face Hub failed ({cause}). "
-        "Try again: the files that arrived are kept."
+        "Check the name, or try again: the files that arrived are kept."
     )

@@ -59,6 +59,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_json_if_present(path: Path) -> dict[str, Any]:
+    """A JSON object, which is empty if there is no such file."""
+    return read_json(path) if path.exists() else {}
+
+
 def read_json_value(path: Path) -> Any:
     """JSON in any Unicode encoding, and with or without a byte-order mark."""
     if path.stat().st_size > MAX_HEADER_BYTES:

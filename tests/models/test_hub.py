@@ -166,5 +166,5 @@ def test_any_error_of_the_client_is_a_failed_download(monkeypatch):
         raise RuntimeError("peer closed\nthe connection")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", broken)
-    with pytest.raises(ValueError, match=r"failed \(peer closed the connection\). Try again"):
+    with pytest.raises(ValueError, match=r"failed \(peer closed the connection\). Check the name"):
         js.models.load(NAME)
