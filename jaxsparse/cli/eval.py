@@ -94,7 +94,7 @@ def _compare_encoders(args: argparse.Namespace, models: _Models) -> Comparison:
     for option, instead in advice.items():
         if getattr(args, option):
             raise InputError(f"--{option} is for language models. {instead}")
-    file = TextFile(args.text, args.encoding or "utf-8", args.column)
+    file = TextFile(args.text, args.encoding or "utf-8", args.column, args.pair_column)
     examples = read_examples(file, args.examples)
     loaded = {}
     for name, (model, files) in models.items():
@@ -106,6 +106,8 @@ def _read_windows(args: argparse.Namespace, models: _Models) -> np.ndarray:
     """The text's windows, which must be the same by every model's own tokenizer."""
     if args.examples:
         raise InputError("--examples is for encoders. For a language model, give --windows.")
+    if args.pair_column:
+        raise InputError("--pair-column is for encoders. A language model reads one --column.")
     if args.others and args.text.is_fifo():
         raise InputError(f"{args.text} is a pipe, but each model must read it. Save it to a file.")
     length = min(model.window_length(args.length) for model, _ in models.values())

@@ -98,6 +98,7 @@ def add_reading(command: Any) -> None:
     add("--length", type=parse_count, metavar="N", help="tokens in a window (default: 512)")
     add("--encoding", metavar="NAME", help="of the text (default: UTF-8)")
     add("--column", metavar="NAME", help="the field of each record to read (default: text)")
+    add("--pair-column", metavar="NAME", help="an encoder's second text (default: text_pair)")
     add(
         "--offload",
         action=argparse.BooleanOptionalAction,

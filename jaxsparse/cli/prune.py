@@ -35,7 +35,7 @@ from jaxsparse.storage.saved_steps import remove_steps
 
 _DATA_FLAGS = ("eval_text", "encoding", "column", "seed")
 _WINDOW_FLAGS = ("windows", "generated", "eval_windows", "length", "chat")
-_EXAMPLE_FLAGS = ("examples", "eval_examples")
+_EXAMPLE_FLAGS = ("examples", "eval_examples", "pair_column")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -233,8 +233,8 @@ def _recipe_in_words(args: argparse.Namespace, result: models.PrunedModel, tenso
     else:
         data = counted(len(result.text.calibration), "example")
     words = f"{'. '.join(steps)}, with calibration on {data}."
-    if args.distill:
-        words += f" It was then distilled for {counted(args.distill, 'step')}."
+    if "distill" in result.recipe:  # A run that diverges keeps the weights of an earlier step.
+        words += f" It was then distilled, in a run of {counted(args.distill, 'step')}."
     return words
 
 

@@ -42,6 +42,7 @@ class ExampleOptions:
         eval_examples: How many to measure on. By default all of `eval_text`, or else 256.
         encoding: That of the files.
         column: The field of their records that holds the text, if that is not `text`.
+        pair_column: The field that holds a second text, if that is not `text_pair`.
         seed: Chooses the examples.
 
     Example:
@@ -55,6 +56,7 @@ class ExampleOptions:
     eval_examples: int | None = None
     encoding: str = "utf-8"
     column: str | None = None
+    pair_column: str | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -72,11 +74,13 @@ class CalibrationExamples:
         calibration: Those to prune on.
         training: Those to distil on, in random order. They start with `calibration`.
         held_out: Those to measure on.
+        seed: That of their choice.
     """
 
     calibration: list[Example]
     training: list[Example]
     held_out: list[Example]
+    seed: int = 0
 
 
 def choose_examples(model: Encoder, data: Any) -> CalibrationExamples:
@@ -90,11 +94,18 @@ def choose_examples(model: Encoder, data: Any) -> CalibrationExamples:
         training = shuffled[count:]
     else:
         held_out = _shuffled(_read(options.eval_text, options), options.seed)
-        _require_count(len(held_out), options.eval_examples, "to measure on")
+        _require_count(len(held_out), options.eval_examples, "to measure on", "--eval-examples")
         held_out = held_out[: options.eval_examples]
         training = _shuffled(_distinct(given, apart_from=held_out), options.seed)
 
-    _require_count(len(training), options.examples, "to calibrate on, beside those held out")
+    if not training:
+        raise InputError(
+            f"The data has {counted(len(_distinct(given)), 'distinct example')}, and all are held "
+            "out to measure on, so none is left to calibrate on. Give more data, or a smaller "
+            "--eval-examples (in Python, eval_examples=)."
+        )
+    purpose = "to calibrate on, beside those held out"
+    _require_count(len(training), options.examples, purpose, "--examples")
     calibration = []
     tokens = 0
     for example in training[: options.examples]:
@@ -102,8 +113,9 @@ def choose_examples(model: Encoder, data: Any) -> CalibrationExamples:
         tokens += sum(len(each.ids) for each in encode(model, [example]))
         if options.examples is None and tokens >= TOKENS and len(calibration) >= FEWEST_EXAMPLES:
             break
-    _require_tokens(model, tokens, len(calibration), len(held_out))
-    return CalibrationExamples(calibration, training, held_out)
+    chosen = CalibrationExamples(calibration, training, held_out, options.seed)
+    _require_tokens(model, tokens, chosen, options)
+    return chosen
 
 
 def encode(model: Encoder, examples: Iterable[Example]) -> list[Encoded]:
@@ -119,7 +131,8 @@ def encode(model: Encoder, examples: Iterable[Example]) -> list[Encoded]:
 
 def _read(source: Any, options: ExampleOptions) -> list[Example]:
     if isinstance(source, str | os.PathLike):
-        return read_examples(TextFile(Path(source), options.encoding, options.column))
+        file = TextFile(Path(source), options.encoding, options.column, options.pair_column)
+        return read_examples(file)
     if source is None:
         raise InputError(
             "An encoder cannot write its own text, so it needs examples like those that it will "
@@ -155,27 +168,34 @@ def _shuffled(examples: list[Example], seed: int) -> list[Example]:
     return [examples[index] for index in order]
 
 
-def _require_count(found: int, wanted: int | None, purpose: str) -> None:
+def _require_count(found: int, wanted: int | None, purpose: str, flag: str) -> None:
     if wanted is not None and found < wanted:
         raise InputError(
             f"The data has {counted(found, 'example')} {purpose}, but {wanted:,} were asked for. "
-            "Repeats count once. Give more data, or ask for fewer."
+            f"Repeats count once. Give more data, or a smaller {flag}."
         )
 
 
-def _require_tokens(model: Encoder, tokens: int, count: int, held_out: int) -> None:
+def _require_tokens(
+    model: Encoder, tokens: int, chosen: CalibrationExamples, options: ExampleOptions
+) -> None:
     c = model.config
     widest = max(c.width, *(c.block(index).mlp_width for index in range(c.depth)))
     least = _TOKENS_PER_INPUT * widest
     if tokens >= least:
         return
-    amount = f"{least:,} tokens"
-    if tokens:
-        examples = math.ceil(least * count / tokens * _ONE_IN / (_ONE_IN - 1))
-        amount += f", or about {examples:,} such examples with the fifth that is held out"
+    count = len(chosen.calibration)
+    needed = math.ceil(least * count / max(tokens, 1))
+    if options.examples is not None and count < len(chosen.training):
+        remedy = "Give a larger --examples (in Python, examples=), or leave it out."
+    elif options.eval_examples is not None:
+        remedy = "Give more data, or a smaller --eval-examples (in Python, eval_examples=)."
+    else:
+        remedy = "Give more data."
     message = (
         f"There is too little to calibrate on: {counted(tokens, 'token')} in "
-        f"{counted(count, 'distinct example')}, beside {held_out:,} to measure on. This model "
-        f"needs at least {amount}, and does better with {max(TOKENS, least):,} tokens."
+        f"{counted(count, 'distinct example')}, beside {len(chosen.held_out):,} to measure on. "
+        f"This model needs at least {least:,} tokens, or about {needed:,} such examples, and does "
+        f"better with {max(TOKENS, least):,} tokens. {remedy}"
     )
     raise InputError(printable(message))

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -25,19 +24,10 @@ class ChatFile(TextFile):
 
     model_folder: Path = dataclasses.field(kw_only=True)
 
-    def pieces(self) -> Generator[str, None, None]:
-        """The text. A conversation marks its own end, so no blank line follows it."""
-        pieces, records = self._open()
-        if records is None:
-            yield from pieces
-            return
-        separator = ""
-        for record in records:
-            is_chat = self._is_chat(record)
-            text = self._chat(record) if is_chat else self.text(record)
-            if text:
-                yield separator + text
-                separator = "" if is_chat else "\n\n"
+    def _text_and_separator(self, record: Record) -> tuple[str, str]:
+        if self._is_chat(record):
+            return self._chat(record), ""  # A conversation marks its own end.
+        return super()._text_and_separator(record)
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:

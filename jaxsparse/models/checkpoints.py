@@ -28,7 +28,7 @@ from jaxsparse.models.configs import read_module, read_token_ids, shrunk_setting
 from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.hub import find
 from jaxsparse.models.language_model import LanguageModel
-from jaxsparse.models.model import Model, check_params, resized, with_config, with_empty_leaves
+from jaxsparse.models.model import Model, check_params, resized_with_params, with_config
 from jaxsparse.models.tensor_names import (
     HEAD_TENSOR,
     buffer_names,
@@ -96,7 +96,7 @@ def save(
         raise InputError(printable(message))
     with open_model(model.folder) as files:
         writer = ModelWriter(files, folder)
-        model = resized(model, params)
+        model, params = resized_with_params(model, params)
         params = as_stored(model, params)
         how = _what_was_pruned(model, params, files)
         write(writer, model, params, how=how, record=record, quiet=True)
@@ -146,7 +146,6 @@ def is_large(*models: ModelFiles) -> bool:
 
 def as_stored(model: Model, params: PyTree) -> PyTree:
     """The params on the host, rounded to the dtypes of the checkpoint."""
-    params = with_empty_leaves(model, params)
     check_params(model, params)
     leaves = flatten(params)
     stored = {}

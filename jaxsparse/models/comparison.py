@@ -20,7 +20,7 @@ from jaxsparse.models.comparison_table import Comparison
 from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.examples import Example
 from jaxsparse.models.latency import device_name, time_in_turn
-from jaxsparse.models.model import Model, check_params, resized
+from jaxsparse.models.model import Model, resized_with_params
 
 _BATCH_TOKENS = 1024
 _TOKENS_PER_LENGTH = 4096
@@ -91,8 +91,7 @@ class _Run:
     """One model, and the examples as its batches."""
 
     def __init__(self, model: Encoder, params: PyTree, examples: list[Example]) -> None:
-        self.model = resized(model, params)
-        check_params(self.model, params)
+        self.model, params = resized_with_params(model, params)
         self._params = jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.float32), params)
         self._examples = examples
 

@@ -1,10 +1,12 @@
 """An encoder's examples, from a file."""
 
+import collections
 import dataclasses
 import warnings
 from typing import Any
 
-from jaxsparse.core.messages import counted, printable
+from jaxsparse.core.errors import InputError
+from jaxsparse.core.messages import counted, printable, some
 from jaxsparse.models.text import Record, TextFile
 from jaxsparse.storage.errors import FileFormatError
 
@@ -34,12 +36,16 @@ class Example:
 
 def read_examples(file: TextFile, most: int | None = None) -> list[Example]:
     """A file's examples, or its first `most`. Plain text has one on each line."""
+    if file.pair_column == (file.column or "text"):
+        raise InputError("--pair-column names the field of the first text. Name the second's.")
     examples = []
     without_text = []
+    other_texts: collections.Counter[str] = collections.Counter()
     for record in file.records():
         example = _example(file, record)
         if example.text:
             examples.append(example)
+            other_texts.update(_fields_with_other_text(file, record))
         else:
             without_text.append(record.line)
         if len(examples) == most:
@@ -50,16 +56,41 @@ def read_examples(file: TextFile, most: int | None = None) -> list[Example]:
     _warn(file, without_text, "no text, and will be left out")
     without_pair = [example.line for example in examples if example.pair is None]
     if len(without_pair) < len(examples):
-        _warn(file, without_pair, "no text_pair, unlike the others, and will be read as one text")
+        name = file.pair_column or "text_pair"
+        _warn(file, without_pair, f"no {name}, unlike the others, and will be read as one text")
+    else:
+        _warn_unread(file, [name for name, rows in other_texts.items() if 2 * rows > len(examples)])
     return examples
 
 
 def _example(file: TextFile, record: Record) -> Example:
     text = file.text(record).strip()
     pair = None
-    if record.get("text_pair") is not None and file.column != "text_pair":
-        pair = file.text(record, "text_pair").strip() or None
+    has_text_pair = record.key("text_pair") is not None and file.column != "text_pair"
+    if file.pair_column or has_text_pair:
+        pair = file.text(record, file.pair_column or "text_pair").strip() or None
     return Example(text, pair, record.get("label"), record.get("score"), record.line)
+
+
+def _fields_with_other_text(file: TextFile, record: Record) -> list[str]:
+    read = {record.key(name) for name in (file.column or "text", "label", "score")}
+    return [name for name, value in record.fields.items() if name not in read and _is_prose(value)]
+
+
+def _is_prose(value: Any) -> bool:
+    if not isinstance(value, str):
+        return False
+    is_long_without_spaces = len(value) > 8 and not value.isascii()  # As Chinese is.
+    return len(value.split()) > 2 or is_long_without_spaces
+
+
+def _warn_unread(file: TextFile, names: list[str]) -> None:
+    if names:
+        message = (
+            f"{file.path}: the text in {some(map(repr, names))} is not read. If the model takes "
+            "pairs, name the second text with --pair-column (in Python, pair_column=)."
+        )
+        warnings.warn(printable(message), stacklevel=3)
 
 
 def _refuse_table_without_header(file: TextFile, examples: list[Example]) -> None:

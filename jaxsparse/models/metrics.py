@@ -12,6 +12,8 @@ from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.examples import Example
 from jaxsparse.storage.huggingface import read_config
 
+_NO_PAIR = "and there is no text_pair. Name the second text with --pair-column."
+
 
 class Predictions(NamedTuple):
     """What a model made of the examples.
@@ -41,7 +43,7 @@ def kind(model: Encoder) -> str:
         return "a token classifier"
     if model.loss == "kl":
         return "a classifier"
-    is_multi_label = read_config(model.folder).get("problem_type") == "multi_label_classification"
+    is_multi_label = _problem_type(model) == "multi_label_classification"
     return "a multi-label classifier" if is_multi_label else "a model that gives scores"
 
 
@@ -78,8 +80,13 @@ def against_answers(model: Encoder, examples: Sequence[Example]) -> dict[str, tu
     if model.task == "embedding":
         positions = _with_pair(examples)
         if scores and scores.keys().isdisjoint(positions):
-            raise InputError("an embedder's score is for a pair, and there is no text_pair.")
+            raise InputError(f"an embedder's score is for a pair, {_NO_PAIR}")
     else:
+        if scores and not _with_pair(examples) and _problem_type(model) != "regression":
+            raise InputError(
+                f"a cross-encoder's score is for a pair, {_NO_PAIR} If this model scores single "
+                'texts, set problem_type to "regression" in its config.json.'
+            )
         positions = list(range(len(examples)))
     wanted = np.array([scores.get(position, np.nan) for position in positions])
     is_scored = ~np.isnan(wanted)
@@ -88,6 +95,10 @@ def against_answers(model: Encoder, examples: Sequence[Example]) -> dict[str, tu
         return _spearman(_scores(own)[is_scored, 0], wanted[is_scored])
 
     return {"spearman": (spearman, int(is_scored.sum()))} if scores else {}
+
+
+def _problem_type(model: Encoder) -> str | None:
+    return read_config(model.folder).get("problem_type")
 
 
 def _agreement(own: Predictions, first: Predictions) -> float:

@@ -81,11 +81,16 @@ def resized(model: AnyModel, params: PyTree) -> AnyModel:
     return with_config(model, blocks=tuple(blocks))
 
 
-def with_empty_leaves(model: Model, params: PyTree) -> PyTree:
-    """The params from `prune_channels` as the `resized` model takes them.
+def resized_with_params(model: AnyModel, params: PyTree) -> tuple[AnyModel, PyTree]:
+    """The `resized` model, and the params as it takes them. Another model's are refused."""
+    model = resized(model, params)
+    params = _with_empty_leaves(model, params)
+    check_params(model, params)
+    return model, params
 
-    Of a branch that is gone, `shrink` leaves one entry in each leaf, and the module has none.
-    """
+
+def _with_empty_leaves(model: Model, params: PyTree) -> PyTree:
+    """Of a branch that is gone, `shrink` leaves one entry in each leaf, and the module has none."""
 
     def emptied(path: str, leaf: Any) -> Any:
         shape = model.param_shapes.get(path, ())

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxsparse.calibration.mistakes import FEW_TOKENS
 from jaxsparse.core.errors import InputError
@@ -31,6 +32,11 @@ from jaxsparse.oneshot import Solver, one_shot
 from jaxsparse.recovery.distill import distill as distill_model
 from jaxsparse.storage.errors import PathLike
 from jaxsparse.storage.saved_steps import check_same, saving_steps
+
+_NOT_DISTILLED = (
+    "Distillation did not lower the loss, so the weights stay as pruning left them. Give more "
+    "steps with --distill (in Python, distill=), or leave it out."
+)
 
 
 def prune(
@@ -132,7 +138,6 @@ class _Run:
         self._recipe = recipe
         self._progress = progress
         self._workload = _workload(model, data, recipe.offload, progress)
-        self._described = recipe.described(model, params)
         self._width = None
         if recipe.flops is not None:
             self._width = WidthPruning(
@@ -170,8 +175,13 @@ class _Run:
         stages["pruned"] = workload.measure(model, params, zeros | masks)
         models["pruned"] = model, params
 
+        described = recipe.described(model, params, masks)
         if recipe.distill is not None:
-            params = self._distill(model, params, masks, recipe.distill)
+            pruned = params
+            params = self._distill(model, pruned, masks, recipe.distill)
+            if jax.tree.all(jax.tree.map(np.array_equal, params, pruned)):
+                del described["distill"]
+                warnings.warn(_NOT_DISTILLED, RuntimeWarning, stacklevel=3)
             stages["distilled"] = workload.measure(model, params, zeros | masks)
             models["distilled"] = model, params
 
@@ -180,7 +190,7 @@ class _Run:
             stored = {name: (each, as_stored(each, own)) for name, (each, own) in models.items()}
             comparison = compare(stored, text.held_out, progress=self._progress)
         params = as_stored(model, params)
-        return PrunedModel(model, params, masks, text, stages, removed, comparison, self._described)
+        return PrunedModel(model, params, masks, text, stages, removed, comparison, described)
 
     def _zeros(self, params: PyTree) -> dict[str, Any]:
         """The masks of earlier pruning. `flops` is a share of the shapes, whatever they hold."""
@@ -221,18 +231,21 @@ class _Run:
         check_same("data", batches)
         # Streams are paired by the names of their layers, which removing blocks changes.
         options: dict[str, Any] = {"activations": 0.0} if self._recipe.layers else {}
-        return distill_model(
-            self._workload.outputs(model),
-            params,
-            batches,
-            teacher=(self._workload.outputs(self._model), self._dense),
-            masks=masks,
-            steps=steps,
-            loss=self._workload.loss,
-            valid=self._workload.valid,
-            progress=self._progress,
-            **options,
-        ).params
+        with warnings.catch_warnings():
+            # It advises options that `prune` lacks, and a resumed run would not repeat it.
+            warnings.filterwarnings("ignore", "distill raised .* the weights that it was given")
+            return distill_model(
+                self._workload.outputs(model),
+                params,
+                batches,
+                teacher=(self._workload.outputs(self._model), self._dense),
+                masks=masks,
+                steps=steps,
+                loss=self._workload.loss,
+                valid=self._workload.valid,
+                progress=self._progress,
+                **options,
+            ).params
 
 
 def _workload(model: LanguageModel | Encoder, data: Any, offload: bool, progress: bool) -> Workload:

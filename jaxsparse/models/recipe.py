@@ -2,12 +2,13 @@
 
 import collections
 import dataclasses
+from collections.abc import Container
 from typing import Any
 
 from jaxsparse.core.checks import check_fraction, check_integer
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import PyTree
-from jaxsparse.core.selectors import exact, selected_paths
+from jaxsparse.core.selectors import selected_paths
 from jaxsparse.masks.plan import make_plan
 from jaxsparse.masks.rules import Rule, Spec
 from jaxsparse.models.width import as_list
@@ -79,9 +80,6 @@ class Recipe:
         excluded = as_list(self.exclude)
         if self.where is None:
             excluded += model.head
-        emptied = [path for path, shape in model.param_shapes.items() if 0 in shape]
-        if emptied:  # An encoder's branch that went whole has nothing left to prune.
-            excluded.append(exact(emptied))
         return Rule(pattern, self.where, excluded)
 
     def chosen_solver(self) -> Solver:
@@ -102,12 +100,13 @@ class Recipe:
             identity.append((_state(rule.pattern), rule.spread, rule.layout, paths))
         return identity
 
-    def described(self, model: Any, params: PyTree) -> dict[str, Any]:
-        """The options that were given, for JSON. A pattern comes with its number of tensors."""
+    def described(self, model: Any, params: PyTree, masked: Container[str]) -> dict[str, Any]:
+        """The options that were given, for JSON. A pattern comes with its number of masks."""
         described = {name: value for name, value in self._numbers().items() if value}
         if self.pattern is not None:
             targets = make_plan(params, self.spec(model), warn=False).targets.values()
-            described["patterns"] = dict(collections.Counter(_name(t.pattern) for t in targets))
+            names = [_name(target.pattern) for target in targets if target.path in masked]
+            described["patterns"] = dict(collections.Counter(names))
             described["solver"] = _name(self.chosen_solver())
         return described
 

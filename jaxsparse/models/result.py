@@ -43,7 +43,8 @@ class PrunedModel:
         stages: The `Measures` of the `"dense"`, the `"pruned"` and any `"distilled"` model.
         removed_blocks: The indices that the removed blocks had.
         comparison: For an encoder, the stages on the held-out examples.
-        recipe: The options that it was pruned with, as `record` has them.
+        recipe: The options that it was pruned with, as `record` has them. They lack `"distill"`
+            if that changed no weight.
     """
 
     model: Any
@@ -61,11 +62,14 @@ class PrunedModel:
         recipe = dict(self.recipe)
         if self.removed_blocks:
             recipe["removed_blocks"] = list(self.removed_blocks)
+        scores = {stage: self._scores(stage) for stage in self.stages}
+        if "distill" not in recipe:
+            scores.pop("distilled", None)
         return {
             "jaxsparse": __version__,
             "recipe": recipe,
             "data": _amounts(self.text),
-            "scores": {stage: self._scores(stage) for stage in self.stages},
+            "scores": scores,
         }
 
     def _scores(self, stage: str) -> dict[str, Any]:
@@ -133,7 +137,11 @@ def _kind(source: Source) -> str:
 def _amounts(text: CalibrationText | CalibrationExamples) -> dict[str, Any]:
     """How much data of each kind there was."""
     if isinstance(text, CalibrationExamples):
-        return {"examples": len(text.calibration), "held_out_examples": len(text.held_out)}
+        return {
+            "examples": len(text.calibration),
+            "held_out_examples": len(text.held_out),
+            "seed": int(text.seed),
+        }
     amounts: dict[str, Any] = {
         "length": text.batches().shape[-1],
         "windows": {_kind(source): len(ids) for source, ids in text.calibration.items()},

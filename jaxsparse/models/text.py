@@ -16,7 +16,9 @@ _TABLES = (".csv", ".tsv")
 _DELIMITERS = ",;\t"  # Where the comma is the decimal point, spreadsheets write semicolons.
 _FIELDS = ("text", "text_pair", "label", "score")
 _LONGEST_PIECE = 2**20
-_ENCODING_ADVICE = "Save it as plain UTF-8 text, or name its encoding, such as --encoding cp1252."
+_ENCODING_ADVICE = (
+    "Save it as plain UTF-8 text, or name its encoding, such as --encoding cp1252 or utf-16."
+)
 
 
 def read_text(path: PathLike, encoding: str = "utf-8") -> str:
@@ -51,11 +53,13 @@ class TextFile:
         path: The file. Its extension tells the format, or else its first line does.
         encoding: Its encoding.
         column: The field of each record that holds the text, if that is not `text`.
+        pair_column: The field that holds an encoder's second text, if that is not `text_pair`.
     """
 
     path: Path
     encoding: str = "utf-8"
     column: str | None = None
+    pair_column: str | None = None
 
     def has_records(self) -> bool:
         """Whether it is JSON Lines, CSV or TSV. False for a pipe, which can be read only once."""
@@ -77,26 +81,31 @@ class TextFile:
             return
         separator = ""
         for record in records:
-            text = self.text(record)
+            text, next_separator = self._text_and_separator(record)
             if text:
                 yield separator + text
-                separator = "\n\n"
+                separator = next_separator
 
     def text(self, record: Record, name: str | None = None) -> str:
-        """A record's text, or another of its fields that must be text."""
+        """A record's text, or another of its fields that must be text. A null is empty."""
         name = name or self.column or "text"
         if record.key(name) is None:
             fields = some(map(repr, record.fields), 8) or "none"
             raise FileFormatError(
                 self.path,
                 f"line {record.line} has no field {name!r}. Its fields are {fields}: name the one "
-                "that holds the text with --column. A table's first row must name its columns.",
+                "that holds the text with --column, and an encoder's second text with "
+                "--pair-column. A table's first row must name its columns.",
             )
         text = record.get(name)
-        if not isinstance(text, str):
+        if not isinstance(text, str | None):
             found = json.dumps(text)[:40]
             raise FileFormatError(self.path, f"{name!r} in line {record.line} is {found}, not text")
-        return text
+        return text or ""
+
+    def _text_and_separator(self, record: Record) -> tuple[str, str]:
+        """A record's text, and what comes between it and the next."""
+        return self.text(record), "\n\n"
 
     def _open(self) -> tuple[Iterator[str], Iterator[Record] | None]:
         """The file's pieces, and the records in them unless it is plain text. Read only one."""
@@ -108,7 +117,7 @@ class TextFile:
         delimiter = "\t" if suffix == ".tsv" else max(_DELIMITERS, key=first.count)
         if suffix in _TABLES or self._is_header(first.split(delimiter)):
             return pieces, self._table_records(_lines(pieces), delimiter)
-        if self.column is not None:
+        if self.column is not None or self.pair_column is not None:
             cause = (
                 "it is plain text, so it has no columns. Name it .jsonl, .csv or .tsv if it has."
             )
@@ -162,7 +171,7 @@ class TextFile:
             ) from None
 
     def _refuse_repeats(self, header: list[str]) -> None:
-        for name in (self.column or "text", *_FIELDS[1:]):
+        for name in (self.column or "text", self.pair_column or "text_pair", "label", "score"):
             if header.count(name) > 1:
                 raise FileFormatError(self.path, f"two columns are named {name!r}. Rename one.")
 

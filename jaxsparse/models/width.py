@@ -13,7 +13,7 @@ from jaxsparse.core.selectors import match, selected_paths
 from jaxsparse.graph.cost import cost
 from jaxsparse.models.architectures.settings import BlockSizes
 from jaxsparse.models.encoder import Encoder
-from jaxsparse.models.model import AnyModel, Model, resized, with_config, with_empty_leaves
+from jaxsparse.models.model import AnyModel, Model, resized_with_params, with_config
 from jaxsparse.models.workload import Workload
 from jaxsparse.structured.channels.budget import Budget
 from jaxsparse.structured.channels.prune_channels import prune_channels
@@ -47,6 +47,8 @@ class WidthPruning:
         self._multiple_of = multiple_of or _default_multiple(model)
         self._keeps_heads = uniform and not model.architecture.can_lose_heads(model.config)
         self._keeps_branches = uniform or not model.architecture.runs_empty_branches
+        if uniform:
+            _check_uniform(model)
         self._dense_flops = self._flops(model)
         self._check_reachable(model, layers)
 
@@ -72,8 +74,7 @@ class WidthPruning:
             progress=progress,
         ).params
         # A module of its own, so that a shrunk model needs no rewriting when it is loaded.
-        model = resized(model, params)
-        return model, with_empty_leaves(model, params)
+        return resized_with_params(model, params)
 
     def _excluded(self, model: Model) -> Any:
         architecture = model.architecture
@@ -91,12 +92,8 @@ class WidthPruning:
         return cost(fn, _abstract_params(model), self._workload.typical).flops
 
     def _check_reachable(self, model: Model, layers: int | None) -> None:
-        c = model.config
-        depth = layers or c.depth
-        sizes = []
-        for index in range(c.depth):
-            block = c.block(index)
-            sizes.append(BlockSizes(block.heads, block.key_heads, block.mlp_width))
+        depth = layers or model.config.depth
+        sizes = _block_sizes(model)
 
         def share_with(blocks: list[BlockSizes]) -> float:
             changed = with_config(model, depth=depth, blocks=tuple(blocks))
@@ -109,28 +106,39 @@ class WidthPruning:
                 f"{self._share:.1%} leaves no head or MLP unit to remove. Give a smaller share, "
                 "or none."
             )
-        if not self._keeps_branches:
-            return
-        least = share_with(sorted(map(self._smallest, sizes))[:depth])
+        smallest = sorted(map(self._smallest, sizes))[:depth]
+        if not any(block.heads for block in smallest) and not _pools_tokens(model):
+            # `prune_channels` keeps one attention, or no token would see another.
+            smallest[-1] = BlockSizes(heads=1, key_heads=1, mlp_width=0)
+        least = share_with(smallest)
         if self._share < least:
-            raise InputError(self._out_of_reach(least))
+            raise InputError(self._out_of_reach(least, layers))
 
     def _smallest(self, block: BlockSizes) -> BlockSizes:
+        if not self._keeps_branches:
+            heads = 1 if block.key_heads == 1 else 0  # A lone head is excluded from pruning.
+            return BlockSizes(heads, heads, mlp_width=0)
         block = block._replace(mlp_width=min(self._multiple_of, block.mlp_width))
         return block if self._keeps_heads else block._replace(heads=1, key_heads=1)
 
-    def _out_of_reach(self, least: float) -> str:
+    def _out_of_reach(self, least: float, layers: int | None) -> str:
+        start = f"{self._share:.1%} of the blocks' FLOPs is out of reach"
+        if not self._keeps_branches:
+            return (
+                f"{start}: with the fewest heads and no MLP units, {least:.1%} remain. Give a "
+                "larger share."
+            )
         heads = "one head"
         remedy = "a larger share"
         if self._keeps_heads:
             heads = "every head, which this family's config.json cannot do without,"
-            remedy += ", or fewer blocks with --layers"
+            if layers is None:
+                remedy += ", or fewer blocks with --layers"
         elif self._multiple_of > 1:
             remedy += ", or a smaller --multiple-of (in Python, multiple_of=)"
         return (
-            f"{self._share:.1%} of the blocks' FLOPs is out of reach: with {heads} and at most "
-            f"{counted(self._multiple_of, 'MLP unit')} in each block, {least:.1%} remain. Give "
-            f"{remedy}."
+            f"{start}: with {heads} and at most {counted(self._multiple_of, 'MLP unit')} in each "
+            f"block, {least:.1%} remain. Give {remedy}."
         )
 
 
@@ -139,6 +147,30 @@ def as_list(selector: Any) -> list[Any]:
     if selector is None:
         return []
     return list(selector) if isinstance(selector, list | tuple) else [selector]
+
+
+def _block_sizes(model: Model) -> list[BlockSizes]:
+    blocks = map(model.config.block, range(model.config.depth))
+    return [BlockSizes(block.heads, block.key_heads, block.mlp_width) for block in blocks]
+
+
+def _pools_tokens(model: Model) -> bool:
+    if not isinstance(model, Encoder):
+        return False
+    return model.task == "embedding" and not model.config.reads_first_token
+
+
+def _check_uniform(model: Model) -> None:
+    """`uniform` keeps equal blocks equal. It cannot undo what earlier pruning did without it."""
+    first, *others = _block_sizes(model)
+    differ = any(block != first for block in others)
+    lacks_heads = first.heads < model.config.heads
+    can_lose_heads = model.architecture.can_lose_heads(model.config)
+    if differ or 0 in first or (lacks_heads and not can_lose_heads):
+        raise InputError(
+            "This model was pruned without --uniform, and its blocks already have sizes that "
+            "other programs do not load. For --uniform, start from the dense model."
+        )
 
 
 def _default_multiple(model: Model) -> int:

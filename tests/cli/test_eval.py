@@ -133,3 +133,15 @@ def test_a_classifier_with_other_labels_has_empty_cells(run, encoders, tmp_path)
 def test_mistakes(refused, encoders, tmp_path, line, cause):
     copy_model("gpt2", tmp_path)
     assert cause in refused(f"eval {line} --text text.txt")
+
+
+@pytest.mark.slow
+def test_pair_column_gives_a_cross_encoder_its_second_text(run, tmp_path):
+    firsts, seconds, scores = WORDS[:8], WORDS[8:16], np.arange(8)
+    rows = map("{}\t{}\t{}\n".format, firsts, seconds, scores)
+    (tmp_path / "pairs.tsv").write_text("a\tb\tscore\n" + "".join(rows))
+    folder = shutil.copytree(ENCODERS / "cross-encoder", tmp_path / "model")
+    model, params = js.models.load(folder, host=True)
+    logits = jax.jit(model.outputs)(params, model.tokenize(firsts, seconds))[:, 0]
+    found = json.loads(run("eval model --text pairs.tsv --column a --pair-column b --json").out)
+    assert found["spearman"] == pytest.approx(scipy.stats.spearmanr(logits, scores).statistic)

@@ -1,5 +1,6 @@
 """`jaxsparse export`."""
 
+import os
 import re
 import sys
 
@@ -17,7 +18,9 @@ def test_a_compressed_model_is_exported_with_its_zeros(run, refused, tmp_path):
     (tmp_path / "model.onnx").write_text("old")
     assert "add --force" in refused("export sparse -o model.onnx")
 
+    (tmp_path / "sparse" / "model.safetensors").chmod(0o600)
     out = run("export sparse -o model.onnx --force").out
+    assert os.name != "posix" or (tmp_path / "model.onnx").stat().st_mode & 0o777 == 0o600
     assert "from input_ids, attention_mask to logits" in out
     assert float(re.search(r"by at most (.*)\.", out)[1]) < 2e-5
     assert "zeros are stored" in out
@@ -34,5 +37,6 @@ def test_mistakes_change_nothing(refused, tmp_path, monkeypatch):
     assert "--uniform" in refused("export gpt2/model -o model.onnx")
     assert "is not a file" in refused("export model -o gpt2")
     assert "part of the input" in refused("export model -o model/model.safetensors --force")
+    assert "part of the input" in refused("export model -o model/vocab.txt --force")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "'.[onnx]'" in refused("export model -o model.onnx")

@@ -2,6 +2,8 @@
 
 import json
 import re
+import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -60,6 +62,31 @@ def test_a_pattern_spares_the_head(run, reviews, tmp_path):
     assert all(params[name]["kernel"].all() for name in model.head)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("default::RuntimeWarning")
+def test_the_record_and_the_card_say_only_what_happened(run, reviews, tmp_path, monkeypatch):
+    def diverges(fn, params, batches, **_):
+        warnings.warn(
+            "distill raised the loss from 1 to 2, so it returns the weights that it was given.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return SimpleNamespace(params=params)
+
+    monkeypatch.setattr("jaxsparse.models.pruning.distill_model", diverges)
+    (tmp_path / "model" / "README.md").write_text("# Model")
+    options = "--layers 1 --pattern 2:4 --solver wanda --distill 2 --seed 3"
+    _, out, err = run(f"prune model -o small {options} --calibrate reviews.csv")
+    assert err.count("warning:") == err.count("Distillation did not lower the loss") == 1
+    assert "distilled" not in (tmp_path / "small" / "README.md").read_text()
+    (record,) = json.loads((tmp_path / "small" / "jaxsparse_pruning.json").read_text())["runs"]
+    assert "Pruned 6 tensors" in out
+    assert record["recipe"]["patterns"] == {repr(js.NM(2, 4)): 6}
+    assert "distill" not in record["recipe"]
+    assert list(record["scores"]) == ["dense", "pruned"]
+    assert record["data"]["seed"] == 3
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -67,6 +94,7 @@ def test_a_pattern_spares_the_head(run, reviews, tmp_path):
         ("--flops 0.5 --calibrate reviews.csv --windows 4", "--windows is for language models"),
         ("--layers 2 --calibrate reviews.csv --where ffn", "Prune twice"),
         ("--layers 2 --calibrate reviews.csv --uniform", "--uniform goes with --flops"),
+        ("--flops 0.5 --calibrate reviews.csv --pair-column second", "no field 'second'"),
         ("--calibrate reviews.csv", "Give --pattern, --flops or --layers"),
     ],
 )

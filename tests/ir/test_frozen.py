@@ -95,6 +95,19 @@ def test_jax2onnx_converts_any_batch_size_and_each_weight_is_a_matmul(case, weig
 
 
 @with_jax2onnx
+def test_jax2onnx_converts_the_result_of_prune_channels():
+    import onnxruntime
+    from jax2onnx import to_onnx
+
+    fn, params, _ = plain()
+    x = normal(32, 5, 2, 3)
+    small = js.prune_channels(fn, params, [x], js.Budget(flops=0.5))
+    model = to_onnx(small.fn.freeze(small.params, x), [x], input_names=["x"])
+    (found,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_allclose(found, small.fn(small.params, x), atol=1e-4)
+
+
+@with_jax2onnx
 def test_jax2onnx_without_freeze_gets_advice():
     from jax2onnx import to_onnx
 

@@ -11,7 +11,7 @@ from sklearn.metrics.pairwise import paired_cosine_distances
 
 import jaxsparse as js
 from jaxsparse.core.paths import map_leaves
-from jaxsparse.models import Example, compare, latency
+from jaxsparse.models import Example, compare, latency, metrics
 from tests.models.helpers import ENCODERS, WORDS, copy_encoder, edit_config
 
 RNG = np.random.default_rng(0)
@@ -85,6 +85,28 @@ def test_a_cross_encoder_is_judged_by_ranks():
     found = compare(models, SCORED).models["noisy"]
     assert found["rank_correlation"] == pytest.approx(spearmanr(first, noisy).statistic)
     assert found["spearman"] == pytest.approx(spearmanr(noisy, SCORES).statistic)
+
+
+def test_single_texts_are_scored_only_by_a_regression_model(tmp_path):
+    folder = copy_encoder("cross-encoder", tmp_path)
+    model, _ = js.models.load(folder, host=True)
+    singles = [Example(text, score=score) for text, score in zip(TEXTS, SCORES, strict=True)]
+    with pytest.raises(ValueError, match=r"score is for a pair.*--pair-column"):
+        metrics.against_answers(model, singles)
+
+    edit_config(folder, {"problem_type": "regression"})
+    spearman, count = metrics.against_answers(model, singles)["spearman"]
+    own = metrics.Predictions(model, singles, [], -SCORES[:, None])
+    assert (spearman(own, own), count) == (pytest.approx(-1), len(TEXTS))
+
+
+def test_the_placeholders_that_shrink_leaves_of_a_branch_are_taken():
+    model, params = js.models.load(ENCODERS / "classifier", host=True)
+    block = model.block_params(params, 1)
+    block.up.update(kernel=np.ones((1, 1), "f"), bias=np.ones(1, "f"))
+    block.down["kernel"] = np.ones((1, 1), "f")
+    found = compare({"small": (model, params)}, TEXTS[:2]).models["small"]
+    assert found["bytes"] == sum(leaf.nbytes for leaf in jax.tree.leaves(params)) - 3 * 4
 
 
 def test_embedders_of_other_sizes_have_ranks_but_no_cosine():

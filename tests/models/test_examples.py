@@ -58,6 +58,25 @@ def test_a_pipe_is_read_once():
     os.close(reading)
 
 
+def test_a_second_text_is_read_from_any_column_and_never_dropped_in_silence(tmp_path):
+    content = "genre\tsentence1\tsentence2\tscore\nmain news\tA man sings\tHe is singing\t4\n"
+    examples = read(tmp_path, "a.tsv", content, column="sentence1", pair_column="sentence2")
+    assert examples == [Example("A man sings", "He is singing", score="4")]
+    with pytest.warns(UserWarning, match="text in 'sentence2' is not read.*--pair-column"):
+        read(tmp_path, "a.tsv", content, column="sentence1")
+    with pytest.raises(js.FileFormatError, match="no field 'second'"):
+        read(tmp_path, "a.tsv", content, column="sentence1", pair_column="second")
+    with pytest.raises(ValueError, match="the field of the first text"):
+        read(tmp_path, "a.tsv", content, column="sentence1", pair_column="sentence1")
+    with pytest.raises(js.FileFormatError, match="plain text"):
+        read(tmp_path, "a.txt", "A man sings", pair_column="sentence2")
+
+
+def test_a_null_text_is_left_out(tmp_path):
+    with pytest.warns(UserWarning, match="line 1 has no text, and will be left out"):
+        assert read(tmp_path, "a.jsonl", '{"text": null}\n{"text": "a"}') == [Example("a")]
+
+
 def test_missing_cells_are_reported(tmp_path):
     with pytest.warns(UserWarning, match="a.csv: line") as caught:
         examples = read(tmp_path, "a.csv", "text,text_pair\na,b\n,c\nd,\ne,\n")
@@ -74,7 +93,7 @@ def test_missing_cells_are_reported(tmp_path):
         ("a.csv", "text,label,label\na,0,1\n", "two columns are named 'label'"),
         ("a.csv", "Reviews,\ntext,label\na,0\n", "first row must name its columns"),
         ("a.txt", "good\t1\nbad\t0\n", "each line has 1 tab, so it seems to be a table"),
-        ("a.txt", "sentence\tlabel\ngood\t1\n", "'sentence', 'label'.*--column"),
+        ("a.txt", "sentence\tlabel\ngood\t1\n", "'sentence', 'label'.*--column.*--pair-column"),
         ("a.jsonl", '{"text": "a", "text_pair": [1]}', r"'text_pair' in line 1 is \[1\]"),
     ],
 )

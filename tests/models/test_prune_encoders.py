@@ -1,5 +1,7 @@
 """`js.models.prune` for encoders, and the examples that it chooses."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -50,7 +52,10 @@ def test_what_is_measured_on_is_not_calibrated_on(classifier):
     [
         (None, {}, "cannot write its own text"),
         (np.zeros((4, 8), int), {}, "ndarray that holds no examples"),
-        (texts(3), {}, "16 tokens in 2 distinct examples.* at least 32 tokens, or about 5 such"),
+        (texts(3), {}, "16 tokens in 2 distinct examples.* at least 32 tokens, or about 4 such"),
+        (js.models.ExampleOptions(texts(50), examples=2), {}, "about 4 such.* a larger --examples"),
+        (js.models.ExampleOptions(texts(9), eval_examples=200), {}, "9 distinct.*--eval-examples"),
+        (texts(10), {"uniform": True, "flops": 0.1, "layers": 2}, r"Give a larger share\.$"),
         (js.models.ExampleOptions(texts(10), examples=9), {}, "has 8 examples to calibrate on"),
         (texts(10), {"uniform": True, "flops": 0.2}, "with every head.* fewer blocks"),
         (texts(10), {"layers": 2, "flops": 0.9}, "With 2 blocks, at most"),
@@ -60,6 +65,33 @@ def test_what_is_measured_on_is_not_calibrated_on(classifier):
 def test_mistakes_are_refused(classifier, data, options, message):
     with pytest.raises(ValueError, match=message):
         js.models.prune(*classifier, data, **({"flops": 0.5} | options))
+
+
+@pytest.mark.parametrize("sizes", [[(4, 4, 32), (4, 4, 8), (4, 4, 32)], [(2, 2, 32)] * 3])
+def test_uniform_is_refused_where_it_comes_too_late(classifier, sizes):
+    model = with_config(classifier[0], blocks=tuple(BlockSizes(*each) for each in sizes))
+    leaves = {path: np.zeros(shape) for path, shape in model.param_shapes.items()}
+    params = traverse_util.unflatten_dict(leaves, sep="/")
+    with pytest.raises(ValueError, match="start from the dense model"):
+        js.models.prune(model, params, texts(10), flops=0.8, uniform=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["classifier", "tagger", "xlm-roberta"])
+def test_the_floor_of_the_flops_is_that_of_prune_channels(name):
+    model, params = js.models.load(ENCODERS / name, host=True)
+    workload = EncoderWorkload(model, texts(10))
+    with pytest.raises(ValueError, match="cannot be met") as long:
+        js.prune_channels(
+            workload.budgeted(model),
+            params,
+            [workload.typical],
+            js.Budget(flops=1e-4),
+            exclude=model.head,
+        )
+    floor = re.search(r"(\S+%) of the FLOPs remain", str(long.value))[1]
+    with pytest.raises(ValueError, match=rf"out of reach.*, {floor} remain. Give a larger share.$"):
+        js.models.prune(model, params, texts(10), flops=1e-4)
 
 
 def test_flops_are_counted_at_the_length_that_a_token_has_on_average(classifier):

@@ -28,8 +28,8 @@ def test_text_is_the_same_however_it_was_saved(tmp_path, content, encoding):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("café".encode("cp1252"), "not utf-8 text.*--encoding"),
-        ("cafe".encode("utf-16"), "not utf-8 text.*--encoding"),
+        ("café".encode("cp1252"), "not utf-8 text.*--encoding cp1252 or utf-16"),
+        ("cafe".encode("utf-16"), "not utf-8 text.*--encoding cp1252 or utf-16"),
         ("cafe".encode("utf-16-le"), "NUL bytes.*--encoding"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
@@ -89,7 +89,7 @@ def test_a_record_may_be_a_whole_book(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2 has no field 'text'.*'body'.*--column"),
-        ("a.jsonl", '{"text": null}', "'text' in line 1 is null, not text"),
+        ("a.jsonl", '{"text": 1}', "'text' in line 1 is 1, not text"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
         ("a.json", '[{"text": "a"}]', "line 1 is no JSON object"),
         ("a.csv", "id,Body\n1,a", "fields are 'id', 'Body'"),

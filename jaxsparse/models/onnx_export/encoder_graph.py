@@ -42,9 +42,9 @@ class _EncoderGraph:
     def finish(self) -> ir.Model:
         c = self.config
         x = self.embeddings()
-        last_attention = max((i for i in range(c.depth) if c.block(i).heads), default=0)
+        first_narrowed = next(filter(c.first_token_only, range(c.depth)), None)
         for index in range(c.depth):
-            x = self.block(x, index, c.reads_first_token and index == last_attention)
+            x = self.block(x, index, index == first_narrowed)
         if c.pooling and not c.reads_first_token:
             x = self.op("Concat", *(self.pool(mode, x) for mode in c.pooling), axis=1)
         for layer in c.head:

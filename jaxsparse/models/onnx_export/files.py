@@ -13,7 +13,8 @@ from jaxsparse.core.paths import PyTree
 from jaxsparse.models.checks import damaged_weights
 from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.extra import require
-from jaxsparse.models.model import Model, check_params, resized, with_empty_leaves
+from jaxsparse.models.model import Model, resized_with_params
+from jaxsparse.storage import companion_files
 from jaxsparse.storage.errors import PathLike
 from jaxsparse.storage.outputs import Outputs
 
@@ -67,9 +68,7 @@ def export(
         >>> exported.output_name, exported.difference < 1e-4
         ('sentence_embedding', True)
     """
-    model = resized(require_encoder(model), params)
-    params = with_empty_leaves(model, params)
-    check_params(model, params)
+    model, params = resized_with_params(require_encoder(model), params)
     ir = require("onnx_ir", "Export", extra="onnx")
     runtime = require("onnxruntime", "Export", extra="onnx")
     from jaxsparse.models.onnx_export import encoder_graph
@@ -83,8 +82,7 @@ def export(
     weights_path = path.parent / f"{path.name}.data"
     is_large = sum(leaf.nbytes for leaf in jax.tree.leaves(params)) > _MOST_WEIGHT_BYTES
     files = (path, weights_path) if is_large else (path,)
-    sources = [file for file in model.folder.rglob("*.safetensors") if file.is_file()]
-    outputs = Outputs(files[::-1], [*sources, *model.folder.glob("*.json")], force)
+    outputs = _outputs(files[::-1], model.folder, force)
 
     with outputs.drafts() as drafts:
         onnx_model = encoder_graph.build(model, params, keep_padding)
@@ -109,6 +107,17 @@ def require_encoder(model: Model) -> Encoder:
         )
         raise InputError(printable(message))
     return model
+
+
+def _outputs(files: tuple[Path, ...], folder: Path, force: bool) -> Outputs:
+    """They replace none of the model's files, and are open to no more users than its weights."""
+    held = [path for path in folder.rglob("*") if path.is_file()]
+    weights = [path for path in held if path.suffix in (".safetensors", ".npz", ".msgpack")]
+    inputs = [*weights, *companion_files.companions(folder, held), *folder.glob("*.json")]
+    mode = 0o777
+    for path in weights:
+        mode &= companion_files.permitted(path, folder)
+    return Outputs(files, inputs, force, permitted=dict.fromkeys(files, mode))
 
 
 def _checked_difference(session: Any, model: Encoder, params: PyTree) -> float:
