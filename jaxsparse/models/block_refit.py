@@ -5,6 +5,7 @@ MLP before a gap is fitted to the dense stream after the gap, and so stands in f
 blocks. If blocks end in a norm, that of the last removed block takes the place of its own.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ from jaxsparse.models.blocks import (
     run_block,
 )
 from jaxsparse.models.encoder import Encoder
+from jaxsparse.storage.saved_steps import next_step
 
 _TOKEN_ROWS = Measurement(RowReader(DotRows((), (2,))), diagonal_only=False, sums=True)
 
@@ -68,14 +70,17 @@ def refit_blocks(
         for place, block in enumerate(_blocks(small, params, batches[0])):
             index = kept[place]
             end = kept[place + 1] if place + 1 < len(kept) else depth
-            own = params[name(index)]
             targets = dense.run_to(end)
-            if index > first_gap:
-                own = _refit_layer(block, own, block.attention_output, inputs, targets, real)
-            if end > first_gap:
-                own = _refit_layer(block, own, block.mlp_output, inputs, targets, real)
-                if block.output_norm:
-                    own = own | {block.output_norm: params[name(end - 1)][block.output_norm]}
+            layers = [block.attention_output] if index > first_gap else []
+            layers += [block.mlp_output] if end > first_gap else []
+            own = params[name(index)]
+            for layer in layers:
+                fit = functools.partial(_refit_layer, block, own, layer, inputs, targets[layer], real)
+                changes = next_step(f"{name(place)}/{layer}").result(fit)
+                own = replace_leaves(own, jax.device_put(changes))
+            if block.output_norm:
+                own = own | {block.output_norm: params[name(end - 1)][block.output_norm]}
+            if layers:
                 inputs = [run_block(block.module, own, each) for each in inputs]
             else:
                 inputs = dense.inputs
@@ -153,12 +158,12 @@ def _refit_layer(
     params: PyTree,
     layer: str,
     inputs: Sequence[BlockInput],
-    targets: dict[str, Sequence[jax.Array]],
+    targets: Sequence[jax.Array],
     real: Sequence[np.ndarray],
-) -> PyTree:
-    """The block's params, with the layer that brings the stream closest to its targets."""
+) -> dict[str, jax.Array]:
+    """The leaves with which a layer brings the stream closest to its targets."""
     total = Statistics(None, None)
-    for arguments, target, flags in zip(inputs, targets[layer], real, strict=True):
+    for arguments, target, flags in zip(inputs, targets, real, strict=True):
         total = statistics.add(total, _measure(block, layer, params, arguments, target, flags))
 
     leaves = flatten(params)
@@ -176,7 +181,7 @@ def _refit_layer(
     changes = {kernel: new_weight}
     if bias in leaves:
         changes[bias] = leaves[bias] + bias_change
-    return replace_leaves(params, changes)
+    return changes
 
 
 @jax.jit(static_argnums=(0, 1))

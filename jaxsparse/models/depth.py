@@ -1,6 +1,7 @@
 """Removing whole blocks from a language model or an encoder."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxsparse.models.block_refit import refit_blocks
 from jaxsparse.models.checks import check_ids
 from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.model import AnyModel, Model, check_params
+from jaxsparse.storage.saved_steps import next_step
 
 
 def remove_blocks(
@@ -54,7 +56,8 @@ def remove_blocks(
         check_ids(np.asarray(ids), model.config.vocab)
     params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), params)
 
-    kept = choose_blocks(model, params, batches, keep, progress=progress)
+    choose = functools.partial(choose_blocks, model, params, batches, keep, progress=progress)
+    kept = next_step("choice of blocks").result(choose)
     small, small_params = with_blocks(model, params, kept)
     small_params |= refit_blocks(model, params, small, batches, kept, progress=progress)
     removed = tuple(index for index in range(model.config.depth) if index not in kept)
