@@ -2,7 +2,7 @@
 
     python -m benchmarks.layers TEXT [TEXT ...] [--layers 10]
 
-Each TEXT is a file with at least 4,096 tokens, and names its row.
+Each TEXT is a file with at least 2,048 tokens, and names its row.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import jaxsparse as js
 from benchmarks import harness
 from jaxsparse.models.depth import remove_blocks
 
-WINDOWS = 8
+WINDOWS = 4
 METHOD = (
     "GPT-2 loses blocks as by `jaxsparse prune --layers`, on 32 windows of 512 tokens of its own "
     f"text. Perplexity is on the first {WINDOWS} windows of each text, which calibration never saw."

@@ -3,6 +3,9 @@
 The two layers of each block that add to the stream are refitted in turn, by ridge regression. The
 MLP before a gap is fitted to the dense stream after the gap, and so stands in for the removed
 blocks. If blocks end in a norm, that of the last removed block takes the place of its own.
+
+Otherwise the stream grows from block to block, which no MLP can imitate. But each block reads it
+through a norm, so it may stay smaller after a gap, if all that is added to it later is scaled too.
 """
 
 import functools
@@ -20,7 +23,7 @@ from jaxsparse.calibration.refit import refit
 from jaxsparse.calibration.rows import DotRows, RowReader
 from jaxsparse.calibration.statistics import Measurement, Sample, Statistics
 from jaxsparse.core.checks import is_finite
-from jaxsparse.core.paths import PyTree, flatten, replace_leaves
+from jaxsparse.core.paths import PyTree, flatten, map_leaves, replace_leaves
 from jaxsparse.core.progress import progress as progress_bar
 from jaxsparse.masks.earlier import earlier_masks
 from jaxsparse.masks.registry import Registry
@@ -36,6 +39,7 @@ from jaxsparse.models.encoder import Encoder
 from jaxsparse.storage.saved_steps import next_step
 
 _TOKEN_ROWS = Measurement(RowReader(DotRows((), (2,))), diagonal_only=False, sums=True)
+_DAMPING = 2.0
 
 
 class _Block(NamedTuple):
@@ -61,7 +65,7 @@ def refit_blocks(
     depth = model.config.depth
     first_gap = min(set(range(depth)) - set(kept))
     real = [_real_tokens(model, batch) for batch in batches]
-    dense = _DenseModel(model, params, batches)
+    dense = _DenseModel(model, params, batches, kept)
     inputs = dense.inputs
     dense.run_to(kept[0])
 
@@ -70,21 +74,20 @@ def refit_blocks(
         for place, block in enumerate(_blocks(small, params, batches[0])):
             index = kept[place]
             end = kept[place + 1] if place + 1 < len(kept) else depth
+            own = _with_scaled_outputs(block, params[name(index)], dense.scale)
             targets = dense.run_to(end)
             layers = [block.attention_output] if index > first_gap else []
             layers += [block.mlp_output] if end > first_gap else []
-            own = params[name(index)]
             for layer in layers:
-                fit = functools.partial(_refit_layer, block, own, layer, inputs, targets[layer], real)
+                fit = functools.partial(
+                    _refit_layer, block, own, layer, inputs, targets[layer], real
+                )
                 changes = next_step(f"{name(place)}/{layer}").result(fit)
                 own = replace_leaves(own, jax.device_put(changes))
             if block.output_norm:
                 own = own | {block.output_norm: params[name(end - 1)][block.output_norm]}
-            if layers:
-                inputs = [run_block(block.module, own, each) for each in inputs]
-            else:
-                inputs = dense.inputs
             result[name(place)] = own
+            inputs = [run_block(block.module, own, x) for x in inputs] if layers else dense.inputs
             advance()
     return result
 
@@ -94,32 +97,52 @@ class _DenseModel:
 
     Attributes:
         inputs: For each batch, those of the next block.
+        scale: The size of the smaller model's stream there, as a share of the dense one's.
     """
 
-    def __init__(self, model: EitherModel, params: PyTree, batches: Sequence[Any]) -> None:
+    def __init__(
+        self, model: EitherModel, params: PyTree, batches: Sequence[Any], kept: Sequence[int]
+    ) -> None:
         self.inputs = [embed(model, params, batch) for batch in batches]
+        self.scale = 1.0
         self._name = model.architecture.block.format
         self._params = params
         self._blocks = _blocks(model, params, batches[0])
+        self._kept = kept
         self._next = 0
 
-    def run_to(self, end: int) -> dict[str, Sequence[jax.Array]]:
+    def run_to(self, end: int) -> dict[str, list[jax.Array]]:
         """Runs the blocks before `end`.
 
         Returns:
-            The streams after the first attention and the last MLP, by the layer that adds to them.
+            The scaled streams after the first attention and the last MLP, by their output layers.
         """
-        streams: dict[str, Sequence[jax.Array]] = {}
+        targets: dict[str, list[jax.Array]] = {}
         for index in range(self._next, end):
             block = self._blocks[index]
-            params = self._params[self._name(index)]
-            results = [_run_with_streams(block, params, each) for each in self.inputs]
+            before = self.inputs
+            results = [_run_with_streams(block, self._params[self._name(index)], x) for x in before]
             self.inputs = [inputs for inputs, _ in results]
-            attention = [found[block.attention_output] for _, found in results]
-            streams.setdefault(block.attention_output, attention)
-            streams[block.mlp_output] = [found[block.mlp_output] for _, found in results]
+            if index not in self._kept and not block.output_norm:
+                self.scale *= _spread(before) / _spread(self.inputs)
+            for layer in (block.attention_output, block.mlp_output):
+                if layer == block.mlp_output or index == self._next:
+                    targets[layer] = [self.scale * streams[layer] for _, streams in results]
         self._next = end
-        return streams
+        return targets
+
+
+def _spread(inputs: Sequence[BlockInput]) -> float:
+    """How far a typical token's stream is from the typical stream. A few tokens are far larger."""
+    tokens = np.concatenate([np.reshape(x.stream, (-1, x.stream.shape[-1])) for x in inputs])
+    distances = np.linalg.norm(tokens - np.median(tokens, axis=0), axis=1)
+    return float(np.median(distances)) or 1.0
+
+
+def _with_scaled_outputs(block: _Block, params: PyTree, scale: float) -> PyTree:
+    """The params of the same block, for a stream that is `scale` times as large."""
+    layers = (f"{block.attention_output}/", f"{block.mlp_output}/")
+    return map_leaves(lambda path, leaf: scale * leaf if path.startswith(layers) else leaf, params)
 
 
 def _blocks(model: EitherModel, params: PyTree, batch: Any) -> list[_Block]:
@@ -174,7 +197,7 @@ def _refit_layer(
     sums = statistics.with_mean_weight_one(sums)
     zeros = earlier_masks({kernel: weight}, {}, Registry(), refitted=[kernel])
     new_weight, bias_change = refit(
-        weight, sums, ridge(sums.gram), prior=zeros.get(kernel), has_bias=bias in leaves
+        weight, sums, _ridge(sums), prior=zeros.get(kernel), has_bias=bias in leaves
     )
     if not is_finite(new_weight):
         raise FloatingPointError(f"Refitting gave {kernel!r} weights that are not finite.")
@@ -182,6 +205,12 @@ def _refit_layer(
     if bias in leaves:
         changes[bias] = leaves[bias] + bias_change
     return changes
+
+
+def _ridge(sums: Statistics) -> jax.Array:
+    """Far more than the solvers take, since much of a removed block's output is not predictable."""
+    inputs_per_token = len(sums.gram) / sums.tokens
+    return _DAMPING * inputs_per_token * ridge(sums.gram, 1.0) + ridge(sums.gram, 0.0)
 
 
 @jax.jit(static_argnums=(0, 1))
