@@ -20,8 +20,7 @@ import numpy as np
 from jaxsparse.calibration import statistics
 from jaxsparse.calibration.linalg import ridge
 from jaxsparse.calibration.refit import refit
-from jaxsparse.calibration.rows import DotRows, RowReader
-from jaxsparse.calibration.statistics import Measurement, Sample, Statistics
+from jaxsparse.calibration.statistics import Statistics
 from jaxsparse.core.checks import is_finite
 from jaxsparse.core.paths import PyTree, flatten, map_leaves, replace_leaves
 from jaxsparse.core.progress import progress as progress_bar
@@ -36,10 +35,10 @@ from jaxsparse.models.blocks import (
     run_block,
 )
 from jaxsparse.models.encoder import Encoder
-from jaxsparse.storage.saved_steps import next_step
+from jaxsparse.storage.saved_steps import next_step, steps_saved
 
-_TOKEN_ROWS = Measurement(RowReader(DotRows((), (2,))), diagonal_only=False, sums=True)
 _DAMPING = 2.0
+"""The ridge, in units of an input's energy, if there is one token for each input."""
 
 
 class _Block(NamedTuple):
@@ -78,6 +77,7 @@ def refit_blocks(
             targets = dense.run_to(end)
             layers = [block.attention_output] if index > first_gap else []
             layers += [block.mlp_output] if end > first_gap else []
+            restored = steps_saved() > 0
             for layer in layers:
                 fit = functools.partial(
                     _refit_layer, block, own, layer, inputs, targets[layer], real
@@ -88,7 +88,7 @@ def refit_blocks(
                 own = own | {block.output_norm: params[name(end - 1)][block.output_norm]}
             result[name(place)] = own
             inputs = [run_block(block.module, own, x) for x in inputs] if layers else dense.inputs
-            advance()
+            advance(restored=restored)
     return result
 
 
@@ -193,8 +193,7 @@ def _refit_layer(
     kernel = f"{layer}/kernel"
     bias = f"{layer}/bias"
     weight = leaves[kernel]
-    sums = statistics.for_layer(total, 0, None, None, weight.shape, 1.0)
-    sums = statistics.with_mean_weight_one(sums)
+    sums = statistics.with_mean_weight_one(total)
     zeros = earlier_masks({kernel: weight}, {}, Registry(), refitted=[kernel])
     new_weight, bias_change = refit(
         weight, sums, _ridge(sums), prior=zeros.get(kernel), has_bias=bias in leaves
@@ -225,7 +224,13 @@ def _measure(
     # The next norm divides by the stream's size, which is far larger for a few tokens.
     sizes = jnp.sum(target**2, axis=-1, keepdims=True)
     weights = jnp.where(real & (sizes > 0), 1 / sizes, 0)
-    errors = weights * (target - _streams(block, found)[layer])
-    measured = statistics.measure(_TOKEN_ROWS, Sample(x), None, real, weights)
-    residual = jnp.einsum("bti,bto->io", x, errors, precision="highest")
-    return measured._replace(residual=residual[None], residual_sums=errors.sum((0, 1))[None])
+    errors = target - _streams(block, found)[layer]
+    weighted = weights * x
+    return Statistics(
+        tokens=real.sum(),
+        gram=jnp.einsum("bti,btj->ij", weighted, x, precision="highest"),
+        residual=jnp.einsum("bti,bto->io", weighted, errors, precision="highest"),
+        input_sums=weighted.sum((0, 1)),
+        residual_sums=(weights * errors).sum((0, 1)),
+        total_weight=weights.sum(),
+    )

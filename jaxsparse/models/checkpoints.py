@@ -187,6 +187,10 @@ def write(
 
     new_files = dense_modules.file_contents(model, leaves)
     if not source.has_shapes_of(tensors):
+        if isinstance(model, LanguageModel):
+            # transformers makes its own buffers, and llama.cpp's converter stops at GPT-2's.
+            for name in buffer_names(model, source):
+                del tensors[name]
         settings = shrunk_settings(model.module, source.config)
         new_files["config.json"] = (json.dumps(settings, indent=2) + "\n").encode()
         if how and BLOCKS in settings:

@@ -10,7 +10,10 @@ import safetensors.numpy
 import jaxsparse as js
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import flatten, replace_leaves
+from jaxsparse.models.architectures.settings import BlockSizes
+from jaxsparse.models.block_refit import refit_blocks
 from jaxsparse.models.depth import remove_blocks, with_blocks
+from jaxsparse.models.model import with_config
 from tests.models.helpers import DATA, ENCODERS, IDS, copy_model, edit_config, stored
 
 WINDOWS = np.random.default_rng(0).integers(32, size=(4, 16, 16))
@@ -72,6 +75,25 @@ def test_the_refit_beats_plain_removal_on_unseen_text(name):
     dense = outputs(model, params, UNSEEN)
     refitted_error = np.square(outputs(small, new, UNSEEN) - dense).mean()
     assert refitted_error < 0.9 * np.square(outputs(*plain, UNSEEN) - dense).mean()
+
+
+@pytest.mark.slow
+def test_an_encoder_with_empty_branches_loses_blocks():
+    model, params = js.models.load(ENCODERS / "classifier")
+    blocks = (BlockSizes(4, 4, 0), BlockSizes(4, 4, 32), BlockSizes(0, 0, 0))
+    model = with_config(model, blocks=blocks)
+    leaves = flatten(params)
+    cut = {
+        path: leaves[path][tuple(map(slice, shape))] for path, shape in model.param_shapes.items()
+    }
+    batch = sentences(model, 0)
+    params = replace_leaves(params, cut)
+    dense = outputs(model, params, batch)
+    for kept in ([0, 2], [1, 2]):
+        small, plain = with_blocks(model, params, kept)
+        new = plain | refit_blocks(model, params, small, [batch], kept, progress=False)
+        error = np.square(outputs(small, new, batch) - dense).mean()
+        assert error < np.square(outputs(small, plain, batch) - dense).mean()
 
 
 def test_earlier_zeros_stay():
@@ -152,7 +174,7 @@ def test_the_index_of_a_sharded_model_lists_what_remains(tmp_path):
     np.testing.assert_array_equal(tensors["model.layers.0.mlp.up_proj.weight"], old)
 
 
-def test_a_smaller_gpt2_has_an_ordinary_config_and_no_buffers_to_spare(tmp_path):
+def test_a_smaller_gpt2_has_an_ordinary_config_and_no_buffers(tmp_path):
     folder = copy_model("gpt2", tmp_path)
     masks = {f"transformer.h.{index}.attn.bias": np.tri(16, dtype=np.float32) for index in (0, 1)}
     safetensors.numpy.save_file(stored(folder) | masks, folder / "model.safetensors")
@@ -163,7 +185,7 @@ def test_a_smaller_gpt2_has_an_ordinary_config_and_no_buffers_to_spare(tmp_path)
     config = saved(model, replace_leaves(params, narrower), tmp_path / "small")
     assert (config["n_layer"], config["n_inner"]) == (1, 4)
     assert "jaxsparse_blocks" not in config
-    assert not any(".h.1." in name for name in stored(tmp_path / "small"))
+    assert not stored(tmp_path / "small").keys() & masks.keys()
     assert np.isfinite(outputs(*js.models.load(tmp_path / "small"), IDS)).all()
 
 

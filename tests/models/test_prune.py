@@ -84,6 +84,7 @@ def test_the_tensors_and_buffers_of_a_missing_block_are_left_out(tmp_path):
         writer = ModelWriter(files, tmp_path / "out")
         checkpoints.write(writer, with_config(model, depth=1), params, how=None)
     expected = {name: tensor for name, tensor in tensors.items() if ".h.1." not in name}
+    del expected["transformer.h.0.attn.bias"]  # llama.cpp cannot convert it.
     np.testing.assert_equal(stored(tmp_path / "out"), expected)
 
 
