@@ -1,11 +1,8 @@
-"""Refitting the blocks that remain, so that the residual stream follows the dense model's.
+"""Refitting an encoder's remaining blocks, so that its stream follows the dense model's.
 
 The two layers of each block that add to the stream are refitted in turn, by ridge regression. The
 MLP before a gap is fitted to the dense stream after the gap, and so stands in for the removed
-blocks. If blocks end in a norm, that of the last removed block takes the place of its own.
-
-Otherwise the stream grows from block to block, which no MLP can imitate. But each block reads it
-through a norm, so it may stay smaller after a gap, if all that is added to it later is scaled too.
+blocks. The norm that ends the last removed block takes the place of its own.
 """
 
 import functools
@@ -22,18 +19,11 @@ from jaxsparse.calibration.linalg import ridge
 from jaxsparse.calibration.refit import refit
 from jaxsparse.calibration.statistics import Statistics
 from jaxsparse.core.checks import is_finite
-from jaxsparse.core.paths import PyTree, flatten, map_leaves, replace_leaves
+from jaxsparse.core.paths import PyTree, flatten, replace_leaves
 from jaxsparse.core.progress import progress as progress_bar
 from jaxsparse.masks.earlier import earlier_masks
 from jaxsparse.masks.registry import Registry
-from jaxsparse.models.blocks import (
-    BlockInput,
-    EitherModel,
-    activations,
-    block_modules,
-    embed,
-    run_block,
-)
+from jaxsparse.models.blocks import BlockInput, activations, block_modules, embed, run_block
 from jaxsparse.models.encoder import Encoder
 from jaxsparse.storage.saved_steps import next_step, steps_saved
 
@@ -47,13 +37,13 @@ class _Block(NamedTuple):
     module: nn.Module
     attention_output: str
     mlp_output: str
-    output_norm: str | None
+    output_norm: str
 
 
 def refit_blocks(
-    model: EitherModel,
+    model: Encoder,
     params: PyTree,
-    small: EitherModel,
+    small: Encoder,
     batches: Sequence[Any],
     kept: Sequence[int],
     *,
@@ -63,8 +53,8 @@ def refit_blocks(
     name = model.architecture.block.format
     depth = model.config.depth
     first_gap = min(set(range(depth)) - set(kept))
-    real = [_real_tokens(model, batch) for batch in batches]
-    dense = _DenseModel(model, params, batches, kept)
+    real = [np.asarray(batch["attention_mask"]) != 0 for batch in batches]
+    dense = _DenseModel(model, params, batches)
     inputs = dense.inputs
     dense.run_to(kept[0])
 
@@ -73,7 +63,7 @@ def refit_blocks(
         for place, block in enumerate(_blocks(small, params, batches[0])):
             index = kept[place]
             end = kept[place + 1] if place + 1 < len(kept) else depth
-            own = _with_scaled_outputs(block, params[name(index)], dense.scale)
+            own = params[name(index)]
             targets = dense.run_to(end)
             layers = [block.attention_output] if index > first_gap else []
             layers += [block.mlp_output] if end > first_gap else []
@@ -84,8 +74,7 @@ def refit_blocks(
                 )
                 changes = next_step(f"{name(place)}/{layer}").result(fit)
                 own = replace_leaves(own, jax.device_put(changes))
-            if block.output_norm:
-                own = own | {block.output_norm: params[name(end - 1)][block.output_norm]}
+            own = own | {block.output_norm: params[name(end - 1)][block.output_norm]}
             result[name(place)] = own
             inputs = [run_block(block.module, own, x) for x in inputs] if layers else dense.inputs
             advance(restored=restored)
@@ -97,64 +86,39 @@ class _DenseModel:
 
     Attributes:
         inputs: For each batch, those of the next block.
-        scale: The size of the smaller model's stream there, as a share of the dense one's.
     """
 
-    def __init__(
-        self, model: EitherModel, params: PyTree, batches: Sequence[Any], kept: Sequence[int]
-    ) -> None:
+    def __init__(self, model: Encoder, params: PyTree, batches: Sequence[Any]) -> None:
         self.inputs = [embed(model, params, batch) for batch in batches]
-        self.scale = 1.0
         self._name = model.architecture.block.format
         self._params = params
         self._blocks = _blocks(model, params, batches[0])
-        self._kept = kept
         self._next = 0
 
     def run_to(self, end: int) -> dict[str, list[jax.Array]]:
         """Runs the blocks before `end`.
 
         Returns:
-            The scaled streams after the first attention and the last MLP, by their output layers.
+            The streams after the first attention and the last MLP, by their output layers.
         """
         targets: dict[str, list[jax.Array]] = {}
         for index in range(self._next, end):
             block = self._blocks[index]
-            before = self.inputs
-            results = [_run_with_streams(block, self._params[self._name(index)], x) for x in before]
+            params = self._params[self._name(index)]
+            results = [_run_with_streams(block, params, x) for x in self.inputs]
             self.inputs = [inputs for inputs, _ in results]
-            if index not in self._kept and not block.output_norm:
-                self.scale *= _spread(before) / _spread(self.inputs)
             for layer in (block.attention_output, block.mlp_output):
                 if layer == block.mlp_output or index == self._next:
-                    targets[layer] = [self.scale * streams[layer] for _, streams in results]
+                    targets[layer] = [streams[layer] for _, streams in results]
         self._next = end
         return targets
 
 
-def _spread(inputs: Sequence[BlockInput]) -> float:
-    """How far a typical token's stream is from the typical stream. A few tokens are far larger."""
-    tokens = np.concatenate([np.reshape(x.stream, (-1, x.stream.shape[-1])) for x in inputs])
-    distances = np.linalg.norm(tokens - np.median(tokens, axis=0), axis=1)
-    return float(np.median(distances)) or 1.0
-
-
-def _with_scaled_outputs(block: _Block, params: PyTree, scale: float) -> PyTree:
-    """The params of the same block, for a stream that is `scale` times as large."""
-    layers = (f"{block.attention_output}/", f"{block.mlp_output}/")
-    return map_leaves(lambda path, leaf: scale * leaf if path.startswith(layers) else leaf, params)
-
-
-def _blocks(model: EitherModel, params: PyTree, batch: Any) -> list[_Block]:
+def _blocks(model: Encoder, params: PyTree, batch: Any) -> list[_Block]:
     architecture = model.architecture
+    assert architecture.output_norm is not None
     paths = architecture.attention_output, architecture.mlp_output, architecture.output_norm
     return [_Block(module, *paths) for module in block_modules(model, params, batch)]
-
-
-def _real_tokens(model: EitherModel, batch: Any) -> np.ndarray:
-    if isinstance(model, Encoder):
-        return np.asarray(batch["attention_mask"]) != 0
-    return np.ones(batch.shape, bool)
 
 
 @jax.jit(static_argnums=0)
@@ -169,10 +133,9 @@ def _run_with_streams(
 def _streams(block: _Block, found: dict[str, Any]) -> dict[str, jax.Array]:
     attention = found[block.attention_output].output
     tokens = attention.shape[1]  # An encoder's last block may compute only the first.
-    after_mlp = found[block.output_norm].input if block.output_norm else found[""].output
     return {
         block.attention_output: found[""].input[:, :tokens] + attention,
-        block.mlp_output: after_mlp,
+        block.mlp_output: found[block.output_norm].input,
     }
 
 
@@ -207,7 +170,7 @@ def _refit_layer(
 
 
 def _ridge(sums: Statistics) -> jax.Array:
-    """Far more than the solvers take, since much of a removed block's output is not predictable."""
+    """More than the solvers take, since much of a removed block's output is not predictable."""
     inputs_per_token = len(sums.gram) / sums.tokens
     return _DAMPING * inputs_per_token * ridge(sums.gram, 1.0) + ridge(sums.gram, 0.0)
 

@@ -25,9 +25,9 @@ from jaxsparse.storage.saved_steps import next_step
 def remove_blocks(
     model: Any, params: PyTree, batches: Iterable[Any], keep: int, *, progress: bool = True
 ) -> tuple[Any, PyTree, tuple[int, ...]]:
-    """Removes the blocks that the model's outputs need least, and refits the others.
+    """Removes the blocks that the model's outputs need least.
 
-    Weights that were pruned before keep their zeros.
+    An encoder's other blocks are then refitted, and keep the zeros of any earlier pruning.
 
     Args:
         model: A `LanguageModel` or an `Encoder`.
@@ -59,7 +59,9 @@ def remove_blocks(
     choose = functools.partial(choose_blocks, model, params, batches, keep, progress=progress)
     kept = next_step("choice of blocks").result(choose)
     small, small_params = with_blocks(model, params, kept)
-    small_params |= refit_blocks(model, params, small, batches, kept, progress=progress)
+    # A language model's refit did no better than none on unseen prose, and worse on code.
+    if isinstance(model, Encoder):
+        small_params |= refit_blocks(model, params, small, batches, kept, progress=progress)
     removed = tuple(index for index in range(model.config.depth) if index not in kept)
     return small, small_params, removed
 

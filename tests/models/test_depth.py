@@ -67,16 +67,6 @@ def test_idle_blocks_go_and_nothing_changes(idle):
     )
 
 
-@pytest.mark.parametrize("name", ["gpt2", pytest.param("qwen2", marks=pytest.mark.slow)])
-def test_the_refit_beats_plain_removal_on_unseen_text(name):
-    model, params = with_blocks(*js.models.load(DATA / name), [0, 1, 0, 1, 1])
-    small, new, removed = remove(model, params, WINDOWS, 3)
-    plain = with_blocks(model, params, [index for index in range(5) if index not in removed])
-    dense = outputs(model, params, UNSEEN)
-    refitted_error = np.square(outputs(small, new, UNSEEN) - dense).mean()
-    assert refitted_error < 0.9 * np.square(outputs(*plain, UNSEEN) - dense).mean()
-
-
 @pytest.mark.slow
 def test_an_encoder_with_empty_branches_loses_blocks():
     model, params = js.models.load(ENCODERS / "classifier")
@@ -97,10 +87,10 @@ def test_an_encoder_with_empty_branches_loses_blocks():
 
 
 def test_earlier_zeros_stay():
-    model, params = with_blocks(*js.models.load(DATA / "gpt2"), [0, 1, 0, 1, 1])
+    model, params = js.models.load(ENCODERS / "classifier")
     params, _ = js.prune(params, js.NM(2, 4))
-    _, new, removed = remove(model, params, WINDOWS, 3)
-    _, old = with_blocks(model, params, [index for index in range(5) if index not in removed])
+    _, new, removed = remove(model, params, [sentences(model, 0)], 2)
+    _, old = with_blocks(model, params, [index for index in range(3) if index not in removed])
     changed = 0
     for path, leaf in flatten(old).items():
         if path.endswith("kernel"):
