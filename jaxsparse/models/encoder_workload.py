@@ -18,6 +18,8 @@ _CALIBRATION_LENGTHS = 2
 _CALIBRATION_BATCH_TOKENS = 2048
 _TRAINING_LENGTHS = 3
 _TRAINING_BATCH_TOKENS = 512
+_DISTILL_FOR_TASK: Mapping[str, Any] = {"rate": 4e-4, "activations": 0.0}
+"""Pruning kept only what the task needs of the residual streams, and large steps undo its fit."""
 
 
 def _real_tokens(batch: Batch) -> np.ndarray:
@@ -32,7 +34,7 @@ class EncoderWorkload:
         self._examples = choose_examples(model, data)
         self._encoded = encode(model, self._examples.calibration)
         self.valid: Callable[[Any], Any] | None = _real_tokens
-        self.loss = model.loss
+        self.distill_options = {} if model.task == "embedding" else _DISTILL_FOR_TASK
 
         # Attention's cost for a token grows with its text, so this is the mean over the tokens.
         lengths = np.array([len(each.ids) for each in self._encoded])

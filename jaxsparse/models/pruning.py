@@ -229,8 +229,9 @@ class _Run:
     def _distill(self, model: Any, params: PyTree, masks: dict[str, Any], steps: int) -> PyTree:
         batches = self._workload.training_batches(steps)
         check_same("data", batches)
-        # Streams are paired by the names of their layers, which removing blocks changes.
-        options: dict[str, Any] = {"activations": 0.0} if self._recipe.layers else {}
+        options = dict(self._workload.distill_options)
+        if self._recipe.layers:  # Streams are paired by the names of their layers, which changed.
+            options["activations"] = 0.0
         with warnings.catch_warnings():
             # It advises options that `prune` lacks, and a resumed run would not repeat it.
             warnings.filterwarnings("ignore", "distill raised .* the weights that it was given")
@@ -241,7 +242,6 @@ class _Run:
                 teacher=(self._workload.outputs(self._model), self._dense),
                 masks=masks,
                 steps=steps,
-                loss=self._workload.loss,
                 valid=self._workload.valid,
                 progress=self._progress,
                 **options,

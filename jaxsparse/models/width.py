@@ -69,7 +69,7 @@ class WidthPruning:
             uniform=self._uniform,
             valid=workload.valid,
             typical=workload.typical,
-            thorough=True,
+            thorough=isinstance(model, Encoder),
             keep_branches=self._keeps_branches,
             progress=progress,
         ).params

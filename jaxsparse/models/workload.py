@@ -26,12 +26,12 @@ class Workload(Protocol):
     Attributes:
         typical: A batch of the data's typical length, for which FLOPs are counted.
         valid: Marks the real tokens of a batch, if there is padding.
-        loss: How a change in `outputs` is judged.
+        distill_options: The keywords of `distill` that suit the model.
     """
 
     typical: Any
     valid: Callable[[Any], Any] | None
-    loss: Any
+    distill_options: Mapping[str, Any]
 
     def outputs(self, model: Any) -> Function:
         """The whole model."""
@@ -56,7 +56,7 @@ class LanguageWorkload:
     """A `Workload` of windows of text. Its arguments are those of `prune`."""
 
     valid: Callable[[Any], Any] | None = None
-    loss = "kl"
+    distill_options: Mapping[str, Any] = {"loss": "kl"}
     _text: CalibrationText
 
     def __init__(self, model: LanguageModel, data: Any, *, offload: bool, progress: bool) -> None:

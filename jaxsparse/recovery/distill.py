@@ -75,6 +75,7 @@ def distill(
     keep_zeros: bool = True,
     steps: int | None = None,
     optimizer: optax.GradientTransformation | None = None,
+    rate: float | None = None,
     loss: Loss = "mse",
     where: "Selector | None" = None,
     valid: Callable[[Any], Any] | None = None,
@@ -104,6 +105,8 @@ def distill(
         steps: The number of updates. By default, one for each batch.
         optimizer: Any of optax's. It sees `{path: array}` of the trained leaves, in at least
             float32. By default Adam with warm-up and decay, at rates relative to the weights.
+        rate: The default optimizer's largest step, as a share of a weight's size: 0.004 unless
+            given. A fine-tuned classifier may need a tenth of that.
         loss: `"mse"`, relative to the teacher's mean square, suits any output. `"kl"` does better
             for logits along the last axis, and means nothing for other outputs. A function
             `(student_output, teacher_output, batch)` returns one number, or one for each token.
@@ -130,6 +133,12 @@ def distill(
     [[0.0], [3.0]]
     """
     _check_arguments(params, teacher, loss, activations)
+    if rate is not None:
+        check_number("rate", rate)
+        if optimizer is not None:
+            raise ValueError(
+                "rate= is for the default optimizer. Give your own optimizer its rate."
+            )
     if steps is not None:
         check_integer("steps", steps)
         if isinstance(batches, Iterable) and not isinstance(batches, Mapping | str):
@@ -147,7 +156,8 @@ def distill(
     weights = {path: jnp.asarray(leaves[path]).astype(wide_dtype(leaves[path])) for path in paths}
 
     objective = Objective(student, _traced(*teacher, data), loss, activations, mixed_precision)
-    optimizer = _default_optimizer(steps) if optimizer is None else optimizer
+    if optimizer is None:
+        optimizer = _default_optimizer(steps, RATE if rate is None else rate)
     optimizer = sparsify(optimizer, {path: masks[path] for path in weights if path in masks})
     saved = next_step("distill")
     # The second step may still compile.
@@ -204,13 +214,13 @@ def _like(weight: jax.Array, leaf: Any) -> Any:
     return place_like(new, leaf) if isinstance(leaf, jax.Array) else np.array(new)
 
 
-def _default_optimizer(steps: int) -> optax.GradientTransformation:
+def _default_optimizer(steps: int, rate: float) -> optax.GradientTransformation:
     """Adam, with steps in proportion to the weights, so that one rate suits any model's scale."""
     warm_up = max(steps // 16, 1)
     # A short run has too few steps left to undo the noise of large ones.
-    peak = RATE * min(max(steps / 256, 0.25), 1)
+    peak = rate * min(max(steps / 256, 0.25), 1)
 
-    def rate(count: jax.Array) -> jax.Array:
+    def schedule(count: jax.Array) -> jax.Array:
         rising = (count + 1) / warm_up
         falling = (steps - count) / max(steps - warm_up, 1)
         return peak * jnp.minimum(rising, falling)
@@ -226,5 +236,5 @@ def _default_optimizer(steps: int) -> optax.GradientTransformation:
     return optax.chain(
         optax.scale_by_adam(b2=0.95, eps=1e-12),
         optax.stateless_with_tree_map(scale),
-        optax.scale_by_learning_rate(rate),
+        optax.scale_by_learning_rate(schedule),
     )
