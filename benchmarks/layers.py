@@ -38,7 +38,8 @@ def main() -> None:
 
     baseline = perplexities(*js.models.load("distilbert/distilgpt2"), args.texts)
     model, params = js.models.load("openai-community/gpt2")
-    windows = js.models.sample_windows(model, params, 32, key=jax.random.key(0))
+    # The command writes eight more, to measure on.
+    windows = js.models.sample_windows(model, params, 40, key=jax.random.key(0))[:32]
     model, params, _ = remove_blocks(model, params, windows[:, None], args.layers)
     rows = []
     for name, ours in perplexities(model, params, args.texts).items():

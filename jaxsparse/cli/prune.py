@@ -169,7 +169,7 @@ def _writer(files: ModelFiles, args: argparse.Namespace) -> ModelWriter:
 
 
 def _data_options(model: Any, args: argparse.Namespace) -> Any:
-    text = None if args.calibrate is OWN_TEXT else args.calibrate
+    text: Any = None if args.calibrate is OWN_TEXT else args.calibrate
 
     def given(names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
@@ -199,8 +199,8 @@ def _check_flags(args: argparse.Namespace, calibrates: bool) -> None:
     if not args.flops:
         refuse(["uniform", "multiple_of"], "goes with --flops")
     if args.layers:
-        names = ("where", "exclude", "embeddings", "head", "offload")
-        refuse(names, "does not go with --layers. Prune twice, with --layers first")
+        selections = ("where", "exclude", "embeddings", "head", "offload")
+        refuse(selections, "does not go with --layers. Prune twice, with --layers first")
     if not calibrates:
         text_flags = _DATA_FLAGS + _WINDOW_FLAGS + _EXAMPLE_FLAGS
         refuse([*text_flags, "solver", "offload", "revision"], "has no effect without --calibrate")

@@ -62,7 +62,7 @@ def prune(
 
     Give `pattern` to set weights to zero with `one_shot`, or `flops` to remove heads and MLP units
     with `prune_channels`. `layers` removes whole blocks, alone or before either. The remaining
-    weights are refitted, and earlier zeros stay.
+    weights are refitted, except after a language model's `layers`. Earlier zeros stay.
 
     Args:
         model: From `load`.
@@ -164,7 +164,7 @@ class _Run:
         check_same("data", workload.batches())
         zeros = self._zeros(self._dense)
         stages = {"dense": workload.measure(self._model, self._dense, zeros)}
-        models = {"dense": (self._model, self._dense)}
+        models: dict[str, Any] = {"dense": (self._model, self._dense)}
 
         model, params, removed = self._shrink()
         if removed:
