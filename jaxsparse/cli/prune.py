@@ -136,7 +136,8 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
             resume=partial,
             progress=not args.quiet,
         )
-        tensors = counted(len(result.masks), "tensor")
+        # `result.masks` would count the tensors that were pruned before, too.
+        tensors = counted(sum(result.recipe.get("patterns", {}).values()), "tensor")
         how = _recipe_in_words(args, result, tensors)
         checkpoints.write(
             writer,

@@ -17,6 +17,7 @@ from jaxsparse.sparse.cpu import library
 from tests.models.helpers import IDS, LOGITS, WORDS, copy_model, edit_config, stored
 
 SMALL = "--windows 6 --length 8 --eval-windows 2"
+TOO_FEW_STEPS = pytest.mark.filterwarnings("ignore:Distillation did not lower|distill raised")
 
 
 @pytest.fixture
@@ -211,7 +212,7 @@ def test_generate_runs_sparse_weights_to_the_same_text(model, run, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:distill raised the loss")  # Two steps are too few.
+@TOO_FEW_STEPS
 @pytest.mark.parametrize(("name", "options"), [("llama", "--uniform"), ("gpt2", "--distill 2")])
 def test_a_model_with_fewer_flops_is_written_with_its_sizes_and_runs(name, options, run, tmp_path):
     model = copy_model(name, tmp_path)
@@ -301,7 +302,7 @@ def test_widths_are_multiples_of_32_or_of_what_is_asked(run, tmp_path, option, u
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:distill raised the loss")  # Two steps are too few.
+@TOO_FEW_STEPS
 @pytest.mark.parametrize(
     "options",
     [
@@ -323,7 +324,7 @@ def test_a_second_prune_keeps_and_counts_the_zeros_of_the_first(run, tmp_path, o
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:distill raised the loss")
+@TOO_FEW_STEPS
 def test_removing_channels_keeps_the_zeros_of_those_that_remain(run, tmp_path):
     copy_model("gpt2", tmp_path)
     run("prune model -o first --pattern 2:4")

@@ -65,6 +65,7 @@ def test_an_interrupted_run_ends_with_the_same_bytes(model, resumed, options):
     resumed(f"prune model {options}")
 
 
+@pytest.mark.slow
 @slow
 @pytest.mark.filterwarnings("ignore::jaxsparse.PruningWarning")
 def test_an_encoder_too_and_its_record_has_no_timing(resumed, tmp_path):
@@ -72,7 +73,7 @@ def test_an_encoder_too_and_its_record_has_no_timing(resumed, tmp_path):
     lines = np.random.default_rng(0).choice(WORDS, (40, 6))
     Path("lines.txt").write_text("\n".join(map(" ".join, lines)))
     record = resumed(f"prune {folder} --flops 0.7 --calibrate lines.txt")
-    assert record["data"] == {"examples": 32, "held_out_examples": 8}
+    assert record["data"] == {"examples": 32, "held_out_examples": 8, "seed": 0}
     assert "agreement" in record["scores"]["pruned"]
 
 

@@ -99,6 +99,7 @@ def test_earlier_zeros_stay():
     assert changed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

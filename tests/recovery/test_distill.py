@@ -299,3 +299,16 @@ def test_each_model_is_traced_once():
 
     js.distill(counted("student"), PRUNED, BATCHES[:2], teacher=(counted("teacher"), DENSE))
     assert calls == ["student", "teacher"]
+
+
+def test_rate_scales_the_default_optimizers_steps():
+    def fn(params, x):
+        return x @ params["w"]
+
+    start = {"w": jnp.ones((2, 1))}
+    options = {"batches": [jnp.ones((4, 2))], "teacher": (fn, {"w": 2 * start["w"]})}
+    # Adam's first step has the size of its rate, of which a short run takes a quarter.
+    trained = js.distill(fn, start, rate=0.04, **options).params
+    np.testing.assert_allclose(trained["w"], 1.01, rtol=1e-5)
+    with pytest.raises(ValueError, match="rate= is for the default optimizer"):
+        js.distill(fn, start, rate=0.04, optimizer=optax.sgd(0.1), **options)
