@@ -1,15 +1,24 @@
-"""The options of `jaxsparse prune`."""
+"""The options of `jaxsparse prune`, and which of them go together."""
 
 import argparse
+from collections.abc import Iterable
+from pathlib import Path
 
 from jaxsparse.cli import options
+from jaxsparse.core.errors import InputError
 from jaxsparse.models import calibration, calibration_examples, width
 from jaxsparse.models.architectures import model_types
 from jaxsparse.oneshot import ADMM, SparseGPT, Wanda
+from jaxsparse.storage.model_files import ModelFiles
+from jaxsparse.storage.model_writer import ModelWriter
 
 SOLVERS = {"admm": ADMM, "sparsegpt": SparseGPT, "wanda": Wanda}
 OWN_TEXT = object()
 """The value of `--calibrate` without a file."""
+
+DATA_FLAGS = ("eval_text", "encoding", "column", "seed")
+WINDOW_FLAGS = ("windows", "generated", "eval_windows", "length", "chat")
+EXAMPLE_FLAGS = ("examples", "eval_examples", "pair_column")
 
 
 def add_options(command: argparse.ArgumentParser) -> None:
@@ -123,3 +132,49 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
     )
     options.add_reading(group)
     options.add_revision(group)
+
+
+def check_flags(args: argparse.Namespace, calibrates: bool) -> None:
+    """Refuses a flag that would have no effect."""
+    if not (args.pattern or args.flops or args.layers):
+        raise InputError("Give --pattern, --flops or --layers. See `jaxsparse prune --help`.")
+    if not args.pattern:
+        names = ("masks", "compress", "solver", "embeddings", "head", "offload")
+        refuse(args, names, "goes with --pattern, which sets single weights to zero")
+    if not args.flops:
+        refuse(args, ["uniform", "multiple_of"], "goes with --flops")
+    if args.layers:
+        selections = ("where", "exclude", "embeddings", "head", "offload")
+        refuse(args, selections, "does not go with --layers. Prune twice, with --layers first")
+    if not calibrates:
+        text_flags = DATA_FLAGS + WINDOW_FLAGS + EXAMPLE_FLAGS
+        refuse(
+            args,
+            [*text_flags, "solver", "offload", "revision"],
+            "has no effect without --calibrate",
+        )
+        return
+    refuse(
+        args, ["layout"], "is for pruning by magnitude. With calibration, the model gives the axes"
+    )
+    if args.distill:
+        refuse(args, ["offload"], "does not go with --distill, which needs the model on the device")
+    if not isinstance(args.calibrate, Path):
+        refuse(args, ["generated"], "is a share beside a file. Give one, as --calibrate TEXT")
+        if args.eval_text is None:
+            refuse(args, ["column"], "is for a file. Give one, as --calibrate TEXT")
+
+
+def refuse(args: argparse.Namespace, names: Iterable[str], why: str) -> None:
+    """Raises an error for the first of these flags that was given."""
+    for name in names:
+        value = getattr(args, name)
+        if value is not None and value is not False and value != []:
+            raise InputError(f"--{name.replace('_', '-')} {why}.")
+
+
+def writer_for(files: ModelFiles, args: argparse.Namespace) -> ModelWriter:
+    """The writer that the output's options ask for."""
+    return ModelWriter(
+        files, args.output, masks=args.masks, compress=args.compress, force=args.force
+    )

@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,10 +31,10 @@ from jaxsparse.calibration.token_weights import GradientWeights
 from jaxsparse.core.checks import is_finite
 from jaxsparse.core.progress import Advance, layers_per_block
 from jaxsparse.core.progress import progress as progress_bar
-from jaxsparse.ir.positions import NONE
 from jaxsparse.ir.uses import ParameterUses
 from jaxsparse.masks.apply import Masks
 from jaxsparse.storage.saved_steps import next_step, steps_saved
+from jaxsparse.structured.channels.channel_rows import ChannelRows, find_channel_rows
 from jaxsparse.structured.channels.groups import ChannelGroup
 from jaxsparse.structured.channels.obs import OBSState, removal_order
 
@@ -79,22 +79,6 @@ def _producer_views(uses: ParameterUses, group: ChannelGroup) -> dict[str, Matri
     return views
 
 
-class _ChannelRows(NamedTuple):
-    """Where a layer consumes one copy of a group.
-
-    Attributes:
-        group: The group's number.
-        copy: The copy's.
-        rows: `(channels, width)`: each channel's rows of the matrix.
-        columns: Flags for the columns in which those rows are these channels.
-    """
-
-    group: int
-    copy: int
-    rows: np.ndarray
-    columns: np.ndarray
-
-
 class ConsumerLayers:
     """The layers that consume some groups, and the two passes of the batches through them.
 
@@ -128,7 +112,7 @@ class ConsumerLayers:
         self.counts: list[TokenCount] = []
         self._token_weights = GradientWeights({})
         self._biases = find_biases(self._model, self.refitted)
-        self._channel_rows = _find_channel_rows(groups, self.views)
+        self._channel_rows = find_channel_rows(groups, self.views)
         self._gradient_notes: list[str] = []
         self._caveats: dict[str, str] = {}
 
@@ -321,7 +305,7 @@ class ConsumerLayers:
 class _Ranker:
     """Ranks each copy of a group as soon as all its consumers are in, and lets go of them."""
 
-    def __init__(self, channel_rows: Mapping[Layer, list[_ChannelRows]], num_groups: int) -> None:
+    def __init__(self, channel_rows: Mapping[Layer, list[ChannelRows]], num_groups: int) -> None:
         self._channel_rows = channel_rows
         self._waiting = collections.Counter[tuple[int, int]]()
         for own in channel_rows.values():
@@ -357,35 +341,3 @@ def _layer_progress(title: str, layers: Collection[Layer], progress: bool) -> An
 
 def _masked(weight: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.where(mask, weight, np.zeros((), weight.dtype))
-
-
-def _find_channel_rows(
-    groups: Sequence[ChannelGroup], views: Mapping[str, MatrixView]
-) -> dict[Layer, list[_ChannelRows]]:
-    found: dict[Layer, list[_ChannelRows]] = collections.defaultdict(list)
-    for number, group in enumerate(groups):
-        for (path, axis), labels in group.labels.items():
-            if path not in views or axis not in views[path].axes.inputs:
-                continue
-            for index in range(views[path].num_slices):
-                own = _rows_in_slice(number, group.size, labels, views[path], index)
-                found[Layer(path, index)].extend(own)
-    return found
-
-
-def _rows_in_slice(
-    group: int, size: int, labels: np.ndarray, view: MatrixView, index: int
-) -> Iterator[_ChannelRows]:
-    """The copies of a group that one slice of a weight reads. A label is copy × size + channel."""
-    outputs = view.matrix_shape[1]
-    if all(labels.shape[axis] == 1 for axis in view.axes.outputs):  # One column stands for all.
-        shape = [1 if axis in view.axes.outputs else n for axis, n in enumerate(view.shape)]
-        view = MatrixView(tuple(shape), view.axes)
-    matrix = view.take_on_host(np.broadcast_to(labels, view.shape), index)
-    patterns, pattern_of_column = np.unique(matrix, axis=1, return_inverse=True)
-    for number, pattern in enumerate(patterns.T):
-        columns = np.broadcast_to(pattern_of_column.ravel() == number, outputs)
-        by_label = np.argsort(pattern, kind="stable")
-        for copy in np.unique(pattern[pattern != NONE] // size).tolist():
-            rows = by_label[pattern[by_label] // size == copy].reshape(size, -1)
-            yield _ChannelRows(group, copy, rows, columns)
