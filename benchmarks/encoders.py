@@ -34,8 +34,6 @@ class Case(NamedTuple):
 CASES = {
     "half": Case(DISTILBERT, "sst2", {"flops": 0.5}),
     "quarter": Case(DISTILBERT, "sst2", {"flops": 0.25, "distill": 256}),
-    "uniform": Case(DISTILBERT, "sst2", {"flops": 0.5, "uniform": True}),
-    "layers": Case(DISTILBERT, "sst2", {"layers": 3}),
     "minilm": Case(
         "sentence-transformers/all-MiniLM-L12-v2", "stsb", {"flops": 0.5, "distill": 512}
     ),
