@@ -12,12 +12,14 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jaxsparse as js
 from benchmarks import harness
+from benchmarks.encoder_speed import open_session, quantized, run
 from jaxsparse.core.progress import logged_progress
 
 RESULTS = harness.RESULTS / "accuracy" / "encoders.json"
@@ -56,12 +58,35 @@ def measure(case: Case, folder: Path, output: Path, seed: int) -> dict[str, Any]
     if case.data == "stsb":
         stages |= js.models.compare({RIVAL: js.models.load(RIVAL)}, result.text.held_out).models
     blocks = [result.model.config.block(index) for index in range(result.model.config.depth)]
-    run: dict[str, Any] = {"options": case.options}
-    run["heads"] = " ".join(str(block.heads) for block in blocks)
-    run["mlp_units"] = " ".join(str(block.mlp_width) for block in blocks)
+    found: dict[str, Any] = {"options": case.options}
+    found["heads"] = " ".join(str(block.heads) for block in blocks)
+    found["mlp_units"] = " ".join(str(block.mlp_width) for block in blocks)
     for stage, measures in stages.items():
-        run[stage] = {name: round(measures[name], 4) for name in QUALITY if name in measures}
-    return run
+        found[stage] = {name: round(measures[name], 4) for name in QUALITY if name in measures}
+    return found
+
+
+def measure_int8(folder: Path, models: Path) -> dict[str, Any]:
+    """The accuracy of each classifier, exported and quantized, in batches of 16 sentences."""
+    lines = (folder / "sst2-dev.jsonl").read_text("utf-8").splitlines()
+    records = [json.loads(line) for line in lines]
+    names = [DISTILBERT, *sorted(models.glob("half-*")), *sorted(models.glob("quarter-*"))]
+    results = {}
+    for name in names:
+        model, params = js.models.load(name, host=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            exported = js.models.export(model, params, Path(scratch, "model.onnx")).files[0]
+            int8 = quantized(exported)
+            size = int8.stat().st_size
+            session = open_session(int8)
+        right = 0
+        for start in range(0, len(records), 16):
+            some = records[start : start + 16]
+            batch = model.tokenize([record["text"] for record in some])
+            logits = run(session, {key: ids.astype("int64") for key, ids in batch.items()})
+            right += int(sum(logits.argmax(1) == [record["label"] for record in some]))
+        results[Path(name).name] = {"bytes": size, "accuracy": round(right / len(records), 4)}
+    return results
 
 
 def time_command(folder: Path, output: Path) -> dict[str, Any]:
@@ -73,9 +98,9 @@ def time_command(folder: Path, output: Path) -> dict[str, Any]:
     return {"seconds": round(time.perf_counter() - start), "hardware": harness.hardware()}
 
 
-def save(name: str, run: dict[str, Any]) -> None:
+def save(name: str, found: dict[str, Any]) -> None:
     results = json.loads(RESULTS.read_text("utf-8")) if RESULTS.exists() else {}
-    results[name] = run
+    results[name] = found
     RESULTS.write_text(json.dumps(dict(sorted(results.items())), indent=1) + "\n", "utf-8")
 
 
@@ -83,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="holds the sentences")
     parser.add_argument("models", type=Path, help="gets the pruned models")
-    names = [*CASES, "time"]
+    names = [*CASES, "int8", "time"]
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     args = parser.parse_args()
@@ -91,10 +116,12 @@ def main() -> None:
     for name in args.cases:
         if name == "time":
             save(name, time_command(args.folder, args.models / name))
-            continue
-        for seed in args.seeds:
-            output = args.models / f"{name}-{seed}"
-            save(output.name, measure(CASES[name], args.folder, output, seed))
+        elif name == "int8":
+            save(name, measure_int8(args.folder, args.models))
+        else:
+            for seed in args.seeds:
+                output = args.models / f"{name}-{seed}"
+                save(output.name, measure(CASES[name], args.folder, output, seed))
 
 
 if __name__ == "__main__":
