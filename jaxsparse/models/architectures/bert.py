@@ -189,7 +189,10 @@ def _pool(mode: str, x: jax.Array, is_token: jax.Array) -> jax.Array:
         return x[:, 0]
     is_token = is_token[:, :, None]
     if mode == "max":
-        return jnp.where(is_token, x, _MASKED).max(axis=1)
+        # The gradient of `max` is NaN if XLA computes x twice, and rounds it differently.
+        x = jnp.where(is_token, x, _MASKED)
+        is_largest = jax.nn.one_hot(x.argmax(axis=1), x.shape[1], dtype=bool, axis=1)
+        return jnp.where(is_largest, x, 0).sum(axis=1)
     total = jnp.where(is_token, x, 0).sum(axis=1)
     count = jnp.maximum(is_token.sum(axis=1, dtype=x.dtype), 1)
     return total / (count if mode == "mean" else jnp.sqrt(count))
