@@ -38,6 +38,7 @@ def main() -> None:
 
     baseline = perplexities(*js.models.load("distilbert/distilgpt2"), args.texts)
     model, params = js.models.load("openai-community/gpt2")
+    dense = perplexities(model, params, args.texts)
     # The command writes eight more, to measure on.
     windows = js.models.sample_windows(model, params, 40, key=jax.random.key(0))[:32]
     model, params, _ = remove_blocks(model, params, windows[:, None], args.layers)
@@ -45,6 +46,7 @@ def main() -> None:
     for name, ours in perplexities(model, params, args.texts).items():
         case = f"{args.layers} blocks, {name}"
         rows.append(harness.Row(case, ours, "distilgpt2", baseline[name], "perplexity"))
+        rows.append(harness.Row(case, ours, "GPT-2", dense[name], "perplexity"))
     harness.record("layers", "GPT-2 with fewer blocks", METHOD, rows)
 
 
