@@ -40,4 +40,5 @@ class GradientWeights:
         return float(np.mean(weights**2) / np.mean(weights) ** 2)
 
     def _weights(self, layers: Sequence[Layer], number: int) -> np.ndarray:
-        return np.sqrt(sum(self._energies[number][layer.path] for layer in layers))
+        energies = [self._energies[number][layer.path] for layer in layers]
+        return np.asarray(np.sqrt(sum(energies)))

@@ -57,7 +57,7 @@ def in_batches(
         count = math.ceil((end - start) / max(tokens // length, 1))
         parts = np.array_split(order[start:end], count)  # They differ by one row at most.
         for part in parts:
-            batch = model.pad([encoded[index] for index in part], length)
+            batch = model.pad([encoded[index] for index in part.tolist()], length)
             filler = ((0, len(parts[0]) - len(part)), (0, 0))
             batches.append({name: np.pad(array, filler) for name, array in batch.items()})
             indices.append(part)

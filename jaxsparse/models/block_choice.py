@@ -90,7 +90,7 @@ class _Trials:
 def _sample(model: EitherModel, batches: Sequence[Any]) -> list[Any]:
     """A few batches from all over, since an encoder's are sorted by length."""
     parts = np.array_split(np.arange(len(batches)), min(_BATCHES, len(batches)))
-    chosen = [batches[part[len(part) // 2]] for part in parts]
+    chosen = [batches[int(part[len(part) // 2])] for part in parts]
     if isinstance(model, Encoder):
         return chosen
     return [ids[:, :_WINDOW] for ids in chosen]
