@@ -103,4 +103,4 @@ def _loss(model: EitherModel, batch: Any, outputs: jax.Array, target: jax.Array)
     real = batch["attention_mask"] != 0
     if model.task != "tokens":
         real = real.any(axis=1)
-    return output_loss("kl" if model.loss == "kl" else "mse", outputs, target, batch, (real,))
+    return output_loss(model.loss, outputs, target, batch, (real,))

@@ -65,8 +65,11 @@ def refit_blocks(
             end = kept[place + 1] if place + 1 < len(kept) else depth
             own = params[name(index)]
             targets = dense.run_to(end)
-            layers = [block.attention_output] if index > first_gap else []
-            layers += [block.mlp_output] if end > first_gap else []
+            layers = []
+            if index > first_gap:
+                layers.append(block.attention_output)
+            if end > first_gap:
+                layers.append(block.mlp_output)
             restored = steps_saved() > 0
             for layer in layers:
                 fit = functools.partial(
@@ -107,9 +110,10 @@ class _DenseModel:
             params = self._params[self._name(index)]
             results = [_run_with_streams(block, params, x) for x in self.inputs]
             self.inputs = [inputs for inputs, _ in results]
-            for layer in (block.attention_output, block.mlp_output):
-                if layer == block.mlp_output or index == self._next:
-                    targets[layer] = [streams[layer] for _, streams in results]
+            attention = block.attention_output
+            if index == self._next:
+                targets[attention] = [streams[attention] for _, streams in results]
+            targets[block.mlp_output] = [streams[block.mlp_output] for _, streams in results]
         self._next = end
         return targets
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.errors import InputError
@@ -20,7 +19,7 @@ from jaxsparse.models.comparison_table import Comparison
 from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.examples import Example
 from jaxsparse.models.latency import device_name, time_in_turn
-from jaxsparse.models.model import Model, resized_with_params
+from jaxsparse.models.model import Model, in_float32, resized_with_params
 
 _BATCH_TOKENS = 1024
 _TOKENS_PER_LENGTH = 4096
@@ -92,7 +91,7 @@ class _Run:
 
     def __init__(self, model: Encoder, params: PyTree, examples: list[Example]) -> None:
         self.model, params = resized_with_params(model, params)
-        self._params = jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.float32), params)
+        self._params = in_float32(params)
         self._examples = examples
 
         owners = list(range(len(examples)))

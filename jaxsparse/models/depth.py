@@ -5,8 +5,6 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.calibration.mistakes import require_no_nan_leaves
@@ -18,7 +16,7 @@ from jaxsparse.models.block_choice import choose_blocks
 from jaxsparse.models.block_refit import refit_blocks
 from jaxsparse.models.checks import check_ids
 from jaxsparse.models.encoder import Encoder
-from jaxsparse.models.model import AnyModel, Model, check_params
+from jaxsparse.models.model import AnyModel, Model, check_params, in_float32
 from jaxsparse.storage.saved_steps import next_step
 
 
@@ -54,7 +52,7 @@ def remove_blocks(
     for batch in batches:  # Compiled code could only answer with NaN.
         ids = batch["input_ids"] if isinstance(model, Encoder) else batch
         check_ids(np.asarray(ids), model.config.vocab)
-    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), params)
+    params = in_float32(params)
 
     choose = functools.partial(choose_blocks, model, params, batches, keep, progress=progress)
     kept = next_step("choice of blocks").result(choose)

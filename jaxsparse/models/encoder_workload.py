@@ -32,12 +32,15 @@ class EncoderWorkload:
     def __init__(self, model: Encoder, data: Any) -> None:
         self._model = model
         self._examples = choose_examples(model, data)
-        self._encoded = encode(model, self._examples.calibration)
+        encoded = encode(model, self._examples.calibration)
+        self._batches = in_batches(
+            model, encoded, lengths=_CALIBRATION_LENGTHS, tokens=_CALIBRATION_BATCH_TOKENS
+        ).batches
         self.valid: Callable[[Any], Any] | None = _real_tokens
         self.distill_options = {} if model.task == "embedding" else _DISTILL_FOR_TASK
 
         # Attention's cost for a token grows with its text, so this is the mean over the tokens.
-        lengths = np.array([len(each.ids) for each in self._encoded])
+        lengths = np.array([len(each.ids) for each in encoded])
         length = round(np.average(lengths, weights=lengths))
         self.typical = {name: np.ones((1, length), np.int32) for name in model.input_names}
 
@@ -56,12 +59,7 @@ class EncoderWorkload:
         return self._examples
 
     def batches(self) -> list[Batch]:
-        return in_batches(
-            self._model,
-            self._encoded,
-            lengths=_CALIBRATION_LENGTHS,
-            tokens=_CALIBRATION_BATCH_TOKENS,
-        ).batches
+        return self._batches
 
     def training_batches(self, steps: int) -> list[Batch]:
         """As many examples as the steps can use, in batches of like lengths, in random order."""

@@ -22,6 +22,7 @@ from jaxsparse.models.comparison_table import Comparison
 from jaxsparse.models.completion import Decoder, accelerated
 from jaxsparse.models.language_model import LanguageModel
 from jaxsparse.models.latency import device_name, time_in_turn
+from jaxsparse.models.model import in_float32
 from jaxsparse.storage.model_files import ModelFiles
 
 _TIMED_TOKENS = 16
@@ -117,7 +118,7 @@ class _Reference:
         head = jnp.asarray(own_head)
         hidden_of = model.hidden if on_host else jax.jit(model.hidden)
         if not on_host:
-            params = jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.float32), params)
+            params = in_float32(params)
 
         self.file.seek(0)
         losses = []

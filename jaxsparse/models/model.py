@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.errors import InputError
@@ -98,6 +99,11 @@ def _with_empty_leaves(model: Model, params: PyTree) -> PyTree:
         return leaf.ravel()[:0].reshape(shape) if is_placeholder else leaf
 
     return map_leaves(emptied, params)
+
+
+def in_float32(params: PyTree) -> PyTree:
+    """The params on the device. They are widened there, so that fewer bytes are transferred."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.float32), params)
 
 
 def check_params(model: Model, params: PyTree) -> None:

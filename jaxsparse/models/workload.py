@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxsparse.core.paths import PyTree
@@ -14,6 +13,7 @@ from jaxsparse.models.calibration import CalibrationText, TextOptions, gather_te
 from jaxsparse.models.checkpoints import as_stored
 from jaxsparse.models.evaluation import perplexity
 from jaxsparse.models.language_model import LanguageModel
+from jaxsparse.models.model import in_float32
 from jaxsparse.models.result import Measures
 from jaxsparse.storage.saved_steps import next_step
 
@@ -108,7 +108,7 @@ def placed(params: PyTree, offload: bool) -> PyTree:
     """The params on the host as they are, or on the device in float32."""
     if offload:
         return jax.tree.map(np.asarray, params)
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), params)
+    return in_float32(params)
 
 
 def _window_length(model: LanguageModel, data: Any) -> int:
