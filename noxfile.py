@@ -125,7 +125,7 @@ def docs(session: nox.Session) -> None:
 
 @nox.session
 def benchmarks(session: nox.Session) -> None:
-    """Runs the speed benchmarks, or those named after `--`, and rewrites docs/benchmarks.md."""
+    """Runs the speed benchmarks, or those named after `--`, and rewrites docs/results.md."""
     session.install(".[examples]")
     session.run("python", "-m", "benchmarks", *session.posargs)
 

@@ -42,7 +42,7 @@ Six float32 layers of {SIZE}×{SIZE} in one jitted chain, so that they do not fi
 random masks. Times are for one layer: the median of seven runs, in turns with the dense product, \
 which is the faster of `x @ w` and, with the weight stored transposed, `(w @ x.T).T`. \
 Packing is `js.to_sparse` of all the matrices of a model of SmolLM2-135M's shapes, at 50%. \
-[Sparse products](sparse-products.md#speed) plots more rows, and the peers. \
+[Sparse matmul](sparse-matmul.md#speed) plots more rows, and the peers. \
 The `accelerate` rows time a whole jitted ReLU network, as it comes from the default \
 `only_if_faster=True`. Where that kept it dense, the next row is with `False`."""
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks import decoding, harness
 
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+PAGE = Path(__file__).parent.parent / "docs" / "results.md"
 
 SPEED = (
     "first_call",
