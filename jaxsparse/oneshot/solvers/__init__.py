@@ -5,7 +5,7 @@ To add one, copy `wanda.py`: a frozen dataclass that extends `base.MatrixSolver`
 
 1. Export it from `oneshot/__init__.py` and `jaxsparse/__init__.py`, and pin the new API with
    `python -m tests.test_public_api`.
-2. Add it to `SOLVERS` in `cli/prune.py`, for the command's `--solver`.
+2. Add it to `SOLVERS` in `cli/prune_options.py`, for the command's `--solver`.
 3. List it in `docs/api/one-shot.rst`, and say in `docs/one-shot.md` when to choose it.
 4. Add it to `SOLVERS` in `tests/oneshot/test_solvers.py`, whose tests every solver passes, and to
    `FITTING` there if it changes the weights that it keeps.
