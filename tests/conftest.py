@@ -1,5 +1,6 @@
 """Settings for every test: eight CPU devices, quick compilation and repeatable Hypothesis runs."""
 
+import collections
 import importlib.util
 import math
 import os
@@ -15,6 +16,7 @@ collect_ignore = ["cuda"]  # It needs XLA's CUDA compiler, so it runs only when 
 def pytest_configure(config):
     config.addinivalue_line("markers", "accelerator: part of the short run on a GPU or a TPU")
     config.addinivalue_line("markers", "slow: left out by `nox -s tests`, for `nox -s slow`")
+    config.addinivalue_line("markers", "mostly_slow(keep_every): slow, but for every nth case")
     # The arrays are tiny, so compiling is nearly all of the time. A device gets users' settings.
     jax.config.update("jax_disable_most_optimizations", config.option.markexpr != "accelerator")
     if importlib.util.find_spec("hypothesis"):  # `-m accelerator` runs without it.
@@ -29,6 +31,20 @@ def pytest_configure(config):
             suppress_health_check=[HealthCheck.too_slow],
         )
         settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Keeps the first case of a `mostly_slow` test quick, and every nth after it."""
+    seen = collections.Counter()
+    for item in items:
+        mark = item.get_closest_marker("mostly_slow")
+        if mark is None or item.get_closest_marker("slow"):
+            continue
+        test = (item.path, item.originalname)
+        if seen[test] % mark.kwargs["keep_every"]:
+            item.add_marker(pytest.mark.slow)
+        seen[test] += 1
 
 
 @pytest.fixture(autouse=True, scope="session")

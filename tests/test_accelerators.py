@@ -69,6 +69,7 @@ def test_a_step_in_sparse_form_lowers_without_the_cpus_kernels(pattern, method):
     assert not re.findall(r"callback|jaxsparse_", program)
 
 
+@pytest.mark.slow
 def test_the_selection_needs_no_package_that_only_tests_use():
     absent = ["chex", "equinox", "haiku", "hypothesis", "matplotlib", "safetensors", "sklearn"]
     absent += ["huggingface_hub", "tokenizers", "xdist"]
@@ -79,6 +80,7 @@ def test_the_selection_needs_no_package_that_only_tests_use():
     assert run.returncode == 0, run.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.accelerator
 @pytest.mark.parametrize("jit", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
 def test_masks_of_large_weights_with_ties(jit):
@@ -108,6 +110,7 @@ def test_structured_patterns():
         assert (np.reshape(both_ways, (4, 4, 8, 4)).sum(axis) == 2).all()
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.accelerator
 @pytest.mark.parametrize("name", ["fixed", *make_methods()])
 def test_training_keeps_exact_zeros_and_transfers_nothing(name):
@@ -152,6 +155,7 @@ def test_a_table_trains_by_rows_and_transfers_nothing():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.accelerator
 @pytest.mark.parametrize(
     ("solver", "pattern"),
@@ -169,6 +173,7 @@ def test_one_shot_beats_magnitude_and_reports_its_error(solver, pattern):
     assert result.layers["w"].error == pytest.approx(error, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.accelerator
 def test_subgraphs_shrinking_and_permuting():
     hidden = np.maximum(X @ UP, 0)
@@ -223,6 +228,7 @@ def test_a_checkpoint_goes_from_the_device_and_back(tmp_path):
     np.testing.assert_array_equal(loaded_masks["w"], UP > 0)
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @pytest.mark.accelerator
 @pytest.mark.parametrize("rows", [1, 32])
 @pytest.mark.parametrize(("kind", "dtype"), [("2:4", "bfloat16"), (0.5, "int8"), (0.05, "float32")])
@@ -250,6 +256,7 @@ def test_an_accelerated_model(loaded, tmp_path):
         assert_close(jax.jit(fn)(fast, X[:rows]), expected[:rows])
 
 
+@pytest.mark.slow
 @pytest.mark.accelerator
 @pytest.mark.parametrize("pattern", [js.Unstructured(0.75), js.Block(0.75, (8, 8))], ids=str)
 def test_a_step_in_sparse_form_follows_the_masked_gradient(pattern):
@@ -291,6 +298,7 @@ def test_a_language_model_decodes_to_the_logits_of_transformers():
     assert_close(logits, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.accelerator
 def test_a_language_models_perplexity_and_greedy_tokens():
     folder = ROOT / "tests" / "data" / "language_models"

@@ -79,6 +79,7 @@ def test_calibration_and_distillation_report_what_was_written(model, run, tmp_pa
     assert after == pytest.approx(perplexity(run, "out", "unseen.txt"), abs=0.01)
 
 
+@pytest.mark.slow
 def test_offloading_changes_no_weight_and_a_compressed_output_runs(model, run, tmp_path):
     options = (
         f"--pattern 2:4 --calibrate text.txt --generated 0 --solver wanda --exclude o_proj {SMALL}"
@@ -234,6 +235,7 @@ def test_a_model_with_fewer_flops_is_written_with_its_sizes_and_runs(name, optio
     assert "with dense weights" in run("generate out --prompt w3 --tokens 2").out
 
 
+@pytest.mark.slow
 def test_a_lone_head_keeps_its_size(run, tmp_path):
     model, params = js.models.load(copy_model("gpt2", tmp_path), host=True)
     for attention in (params[block]["attn"] for block in ("h.0", "h.1")):

@@ -22,6 +22,7 @@ from tests.reference import cases
 TABLE = normal(11, 8)
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @pytest.mark.parametrize(
     ("index", "dedup"), [(i, "sum") for i in range(14)] + [(i, None) for i in (10, 11, 12)]
 )
@@ -37,6 +38,7 @@ def test_matches_pytorch(index, dedup):
     assert_close(states.accumulators["w"], case["accums" + suffix])
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize(
     ("shape", "mask_shape", "options"),
     [
@@ -125,6 +127,7 @@ def test_padding_and_ids_out_of_range_touch_nothing(dedup):
     assert optax.tree.get(states, "out_of_range").tolist() == [3]
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(
     ("ids", "touched"),
     [

@@ -63,6 +63,7 @@ def loss_with(reader):
     return lambda params, ids: jnp.sin(reader(params["table"], ids) * params["gain"]).sum()
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("name", READERS | OTHER_READERS)
 def test_equals_the_dense_gradient(name):
     loss = loss_with((READERS | OTHER_READERS)[name])
@@ -73,6 +74,7 @@ def test_equals_the_dense_gradient(name):
     assert_close(densify(grads["table"], TABLE), dense["table"], 2e-2 if name == "half" else 1e-5)
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @pytest.mark.parametrize("name", READERS)
 def test_a_negative_id_stays_negative_and_trains_no_row(name):
     ids = np.array([2, -1, 7])

@@ -17,6 +17,7 @@ from tests.embedding.helpers import (
 TABLE = normal(16, 8)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(("columns", "row_wise"), [(8, False), (1, False), (8, True)])
 def test_a_new_mask_reaches_every_row_without_recompiling(columns, row_wise):
     first, second = normal(2, 16, columns, seed=1) > 0
@@ -52,6 +53,7 @@ def test_ordinary_steps_leave_other_rows_alone():
     np.testing.assert_array_equal(params["t"], TABLE * (np.arange(16) != 2)[:, None])
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("shape", [(4096, 64), (4096, 10), (4096, 1)])
 def test_masks_take_one_bit_and_are_not_constants_of_the_step(shape):
     params = {"t": jax.ShapeDtypeStruct((4096, max(shape[1], 10)), np.float32)}
@@ -118,6 +120,7 @@ def test_one_set_of_masks_serves_the_tables_and_the_rest():
     chex.assert_trees_all_equal({p: w != 0 for p, w in js.state_dict(params).items()}, flipped)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("apply", [js.embedding.apply_updates, optax.apply_updates])
 def test_new_masks_reach_tables_of_every_width_and_their_accumulators(apply):
     params = {"wide": TABLE, "narrow": TABLE[:, :1], "vector": TABLE[:, 0]}

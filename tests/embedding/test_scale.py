@@ -43,6 +43,7 @@ def in_half_precision(params, ids):
     return jnp.tanh(rows[0] * rows[1]).astype(jnp.float32).sum()
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @pytest.mark.parametrize(
     ("loss", "mask_columns", "options"),
     [
@@ -88,6 +89,7 @@ def indexed(params, ids):
     return (params["t"][ids] ** 2).sum() / 2
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(
     ("kind", "loss", "mask_columns", "row_wise", "jit_init"),
     [
@@ -122,6 +124,7 @@ def test_a_table_sharded_by_row(kind, loss, mask_columns, row_wise, jit_init):
         oracle.keep = np.broadcast_to(second, table.shape)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_dense_leaves_and_rows_that_split_a_byte(kind):
     mesh = jax.make_mesh((4,), ("x",), axis_types=(kind,))

@@ -219,6 +219,7 @@ def pinned_axes(gradient):
     return {axis for axis, at in enumerate(zeros) if len(set(at)) == 1 < gradient.shape[axis]}
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("name", CASES)
 def test_layouts_agree_with_gradients(name):
     case = CASES[name]()

@@ -35,6 +35,7 @@ def update(index, tx, params, state, x):
     return optax.apply_updates(params, updates), state
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize(("index", "untouched"), [(0, "two"), (1, "one")])
 def test_fetching_one_optimizer_runs_it_alone(index, untouched, devices):

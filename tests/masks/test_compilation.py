@@ -44,6 +44,7 @@ def test_eager_calls_on_a_cpu_compile_nothing(spec, caplog):
     assert compilations(caplog, jax.jit(lambda params: js.density(params)), params) == 1
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("spec", [HALF, GLOBAL], ids=repr)
 def test_eager_calls_on_a_mesh_compile_as_often_for_many_shapes_as_for_two(spec, caplog):
     mesh = jax.make_mesh((2,), ("a",), axis_types=(AxisType.Auto,))
@@ -76,6 +77,7 @@ def test_weights_and_results_can_be_donated_after_an_eager_call():
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(trees))
 
 
+@pytest.mark.slow
 def test_a_global_ranking_needs_less_scratch_than_its_largest_leaf():
     params = {f"Dense_{i}/kernel": jax.ShapeDtypeStruct((512, 1024), "float32") for i in range(12)}
     lowered = jax.jit(lambda params: js.make_masks(params, GLOBAL)).lower(params)

@@ -93,6 +93,7 @@ def test_a_pattern_of_ones_own():
     assert not js.check(params, Diagonal())
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.filterwarnings("ignore:Every weight of a layer")
 @pytest.mark.parametrize("dtypes", [[jnp.bfloat16] * 3, [jnp.float32, jnp.float16, jnp.bfloat16]])
 @given(data=st.data(), sparsity=st.sampled_from([0, 0.5, 0.9]))
@@ -154,6 +155,7 @@ def test_a_prior_stays_pruned_and_counts_toward_the_total(make_masks, spread):
     assert sum(kept(masks).values()) == 16
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(
     ("sparsity", "expected"),
     [
@@ -181,6 +183,7 @@ def test_what_a_prior_has_pruned_is_shared_in_proportion_to_the_sides():
     assert list(kept(masks).values()) == [9, 60, 36]  # 96 weights, shared as 30 : 18.
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("pattern", [js.Channel(0.5), js.Unstructured(0.5, True)], ids=repr)
 def test_erk_with_a_prior_counts_units_in_every_slice(make_masks, pattern):
     params = weights({"Dense_0/kernel": (2, 4, 6), "Dense_1/kernel": (4, 6)})

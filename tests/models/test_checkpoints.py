@@ -38,6 +38,7 @@ def test_params_on_the_host_keep_their_dtype_and_compute_in_float32():
     assert kinds == {(np.ndarray, "bfloat16")}
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.filterwarnings("ignore:config.json ties")
 @pytest.mark.parametrize("name", EDITS)
 def test_a_config_is_read_as_transformers_reads_it(name, tmp_path):

@@ -29,6 +29,7 @@ def test_greedy_generation_takes_the_likeliest_token_of_a_full_pass():
     assert not np.asarray(cache).any()
 
 
+@pytest.mark.slow
 def test_the_size_of_a_chunk_does_not_change_the_tokens():
     model, params = js.models.load(DATA / "gpt2")
     args = model.decode, params, IDS[:, :1], model.empty_cache(len(IDS), 12), 12
@@ -49,6 +50,7 @@ def test_offloaded_params_give_the_same_results():
     assert found == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_sampled_windows_are_as_likely_as_the_model_expects(monkeypatch):
     model, params = js.models.load(DATA / "qwen3")
     model = dataclasses.replace(model, start_token=5)

@@ -17,6 +17,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(layers, "_BLOCK", 5)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
 def test_blocks_give_the_logits_of_transformers(small_blocks, name):
     model, params = js.models.load(DATA / name)
@@ -32,6 +33,7 @@ def test_blocks_give_the_logits_of_transformers(small_blocks, name):
     np.testing.assert_allclose(last, LOGITS[name][:, -1], atol=2e-5)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("method", ["logits", "decode"])
 def test_memory_is_linear_in_the_length(method):
     model, params = js.models.load(DATA / "llama")

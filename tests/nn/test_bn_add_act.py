@@ -60,6 +60,7 @@ def test_matches_pytorch(index):
     assert_all_close(got, [case[k] for k in ("y", "batch_mean", "batch_var")])
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("shape", [(6, 3), (3, 7, 16), (2, 3, 8, 2, 5)])
 def test_any_rank_and_sizes_that_do_not_fill_a_byte(shape):
     args = draw(shape)
@@ -138,6 +139,7 @@ def test_saves_only_x_the_statistics_and_one_bit_an_element(act, bits, dtype):
     assert sum(a.size * a.dtype.itemsize for a in saved) == args[0].nbytes + bits * size // 8
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_axis_name_under_shard_map(check_vma):
     mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
@@ -159,6 +161,7 @@ def test_axis_name_under_vmap():
     assert_all_close(jax.jit(functools.partial(both_passes, fn=fn))(*args), by_hand(*args))
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("shape", [(4, 8), (4, 3, 8)])
 def test_batch_and_channels_sharded_under_jit(kind, shape):

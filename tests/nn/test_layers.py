@@ -66,6 +66,7 @@ def test_a_residual_network_has_the_same_losses_fused_and_unfused(variables):
     assert fused[1][-1] < fused[1][0]
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("options", [{}, {"use_scale": False}, {"use_bias": False}])
 def test_linen_layer_equals_batch_norm_in_both_modes(options):
     ours = js.nn.linen.BatchNormAddAct(momentum=0.6, epsilon=0.1, **options)
@@ -102,6 +103,7 @@ def test_nnx_layer_equals_batch_norm_in_both_modes(options):
     chex.assert_trees_all_close(*jax.jit(both)(X, Z), **CLOSE)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("index", range(3))
 def test_running_statistics_against_pytorch(index):
     case = vars(cases("bn_add_act")[index])

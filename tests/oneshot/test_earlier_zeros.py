@@ -104,6 +104,7 @@ def test_a_matrix_that_starts_at_zero_trains():
     assert distilled(DENSE | {"down": np.zeros((32, 16), "f")})["down"].all()
 
 
+@pytest.mark.slow
 def test_zeros_can_be_released():
     assert distilled(SPARSE, keep_zeros=False)["down"].all()
     result = js.one_shot(mlp, SPARSE, [X], QUARTER, solver=js.Wanda(), keep_zeros=False)
@@ -112,6 +113,7 @@ def test_zeros_can_be_released():
     assert result.params["down"].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_weights_keep_their_zeros(kind):
     mesh = jax.make_mesh((2,), ("model",), (kind,))

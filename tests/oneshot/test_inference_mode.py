@@ -49,6 +49,7 @@ def numbers(tree):
     return np.concatenate([np.ravel(x) for x in arrays])
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("function", [one_shot, distill, prune_channels, sensitivity])
 def test_the_mode_changes_no_result_and_is_kept(function):
     training, inference = new_model(), new_model()

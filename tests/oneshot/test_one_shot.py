@@ -274,6 +274,7 @@ def test_costlier_methods_do_less_damage_on_new_data():
     assert damage == sorted(damage, reverse=True)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_sharded_params_keep_their_sharding_and_their_result(kind):
     mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(kind,) * 2)

@@ -27,6 +27,7 @@ def error(weight):
     return relative_error(X @ np.asarray(weight), X @ W)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("case", REFERENCE, ids=lambda case: case.index)
 @pytest.mark.parametrize(("key", "pattern"), [("50", HALF), ("2_4", js.NM(2, 4))])
 def test_wanda_and_sparsegpt_match_the_authors_programs(case, key, pattern):
@@ -65,6 +66,7 @@ class BestOfEachPair:
         return not (np.asarray(array)[::2] * np.asarray(array)[1::2]).any()
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(
     "pattern",
     [js.TransposableNM(2, 4), js.Block(0.5, (4, 4)), js.Channel(0.5, "input"), BestOfEachPair()],
@@ -106,6 +108,7 @@ def test_a_subclass_of_a_pattern_chooses_its_own_mask(solver):
     assert mask.ravel().tolist() == [False, True]
 
 
+@pytest.mark.slow
 def test_a_pattern_in_numpy_gives_what_its_twin_in_jax_does():
     class LargerHalf:
         def mask(self, scores, layout=None, *, prior=None):

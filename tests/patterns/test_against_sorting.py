@@ -18,6 +18,7 @@ CASES = [(*case, FLOATS[index % len(FLOATS)]) for index, case in enumerate(LAYOU
 every_case = pytest.mark.parametrize(("shape", "layout", "dtype"), CASES)
 
 
+@pytest.mark.mostly_slow(keep_every=5)
 @every_case
 @pytest.mark.parametrize("per_output", [False, True])
 @given(data=st.data(), sparsity=SPARSITIES)
@@ -28,6 +29,7 @@ def test_unstructured(shape, layout, dtype, per_output, data, sparsity):
     assert_array_equal(mask, oracles.unstructured(values, layout, sparsity, per_output, prior))
 
 
+@pytest.mark.mostly_slow(keep_every=5)
 @every_case
 @pytest.mark.parametrize(("n", "m"), [(2, 4), (1, 3), (5, 9)])
 @given(data=st.data())
@@ -37,6 +39,7 @@ def test_n_of_m(shape, layout, dtype, n, m, data):
     assert_array_equal(mask, oracles.n_of_m(values, layout, n, m, prior))
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @pytest.mark.parametrize("dtype", FLOATS)
 @given(data=st.data())
 def test_groups_too_long_to_compare_in_pairs(dtype, data):
@@ -46,6 +49,7 @@ def test_groups_too_long_to_compare_in_pairs(dtype, data):
     )
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @every_case
 @given(data=st.data(), sparsity=st.sampled_from([0.3, 0.6]))
 def test_block(shape, layout, dtype, data, sparsity):
@@ -54,6 +58,7 @@ def test_block(shape, layout, dtype, data, sparsity):
     assert_array_equal(mask, oracles.block(values, layout, sparsity, (2, 2), prior))
 
 
+@pytest.mark.mostly_slow(keep_every=7)
 @every_case
 @pytest.mark.parametrize(("side", "norm"), [("output", 2), ("input", 1), ("output", np.inf)])
 @given(data=st.data())
@@ -63,6 +68,7 @@ def test_channel(shape, layout, dtype, side, norm, data):
     assert_array_equal(mask, oracles.channel(values, layout, 0.4, side, norm, prior))
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @every_case
 @given(data=st.data())
 def test_greedy_transposable(shape, layout, dtype, data):
@@ -71,6 +77,7 @@ def test_greedy_transposable(shape, layout, dtype, data):
     assert_array_equal(mask, oracles.greedy(values, layout, 2, 4, prior))
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize(
     ("n", "m", "dtype"),
     [(1, 2, FLOATS[1]), (2, 3, FLOATS[2]), (2, 4, FLOATS[0]), (3, 4, FLOATS[4])],
@@ -90,6 +97,7 @@ def test_best_transposable_keeps_the_lowest_indices_among_equals():
     assert_array_equal(mask, np.kron(np.eye(2), np.ones((2, 2))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "m"), [(4, 8), (2, 5), (8, 16)])
 def test_best_transposable_improves_on_greedy_in_large_tiles(n, m):
     values = np.abs(np.random.default_rng(0).standard_normal((3 * m, 4 * m), np.float32))

@@ -20,6 +20,7 @@ def tiles_kept(mask):
     return set(np.asarray(mask)[::2, ::4].sum(0).tolist())
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @pytest.mark.parametrize(("shape", "layout"), oracles.LAYOUTS)
 def test_it_equals_sorting_each_block_of_outputs(shape, layout):
     weight, prior = normal(*shape), np.random.default_rng(0).random(shape) < 0.6
@@ -79,6 +80,7 @@ def test_gradual_keeps_the_counts_equal_on_the_way():
     assert len(set(counts)) > 2
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("solver", [js.Wanda(), js.SparseGPT(), js.ADMM()], ids=repr)
 def test_solvers_keep_the_counts_equal(solver):
     x = normal(64, 16)
@@ -86,6 +88,7 @@ def test_solvers_keep_the_counts_equal(solver):
     assert tiles_kept(mask) == {2}
 
 
+@pytest.mark.slow
 def test_one_shot_follows_erk_through_a_transposed_weight():
     params, x = {"a": normal(32, 16), "b": normal(32, 8)}, normal(64, 16)
 

@@ -52,6 +52,7 @@ def test_a_short_last_group(tail, expected):
     assert kept(js.NM(2, 4), [1, 2, 3, 4, *tail]) == [0, 0, 1, 1, *expected]
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("pattern", PATTERNS, ids=repr)
 def test_check_passes_a_mask_and_fails_one_weight_more(pattern):
     layout = js.Layout(stack=0)

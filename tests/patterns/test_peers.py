@@ -26,6 +26,7 @@ def paddle_pattern(algorithm, n, m):
     return js.TransposableNM(n, m, algorithm.rsplit("_", 1)[1])
 
 
+@pytest.mark.mostly_slow(keep_every=8)
 @of_kind("asp", "get_mask_1d", "get_mask_2d_greedy", "get_mask_2d_best")
 def test_paddles_masks_of_a_matrix(case):
     mask = paddle_pattern(case.kind, case.n, case.m).mask(np.abs(case.weight), ROWS)
@@ -34,6 +35,7 @@ def test_paddles_masks_of_a_matrix(case):
     assert js.density(case.weight * case.mask) == pytest.approx(case.density)
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @of_kind("asp", "check")
 def test_paddles_checks(case):
     # Paddle's own 2-D check passes tiles that are full in one direction; `strict_2d` does not.
@@ -53,6 +55,7 @@ def test_paddles_masks_of_other_ranks(case):
     assert_array_equal(mask.reshape(scores.shape), expected)
 
 
+@pytest.mark.mostly_slow(keep_every=5)
 @pytest.mark.filterwarnings("ignore::jaxsparse.PruningWarning")
 @of_kind("asp", "prune_model_linear", "prune_model_conv2d")
 def test_paddles_pruned_layers(case):
@@ -78,6 +81,7 @@ def test_pytorchs_unstructured(case):
     assert_array_equal(mask, case.mask)
 
 
+@pytest.mark.mostly_slow(keep_every=5)
 @of_kind("torch_prune", "ln_structured")
 def test_pytorchs_structured(case):
     pattern = js.Channel(fraction(case, case.weight.shape[case.dim]), norm=case.n)

@@ -29,6 +29,7 @@ def orders(inputs, m):
             yield [*group, *rest]
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(("n", "m", "inputs"), [(2, 4, 10), (1, 3, 9), (4, 6, 11)])
 def test_it_finds_the_optimum_of_small_matrices_with_scores_of_either_sign(n, m, inputs):
     scores = np.random.default_rng(m).normal(size=(inputs, 7))
@@ -36,6 +37,7 @@ def test_it_finds_the_optimum_of_small_matrices_with_scores_of_either_sign(n, m,
     assert kept(reordered(scores, js.NM(n, m)), n, m) == pytest.approx(best)
 
 
+@pytest.mark.slow
 def test_it_beats_the_best_figure_published_for_apex():
     scores = np.random.RandomState(1).rand(128, 64).T
     assert kept(scores, 2, 4) == pytest.approx(2852.377, abs=1e-3)
@@ -43,6 +45,7 @@ def test_it_beats_the_best_figure_published_for_apex():
     assert kept(reordered(scores, js.NM(2, 4), effort=0.02), 2, 4) > max(climbed, 2921.947)
 
 
+@pytest.mark.slow
 def test_a_wide_matrix_has_its_large_inputs_spread_out():
     # Wide enough for several swaps to be made at once.
     scores = np.repeat([1.0, 0.0], [66, 198])[:, None]
@@ -58,6 +61,7 @@ def test_nothing_moves_where_nothing_can_be_gained():
         assert js.find_permutation(scores, pattern).tolist() == list(range(len(scores)))
 
 
+@pytest.mark.slow
 def test_each_device_can_search_its_own_scores():
     mesh = jax.make_mesh((2,), ("a",), axis_types=(jax.sharding.AxisType.Auto,))
     scores = np.float32([[9], [8], [1], [2], [9], [1], [8], [2]])

@@ -23,6 +23,7 @@ from tests.patterns import oracles
 from tests.patterns.oracles import DISTRIBUTIONS
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
@@ -51,6 +52,7 @@ def test_a_misleading_sample_changes_nothing(shift):
     assert_array_equal(host.keep_highest(Ranking(values, 9999)), expected)
 
 
+@pytest.mark.slow
 def test_large_float64_arrays():
     values = 1 + np.random.default_rng(0).integers(0, 10**5, (331, 401)) * 1e-13
     with jax.enable_x64():
@@ -58,6 +60,7 @@ def test_large_float64_arrays():
         assert_array_equal(host.keep_highest(Ranking(values, 5000)), oracles.top(values, 5000))
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(
     ("shape", "axis"), [((3, 150, 200), 0), ((300, 260), 1), ((400, 2, 350), 1)]
 )

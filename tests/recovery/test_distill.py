@@ -134,6 +134,7 @@ def test_the_default_loss_recovers_a_regression_model():
     assert after < before / 2
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("fill", [-np.inf, -1e9])
 @pytest.mark.parametrize("loss", ["kl", "mse"])
 def test_masked_logits_are_left_out(loss, fill):
@@ -206,6 +207,7 @@ def test_bfloat16_weights_gather_steps_that_are_too_small_for_them():
     np.testing.assert_allclose(new.astype("f"), 1.1, atol=0.01)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_params_stay_sharded(kind):
     mesh = jax.make_mesh((2,), ("model",), (kind,))
@@ -247,6 +249,7 @@ def equinox_model():
     return lambda model, ids: jax.vmap(model)(ids), model
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(
     ("make", "frozen"),
     [(linen_model, 3), (nnx_model, 3), (equinox_model, 1)],

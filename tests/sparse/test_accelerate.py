@@ -84,6 +84,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("kind", LAYERS)
 def test_a_layer_is_swapped_and_its_dense_weight_is_gone(kind):
     shape, layer = LAYERS[kind]

@@ -22,6 +22,7 @@ DENSE = normal(*MASK.shape) * MASK
 pack = functools.partial(js.to_sparse, implementation="xla")
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_products_lookups_and_the_dense_form(dtype):
     weight = pack(np.where(MASK, DENSE, np.nan), MASK, dtype=dtype)
@@ -67,6 +68,7 @@ def test_derivatives_give_the_padding_nothing():
     assert np.count_nonzero(grads.values) == MASK.sum()
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_rows_and_outputs_stay_on_their_devices(kind):
     mesh, x = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2), normal(6, 480)

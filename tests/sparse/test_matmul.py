@@ -19,6 +19,7 @@ STACK = js.Layout(stack=0)
 both_formats = pytest.mark.parametrize("density", [0.06, 0.5], ids=["CSR", "bitmask"])
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("rows", [1, 2, 3, 7, 17, 40, 133])
 def test_every_instruction_set_on_random_shapes(rows, configure):
     random = np.random.default_rng(rows)
@@ -52,6 +53,7 @@ def test_csr_in_several_passes_over_many_inputs(configure):
         assert_product(js.sparse_matmul(x, js.to_sparse(dense)), x, dense)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("rows", [1, 4, 9])
 def test_plain_jax_on_random_shapes(rows):
     random = np.random.default_rng(rows)
@@ -62,6 +64,7 @@ def test_plain_jax_on_random_shapes(rows):
         assert_product(y, x, dense, dtype)
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @pytest.mark.parametrize(
     ("rows", "dtype", "n", "m"), [(1, "float32", 2, 4), (3, "int8", 3, 8), (4, "bfloat16", 20, 64)]
 )
@@ -91,6 +94,7 @@ def test_more_inputs_than_a_csr_index_holds():
     assert_product(js.sparse_matmul(x, js.to_sparse(dense)), x, dense)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @both_formats
 @pytest.mark.parametrize("rows", [1, 3, 20])
 def test_nan_reaches_the_outputs_that_keep_its_input(rows, density, implementation):
@@ -103,6 +107,7 @@ def test_nan_reaches_the_outputs_that_keep_its_input(rows, density, implementati
     assert_product(np.asarray(y)[1:], x[1:], dense)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @both_formats
 def test_stacks(density, implementation):
     dense, x = pruned(3, 20, 20, density=density), normal(3, 2, 20)
@@ -134,6 +139,7 @@ def test_vmap_over_x_is_one_product(kernels):
     assert "while" not in mapped.lower(x, js.to_sparse(dense)).as_text()
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @both_formats
 def test_derivatives(density, implementation):
     dense, x, cotangent = pruned(20, 9, density=density), normal(5, 20), normal(5, 9)
@@ -150,6 +156,7 @@ def test_derivatives(density, implementation):
     assert_product(forward, cotangent, dense.T)
 
 
+@pytest.mark.mostly_slow(keep_every=5)
 @both_formats
 @pytest.mark.parametrize("rows", [1, 6])
 def test_jax_transposes_it(rows, density, implementation):
@@ -169,6 +176,7 @@ def test_jax_transposes_it(rows, density, implementation):
         np.testing.assert_allclose(got, cotangent @ matrix.T, atol=1e-4)
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @pytest.mark.parametrize(
     "solver", ["cg", pytest.param("gmres", marks=pytest.mark.slow), "bicgstab"]
 )
@@ -202,6 +210,7 @@ def test_the_transpose_of_csr_builds_no_dense_matrix_for_a_vector(implementation
     assert "200x300" not in text
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("rows", [1, 9])
 @pytest.mark.parametrize("density", [0.11, 0.14], ids=["CSR", "bitmask"])
 def test_one_large_input_leaves_int8_precise_elsewhere(density, rows, implementation):

@@ -32,6 +32,7 @@ def run_apart(fn, *args):
     return compiled(*args)
 
 
+@pytest.mark.mostly_slow(keep_every=5)
 @pytest.mark.parametrize(("rows", "density"), [(2, 0.5), (2, 0.06), (6, 0.5), (6, 0.06)])
 def test_rows_and_outputs_stay_on_their_devices(rows, density, mesh, implementation):
     dense, x = pruned(70, 22, density=density), normal(rows, 1, 70)
@@ -43,6 +44,7 @@ def test_rows_and_outputs_stay_on_their_devices(rows, density, mesh, implementat
     assert_product(y, x, dense)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 def test_a_sharded_batch_under_vmap_and_grad(mesh):
     dense, x = pruned(20, 6, density=0.5), normal(8, 20)
     weight = js.to_sparse(dense)
@@ -68,6 +70,7 @@ def test_shardings_that_only_jit_knows():
     assert_product(run_apart(fn, x, js.to_sparse(dense)), x, dense)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 def test_under_shard_map(mesh):
     dense, x = pruned(20, 6, density=0.5), normal(8, 20)
     weight = js.to_sparse(dense)
@@ -83,6 +86,7 @@ def test_under_shard_map(mesh):
     np.testing.assert_allclose(total, (x[:4] + x[4:]) @ dense, atol=1e-5)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("split", ["rows", "outputs"])
 def test_the_program_holds_no_address_that_would_defeat_the_cache(split, kind, kernels):
@@ -96,6 +100,7 @@ def test_the_program_holds_no_address_that_would_defeat_the_cache(split, kind, k
         assert_product(run_apart(jax.vmap(js.sparse_matmul, (0, None)), x, weight), x, dense)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 def test_a_sharded_stack_and_its_transpose(mesh, implementation):
     dense, x = pruned(2, 20, 6, density=0.5), normal(2, 5, 20)
     weight = js.to_sparse(put(dense, mesh, "data", None, "model"), layout=js.Layout(stack=0))

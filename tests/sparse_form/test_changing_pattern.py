@@ -80,6 +80,7 @@ def assert_sorted(weight):
             assert (np.diff(row) > 0).all()
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.accelerator
 @pytest.mark.filterwarnings("ignore:No weight was made sparse")
 @pytest.mark.parametrize(
@@ -128,6 +129,7 @@ def test_each_swap_is_the_documented_one(method, layout):
     assert js.mask_metrics(state)["sparsity"] == pytest.approx(1 - new.mean())
 
 
+@pytest.mark.slow
 def test_gse_gives_the_same_pattern_in_plain_jax_and_eagerly():
     patterns = []
     for implementation in (None, "xla"):
@@ -172,6 +174,7 @@ def test_every_free_place_has_about_the_same_chance():
     np.testing.assert_allclose(drawn.mean(0)[~mask], 40 / (~mask).sum(), rtol=0.2)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.filterwarnings("ignore:No weight was made sparse")
 @pytest.mark.parametrize("block", [(1, 1), (4, 2)])
 def test_a_weight_that_stays_dense_keeps_its_blocks_and_each_layers_count(block):

@@ -75,6 +75,7 @@ WAYS = {
 }
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("way", WAYS)
 def test_a_run_resumes_bit_for_bit_between_sampling_and_swapping(started, way, tmp_path):
     (step, fresh), (save, load) = started, WAYS[way]

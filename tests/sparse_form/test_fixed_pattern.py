@@ -41,6 +41,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.mostly_slow(keep_every=5)
 @pytest.mark.accelerator
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_optimizer(name):
@@ -48,6 +49,7 @@ def test_each_optimizer(name):
         assert_trains_as_masked(mlp_loss, *mlp(), optimizer=OPTIMIZERS[name], steps=4)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(
     "options", [{"implementation": "xla"}, {"candidates": 1.0}], ids=["xla", "candidates"]
 )
@@ -81,6 +83,7 @@ def test_a_compiled_step_has_no_array_of_a_dense_weights_size():
     assert largest == round(0.1 * 256 * 512)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("implementation", [None, "xla"])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_scanned_layers_with_remat_and_unequal_counts(reverse, implementation):
@@ -131,6 +134,7 @@ def custom_derivative(params, x):
     return matmul(x[0], params["w"]).var()
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(
     ("fn", "shape"),
     [

@@ -87,6 +87,7 @@ INITIALIZERS = {
 }
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("name", INITIALIZERS)
 def test_kept_values_are_those_of_init(name):
     assert_is_init_scaled(linear, lambda key: {"w": INITIALIZERS[name](key, (32, 48))}, X, sparse=1)
@@ -223,6 +224,7 @@ def carry_the_key(key):
     return jax.lax.scan(step, key, length=3, reverse=True)[1]
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(
     "stack",
     [
@@ -266,6 +268,7 @@ def mixed_fn(params, x):
     return jax.lax.conv_general_dilated(x, params["conv"], (1,), "SAME", dimension_numbers=numbers)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(
     "spec",
     [

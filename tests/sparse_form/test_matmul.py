@@ -41,6 +41,7 @@ def all_three(weight, x, y, implementation):
     return result, x_grad, weight.replace(values=weight_grad.values).todense()
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.accelerator
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("rows", [1, 45])
@@ -62,6 +63,7 @@ def test_empty_and_full_weights_and_an_empty_batch(density, rows, implementation
     assert_close(all_three(weight, x, y, implementation), (x @ dense, y @ dense.T, x.T @ y * mask))
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_keeps_its_dtype(dtype, implementation):
     _, dense, mask = layer()
@@ -93,6 +95,7 @@ def test_every_instruction_set_gives_one_result_for_any_number_of_threads(monkey
         library.configure()
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 def test_second_derivatives_and_per_example_gradients(implementation):
     weight, _, _ = layer((12, 9))
     x = normal(4, 12)
@@ -113,6 +116,7 @@ def test_second_derivatives_and_per_example_gradients(implementation):
         assert_close(got, wanted)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 def test_it_is_transposed_and_solved(implementation):
     mask = random_mask((30, 30), 0.1) | np.eye(30, dtype=bool)
     dense = (normal(30, 30) / 4 + 3 * np.eye(30, dtype=np.float32)) * mask

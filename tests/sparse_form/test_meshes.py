@@ -27,6 +27,7 @@ def put(tree, mesh, *spec):
     return jax.device_put(tree, NamedSharding(mesh, P(*spec)))
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.accelerator
 @TYPES
 @pytest.mark.parametrize("implementation", [None, "xla"])
@@ -79,6 +80,7 @@ def test_gse_in_shard_map_with_pmean_equals_one_device(implementation):
     assert (wanted[1]["w"] != masks["w"]).any()
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @TYPES
 def test_blocks_stay_split_along_their_outputs_while_they_move(kind):
     def loss(params, x):

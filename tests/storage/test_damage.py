@@ -79,6 +79,7 @@ def test_a_flipped_bit_anywhere(original):
         assert_right_or_refused(path, damaged)
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=60)
 @hypothesis.given(data=st.data())
 def test_bytes_replaced_inserted_and_removed(original, data):
@@ -125,6 +126,7 @@ def replace_somewhere(node, data):
         del node[key]
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=150)
 @hypothesis.given(data=st.data())
 def test_nonsense_behind_a_right_checksum_never_crashes(tmp_path_factory, data):

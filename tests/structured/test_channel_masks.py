@@ -164,6 +164,7 @@ class Recurrent(nn.Module):
         return nn.Dense(2)(nn.RNN(nn.OptimizedLSTMCell(self.width))(x)[:, -1])
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize(
     ("large", "small", "x"),
     [

@@ -193,6 +193,7 @@ def test_a_call_with_other_constants_than_those_folded_is_refused():
         folded_fn(new, X, epsilon=0.5)
 
 
+@pytest.mark.slow
 def test_a_folded_model_can_be_shrunk_differentiated_and_exported():
     model = ResNet()
     variables = init(model, IMAGES)

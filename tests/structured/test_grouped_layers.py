@@ -101,6 +101,7 @@ def test_heads_that_differ_by_position_share_one_ranking():
     np.testing.assert_array_equal(own[0] + 8, own[1])
 
 
+@pytest.mark.slow
 def test_a_llama_decodes_with_fewer_queries_in_each_group():
     model = llama.Llama(llama.Config(11, 8, 6, 1, 6, 2, 4, 6, (1, 0.1)))
     ids = np.array([[1, 5, 2]])

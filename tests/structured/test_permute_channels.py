@@ -41,6 +41,7 @@ def test_each_layer_gets_the_order_that_is_best_for_it():
         assert kept(new[name]) > kept(DEEP[name])
 
 
+@pytest.mark.slow
 def test_a_resnet_moves_its_stream_and_its_statistics():
     x = normal(2, 4, 4, 2)
     variables = init(ResNet(), x)
@@ -71,6 +72,7 @@ def test_a_branch_that_starts_inside_a_group():
     assert kept(np.pad(new["c"], [(0, 2), (0, 0)])) > kept(np.pad(params["c"], [(0, 2), (0, 0)]))
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @pytest.mark.parametrize("seed", range(50, 58))
 def test_any_order_of_a_family_leaves_the_function_unchanged(seed, monkeypatch):
     rng = np.random.default_rng(seed)

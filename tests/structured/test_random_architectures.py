@@ -19,6 +19,7 @@ def test_the_small_model_equals_the_masked_one(seed):
         assert size(small) < size(params)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("seed", range(16, 32))
 def test_shrink_removes_all_that_channel_masks_prunes(seed):
     fn, params, x = random_network(seed)

@@ -120,6 +120,7 @@ def names(steps):
     return ", ".join(step.__name__ for step in steps)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("steps", ORDERS, ids=names)
 def test_any_order_is_saved_loaded_accelerated_and_adapted_from_the_models_code(steps, tmp_path):
     fn, small, masks = rewritten(*steps)
@@ -167,6 +168,7 @@ def test_an_accelerated_model_is_saved_and_loaded_sparse(chain, trainable, tmp_p
     assert_close(fast_fn(fast, X), model(expected, X))
 
 
+@pytest.mark.slow
 def test_the_rewrites_are_found_through_a_jitted_loss_and_trained_in_sparse_form(chain):
     fn, small, masks = chain
     loss = jax.jit(lambda p, x: jnp.sin(fn(p, x)).sum())
@@ -297,6 +299,7 @@ def test_masks_are_handed_on_and_hold_their_channels_in_place():
     assert js.shrink(fn, retrained, {}, X)[0].masks == {}
 
 
+@pytest.mark.slow
 def test_prune_channels_twice_and_distill(tmp_path):
     batches, options = [normal(64, 8)], {"progress": False}
     budget = js.Budget(parameters=0.9)

@@ -270,6 +270,7 @@ def test_it_exports_slices_which_jax_then_traces_as_gathers():
     assert_close(exported.call(small, X), jax.jit(fn)(js.apply_masks(MLP, masks), X))
 
 
+@pytest.mark.slow
 def test_training_mode_through_the_fused_layer_equals_the_model_written_small(resnet):
     model, _, _, x, small_fn, small = resnet
 

@@ -37,6 +37,7 @@ def test_kept_lists_the_indices_of_every_axis(small_mlp):
     assert kept == {"up": [[0, 1, 2, 3], LIVE], "bias": [LIVE], "down": [LIVE, [0, 1]]}
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize(
     ("model", "heads", "size"),
     [
@@ -168,6 +169,7 @@ def test_an_activation_that_mixes_removed_channels_is_refused(small_mlp):
         small_fn.adapt(lambda p, x: jax.nn.softmax(hidden(p, x)))(small, X)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize(
     "root", [lambda tree: tree, lambda tree: tree["params"]], ids=["all", "params"]
 )

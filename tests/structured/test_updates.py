@@ -52,6 +52,7 @@ def numbers(tree):
 MASKS = {"down/kernel": drop(np.empty((8, 4)), 0, [1, 2, 6])}
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("shown", [call, infer])
 @pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
 def test_statistics_and_counts_move_on_as_in_the_masked_model(shown, transform):
@@ -87,6 +88,7 @@ def test_streams_among_the_arguments_move_on():
         assert_close(small_fn(small, X, False, rngs=ours), expected(masked, theirs))
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("shown", [True, False], ids=["training", "inference"])
 def test_each_scanned_layer_updates_the_statistics_of_its_own_channels(shown):
     def scanned(train):

@@ -31,6 +31,7 @@ def through_orbax(saved, blank, folder):
         return checkpointer.restore(folder / "run", blank)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize(
     ("name", "packed"),
     [*zip(["fixed", *make_methods()], [False, True] * 3, strict=True), ("fixed", True)],

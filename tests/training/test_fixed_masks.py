@@ -138,6 +138,7 @@ def test_an_equinox_model():
     assert np.all(new.layers[1].weight != model.layers[1].weight)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @both_forms
 @pytest.mark.parametrize("shape", [(16, 10), (10, 16), (3, 3, 8, 5), (7, 5)])
 def test_packed_masks_take_a_bit_a_weight_and_train_alike(form, shape):

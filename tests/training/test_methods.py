@@ -187,6 +187,7 @@ def test_acdc_alternates_and_ends_sparse(end, phases):
         np.testing.assert_array_equal(weights[step] != 0, expected)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("name", make_methods())
 def test_a_packed_run_has_the_same_bits_one_trace_and_no_transfers(name):
     method, traces = make_methods()[name], []
@@ -209,6 +210,7 @@ def test_a_packed_run_has_the_same_bits_one_trace_and_no_transfers(name):
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(state)) == 10 + 192 * (name == "STE")
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @pytest.mark.parametrize("name", ["Gradual", "RigL"])
 def test_eager_steps_equal_jitted_ones_and_do_not_compile_each_time(name, caplog):
     tx = js.sparsify(optax.sgd(0.125), make_methods()[name])

@@ -68,6 +68,7 @@ def masks_after_each(tx, gradients, jit=jax.jit):
     return masks, state
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("name", METHODS)
 @pytest.mark.parametrize("guard", ["inside", "outside, giving up"])
 def test_the_refresh_waits_for_a_finite_gradient(name, guard):

@@ -106,6 +106,7 @@ def test_methods(name, axes):
         assert np.prod([int(size) for size in shape.split(",")]) < np.prod(SHAPE) // 2
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @either_axes
 @pytest.mark.parametrize("packed", [False, True])
 def test_an_eager_init_and_set_masks(axes, packed):
@@ -153,6 +154,7 @@ def test_a_data_parallel_step_with_patterns_that_gather(axes):
     assert_like_the_weights(sharded, mesh)
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @either_axes
 def test_packed_bits_that_do_not_split_evenly(axes):
     mesh, mask = make_mesh(axes), np.eye(8, 6, dtype=bool)
@@ -207,6 +209,7 @@ def test_state_shardings_of_params_that_are_on_no_mesh():
         js.state_shardings(optimizer("fixed"), tied(0))
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @either_axes
 def test_seventy_billion_parameters_lower(axes):
     mesh = make_mesh(axes)
@@ -251,6 +254,7 @@ def assert_split_in_both(tree, mesh):
         assert leaf.sharding.is_equivalent_to(NamedSharding(mesh, P("x", "y")), 2)
 
 
+@pytest.mark.mostly_slow(keep_every=3)
 @pytest.mark.parametrize("name", BOXED)
 def test_linens_recipe_splits_a_boxed_state(name):
     mesh, tx = make_mesh(AxisType.Auto), BOXED[name](optax.sgd(0.5, momentum=0.5))
@@ -288,6 +292,7 @@ def test_nnxs_recipe_splits_a_boxed_state():
     np.testing.assert_array_equal(model.kernel[...] != 0, js.get_masks(trainer)["kernel"])
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @either_axes
 def test_a_prior_in_memory_and_a_score_that_reads_gradients(axes):
     rule, mesh = js.Rule(js.NM(1, 4), score=js.scores.taylor), make_mesh(axes)
@@ -301,6 +306,7 @@ def test_a_prior_in_memory_and_a_score_that_reads_gradients(axes):
     assert_same_bits(tuple(sharded), three_steps(tx, params, grads)[1:3])
 
 
+@pytest.mark.mostly_slow(keep_every=2)
 @either_axes
 def test_gradual_counts_a_sharded_prior(axes):
     mesh = make_mesh(axes)

@@ -99,6 +99,7 @@ class Model(nnx.Module):
         self.Dense_0 = nnx.Dict({name: nnx.Param(x) for name, x in params["Dense_0"].items()})
 
 
+@pytest.mark.mostly_slow(keep_every=4)
 @every_case
 def test_nnx_optimizer(form, dtype):
     def params_of(model):
