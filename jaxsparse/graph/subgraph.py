@@ -49,6 +49,16 @@ def subgraph(
     `jax.ShapeDtypeStruct`. A tag inside `scan` is fetched and fed stacked. The result works under
     `jit`, `grad` and `vmap`, and is pruned once for each combination of shapes, feeds and fetches.
 
+    Arrays and Python floats are traced. Integers, bools, strings and a module's floats stay Python
+    values, so `train=True` need not be declared static. As under `jit`, later changes to what `fn`
+    closes over are not seen. The exception is an NNX object that `fn` is, is bound to or refers to
+    by name: each change to it causes a new trace.
+
+    If `fn` calls `jax.grad`, a feed replaces the forward value, and does not stop the gradient. JAX
+    may drop tags that a derivative does not need, so tag the gradient, or the loss that
+    `jax.value_and_grad` returns. A value that is the same for every element of a `vmap` has no
+    mapped axis, and a plain `checkpoint_name` has that axis wherever JAX put it.
+
     >>> def model(x):
     ...     hidden = js.graph.tag(x + 1, "hidden")
     ...     return js.graph.tag(hidden * 2, "double"), js.graph.tag(jnp.exp(hidden), "exp")
@@ -62,7 +72,9 @@ def subgraph(
         fn: Any function that JAX can trace, with values named by `tag`.
         fetch: A name, or several.
         keep_effects: Whether prints and callbacks run although no fetched value needs them, with
-            everything that they read.
+            everything that they read. Those inside a `cond`, `while_loop`, `shard_map` or custom
+            derivative that runs always do, as does a write to a `jax.Ref` that is read later or
+            comes from outside.
 
     Raises:
         ValueError: If `fetch` is empty. The returned function raises it for a name that is unknown,
