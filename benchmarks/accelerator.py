@@ -1,4 +1,4 @@
-"""Masks, training steps and sparse products on a GPU or a TPU, in a few minutes.
+"""Masks, training steps and sparse matmuls on a GPU or a TPU, in a few minutes.
 
 It needs only JAX, Flax and optax. The figures go to `results/<device>/accelerator.json`.
 """
@@ -35,13 +35,13 @@ def mask_rows(width: int) -> list[harness.Row]:
 
 
 def chain(multiply: Callable[..., jax.Array], x: jax.Array, weight: Any) -> Callable[[], object]:
-    """Products with copies of one weight, which together do not fit the device's cache."""
+    """Matmuls with copies of one weight, which together do not fit the device's cache."""
     weights = [jax.tree.map(jnp.copy, weight) for _ in range(LAYERS)]
     run = jax.jit(lambda x, weights: functools.reduce(multiply, weights, x))
     return functools.partial(run, x, weights)
 
 
-def product_rows(width: int) -> list[harness.Row]:
+def matmul_rows(width: int) -> list[harness.Row]:
     dense = jax.random.normal(jax.random.key(0), (width, width), jnp.bfloat16) / width**0.5
     rng = np.random.default_rng(0)
     masks = {
@@ -56,9 +56,7 @@ def product_rows(width: int) -> list[harness.Row]:
         sparse = (chain(sparse_matmul, x, weight) for weight in weights.values())
         baseline, *times = harness.race(chain(jnp.matmul, x, dense), *sparse, rounds=21)
         rows += [
-            harness.Row(
-                f"Product, {name}, batch {count}", time / LAYERS, "Dense", baseline / LAYERS
-            )
+            harness.Row(f"Matmul, {name}, batch {count}", time / LAYERS, "Dense", baseline / LAYERS)
             for name, time in zip(weights, times, strict=True)
         ]
     return rows
@@ -76,11 +74,11 @@ def main() -> None:
     rows = [
         *mask_rows(width),
         *training.step_rows(width, batch=width // 2, rounds=21),
-        *product_rows(2 * width),
+        *matmul_rows(2 * width),
     ]
     method = (
         f"Medians after a warm-up. Masks: {width}×{7 * width // 2} float32 scores. Steps: "
-        f"{LAYERS} float32 layers of {width}×{width}, batch {width // 2}, AdamW. Products: each of "
+        f"{LAYERS} float32 layers of {width}×{width}, batch {width // 2}, AdamW. Matmuls: each of "
         f"{LAYERS} bfloat16 layers of {2 * width}×{2 * width} in one call; the dense one is "
         "`jnp.matmul`, for which XLA picks the faster of cuBLAS and its own kernel."
     )

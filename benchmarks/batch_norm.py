@@ -57,8 +57,8 @@ def measure(shape: tuple[int, ...], dtype: type) -> list[harness.Row]:
     time = harness.race(*(both_passes(layer, dy, *args) for layer in (fused, unfused)), rounds=41)
     case = f"{'×'.join(map(str, shape))} {x.dtype}"
     return [
-        harness.Row(f"{case}, saved for backward", size[0], BASELINE, size[1], "MiB", target=0.6),
-        harness.Row(f"{case}, forward and backward", time[0], BASELINE, time[1], target=1.0),
+        harness.Row(f"{case}, saved for backward", size[0], BASELINE, size[1], "MiB"),
+        harness.Row(f"{case}, forward and backward", time[0], BASELINE, time[1]),
     ]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxsparse as js
 from benchmarks import harness
-from benchmarks.perplexity import MODELS, add_rows, perplexities
+from benchmarks.perplexity import MODELS, perplexities
 
 NAME, WINDOWS = "distilgpt2", 32
 METHOD = (
@@ -40,7 +40,7 @@ def main() -> None:
             harness.Row(f"{share:.0%} generated, {text}", ours, "dense", dense[text], "perplexity")
             for text, ours in found.items()
         ]
-        add_rows("calibration", "Calibration text", METHOD, rows)
+        harness.add_rows("calibration", "Calibration text", METHOD, rows)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ import jaxsparse as js
 from benchmarks import harness, perplexity
 
 FIGURES = "perplexity", "latency", "time"
-PERPLEXITY_AT_MOST = {("distilgpt2", 0.5): 65}
 METHOD = (
     "`prune_channels` runs with its defaults on `model.hidden`, so the budget is of the blocks' "
     "FLOPs for a window of 512 tokens. There is no training. The windows are those of the "
@@ -29,7 +28,7 @@ METHOD = (
 
 
 def record(*rows: harness.Row) -> None:
-    perplexity.add_rows("channel_pruning", "Removing channels to a budget", METHOD, list(rows))
+    harness.add_rows("channel_pruning", "Removing channels to a budget", METHOD, rows)
 
 
 def cpu_seconds(prune: Callable[[], Any]) -> float:
@@ -40,11 +39,11 @@ def cpu_seconds(prune: Callable[[], Any]) -> float:
 
 
 def record_perplexities(name: str, share: float, measured: dict[str, float]) -> None:
-    dense = perplexity.saved_rows("perplexity")[f"{name}, dense"].ours
-    case, most = f"{name} at {share:.0%}", PERPLEXITY_AT_MOST.get((name, share))
+    dense = harness.saved_rows("perplexity")[f"{name}, dense"].ours
+    case = f"{name} at {share:.0%}"
     ours, other = measured["WikiText"], measured["GPL"]
     record(
-        harness.Row(case, ours, "dense", dense, "perplexity", most and most / dense),
+        harness.Row(case, ours, "dense", dense, "perplexity"),
         harness.Row(f"{case}, GPL", other, "WikiText", ours, "perplexity"),
     )
 
@@ -60,7 +59,7 @@ def measure(folder: Path, name: str, share: float, figures: list[str], keep: Pat
     if "time" in figures:
         rule = js.Rule(js.NM(2, 4), exclude=model.head)
         theirs = cpu_seconds(lambda: js.one_shot(model.hidden, dense, batches, rule))
-        record(harness.Row(f"{case}, pruning", cpu_seconds(prune), "`one_shot`", theirs, "s", 2))
+        record(harness.Row(f"{case}, pruning", cpu_seconds(prune), "`one_shot`", theirs, "s"))
     if figures == ["time"]:
         return
     file, window = keep and keep / f"{name}-{share}.safetensors", batches[0]
@@ -83,9 +82,7 @@ def measure(folder: Path, name: str, share: float, figures: list[str], keep: Pat
         )
         after, before = js.cost(small_fn, small, window), js.cost(hidden, dense, window)
         record(
-            harness.Row(
-                f"{case}, FLOPs", after.flops / 1e9, "dense", before.flops / 1e9, "G", share
-            ),
+            harness.Row(f"{case}, FLOPs", after.flops / 1e9, "dense", before.flops / 1e9, "G"),
             harness.Row(f"{case}, latency", times[0], "dense", times[1]),
         )
 

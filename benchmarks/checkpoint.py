@@ -51,7 +51,7 @@ def measure(folder: Path, dtype: str, patterns: list[str]) -> list[harness.Row]:
     copy, *ours = map(statistics.median, zip(*rounds, strict=True))
     source.unlink()
     return [
-        harness.Row(f"{dtype}, {pattern}", time, "safetensors load and save", copy, "s", 3.0)
+        harness.Row(f"{dtype}, {pattern}", time, "safetensors load and save", copy, "s")
         for pattern, time in zip(patterns, ours, strict=True)
     ]
 

@@ -1,12 +1,11 @@
 """SmolLM2-135M pruned to 50%, beside the dense model in float32, in int8 and in llama.cpp.
 
     python -m benchmarks.decoding speed
-    jaxsparse prune HuggingFaceTB/SmolLM2-135M -o PRUNED --pattern 50% --calibrate
-    python -m benchmarks.decoding perplexity FOLDER --pruned PRUNED
+    python -m benchmarks.decoding int8 FOLDER
 
-Both need the package `gguf`, and `speed` needs on PATH a `llama-bench` that was built for this CPU.
-Each redraws the README's picture, and the figures that it does not measure stay as they are.
-`python -m benchmarks.table` then rewrites the manual's page.
+`speed` needs the package `gguf`, and on PATH a `llama-bench` that was built for this CPU. `int8`
+checks what int8 costs the dense model in perplexity. The figures that a command does not measure
+stay as they are.
 """
 
 import argparse
@@ -25,14 +24,13 @@ import numpy as np
 
 import jaxsparse as js
 from benchmarks import harness, llama_cpp
-from benchmarks.perplexity import MODELS, add_rows, saved_rows
+from benchmarks.perplexity import MODELS
 
 PROTOCOL = MODELS["SmolLM2-135M"]
 TOKENS = 32
 ROUNDS = 7
 CACHE_LENGTH = 128
 PROMPT = np.array([[504]], np.int32)
-PLOT = Path(__file__).parent.parent / "docs" / "images" / "smollm2.svg"
 
 DENSE = "Dense float32, JAX"
 DENSE_INT8 = "Dense int8, jaxsparse"
@@ -42,19 +40,13 @@ FORMS = (DENSE, DENSE_INT8, *QUANTIZED.values(), *SPARSE.values())
 
 TITLE = "Decoding with sparse weights"
 METHOD = f"""\
-SmolLM2-135M with half of its blocks' weights pruned, beside the dense model in fewer bits. The \
-tied output layer is never pruned. It is stored in the row's type, except that the Q4_0 model \
-keeps it in Q8_0.
-
-- **Speed** is for one sequence: the median of {ROUNDS} runs of {TOKENS} tokens, in turns, after a \
-warm-up. Ours is `js.models.generate` after `js.accelerate`, with a cache of {CACHE_LENGTH} and \
-masks by magnitude. The baseline is the faster of two dense forms, with the weight on the right \
-and on the left. llama.cpp's is from `llama-bench`, which picks no tokens. The benchmark refuses \
-a build that lacks the CPU's vector instructions.
-- **Perplexity** is on the first {PROTOCOL.evaluation_windows} windows of 512 tokens of \
-WikiText-2's test text. The sparse model is from `jaxsparse prune --pattern 50% --calibrate`. Q8_0 \
-and Q4_0 are plain rounding, without calibration. Their weights are dequantized and run in our \
-float32 model, so their figures leave out llama.cpp's rounding of activations to 8 bits."""
+SmolLM2-135M with half of its blocks' weights pruned by magnitude, beside the dense model in fewer \
+bits. The tied output layer is never pruned. It is stored in the row's type, except that the Q4_0 \
+model keeps it in Q8_0. Speed is for one sequence: the median of {ROUNDS} runs of {TOKENS} tokens, \
+in turns, after a warm-up. Ours is `js.models.generate` after `js.accelerate`, with a cache of \
+{CACHE_LENGTH}. The baseline is the faster of two dense forms, with the weight on the right and on \
+the left. llama.cpp's is from `llama-bench`, which picks no tokens. Perplexity is on the first \
+{PROTOCOL.evaluation_windows} windows of 512 tokens of WikiText-2's test text."""
 
 
 def transposed(params: Any) -> Any:
@@ -140,62 +132,14 @@ def measure_speed() -> list[harness.Row]:
     return rows("A token", times, "ms") + rows("Weights", megabytes, "MB")
 
 
-def measure_perplexity(folder: Path, pruned: Path | None) -> list[harness.Row]:
+def measure_int8(folder: Path) -> list[harness.Row]:
+    """The dense model's perplexity in int8, beside that in float32."""
     model, params = js.models.load(PROTOCOL.name)
     windows = model.read_windows(folder / "test.txt", PROTOCOL.evaluation_windows)
-    values = {DENSE: js.models.perplexity(model.logits, params, windows)}
-    for kind, form in QUANTIZED.items():
-        values[form] = js.models.perplexity(model.logits, llama_cpp.rounded(params, kind), windows)
-
-    forms = {DENSE_INT8: dense_int8(model, params)}
-    if pruned is not None:
-        _, pruned_params = js.models.load(pruned)
-        forms |= sparse_forms(model, pruned_params)
-    for form, (fast_fn, fast) in forms.items():
-        values[form] = js.models.perplexity(fast_fn.adapt(model.logits), fast, windows)
-    return rows("Perplexity", values, "")
-
-
-def recorded(measure: str) -> dict[str, float]:
-    saved = saved_rows("decoding")
-    return {form: saved[f"{measure}: {form}"].ours for form in FORMS}
-
-
-def table() -> list[str]:
-    """The lines of the manual's table, which has a row for each form of the model."""
-    megabytes = recorded("Weights")
-    times = recorded("A token")
-    perplexity = recorded("Perplexity")
-    lines = ["| Weights | MB | A token, ms | Speedup | Perplexity |", "|---|--:|--:|--:|--:|"]
-    for form in FORMS:
-        speedup = times[DENSE] / times[form]
-        lines.append(
-            f"| {form} | {megabytes[form]:.0f} | {times[form]:.1f} | {speedup:.1f}× "
-            f"| {perplexity[form]:.1f} |"
-        )
-    return lines
-
-
-def plot() -> None:
-    from matplotlib.figure import Figure
-
-    times = recorded("A token")
-    speedups = {form: times[DENSE] / time for form, time in times.items()}
-    panels = [
-        ("Perplexity (lower is better)", recorded("Perplexity"), "{:.1f}"),
-        ("Weights in memory, MB", recorded("Weights"), "{:.0f}"),
-        ("Decoding speed", speedups, "{:.1f}×"),
-    ]
-    colors = ["C0" if form in SPARSE.values() else "grey" for form in FORMS]
-    figure = Figure(figsize=(9, 2.6), layout="constrained")
-    all_axes = figure.subplots(1, len(panels), sharey=True)
-    for axes, (title, values, style) in zip(all_axes, panels, strict=True):
-        bars = axes.barh(FORMS, list(values.values()), color=colors)
-        axes.bar_label(bars, fmt=style, padding=3)
-        axes.set(xticks=[], xlim=(0, 1.25 * max(values.values())), ylim=(len(FORMS) - 0.4, -0.6))
-        axes.set_title(title, loc="left", fontsize="medium")
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    harness.save_plot(figure, PLOT)
+    fast_fn, fast = dense_int8(model, params)
+    exact = js.models.perplexity(model.logits, params, windows)
+    rounded = js.models.perplexity(fast_fn.adapt(model.logits), fast, windows)
+    return [harness.Row(f"Perplexity: {DENSE_INT8}", rounded, DENSE, exact, "")]
 
 
 def main() -> None:
@@ -204,22 +148,18 @@ def main() -> None:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("speed", help="each form's time for a token, and its bytes")
-    perplexity = commands.add_parser("perplexity", help="each form's perplexity")
-    perplexity.add_argument("folder", type=Path, help="holds WikiText-2's test.txt")
-    perplexity.add_argument(
-        "--pruned", type=Path, help="the output of `jaxsparse prune`; without it, the dense forms"
-    )
+    int8 = commands.add_parser("int8", help="the dense model's perplexity in int8")
+    int8.add_argument("folder", type=Path, help="holds WikiText-2's test.txt")
     args = parser.parse_args()
 
-    if args.command == "perplexity":
-        measured = measure_perplexity(args.folder, args.pruned)
+    if args.command == "int8":
+        measured = measure_int8(args.folder)
     else:
         try:
             measured = measure_speed()
         except llama_cpp.UnfitBuildError as error:
             sys.exit(str(error))
-    add_rows("decoding", TITLE, METHOD, measured)
-    plot()
+    harness.add_rows("decoding", TITLE, METHOD, measured)
 
 
 if __name__ == "__main__":

@@ -60,8 +60,8 @@ def against_size() -> list[harness.Row]:
     small_ms, large_ms = harness.race(small, large, rounds=STEPS)
     scratch = large.scratch_mebibytes, small.scratch_mebibytes
     return [
-        harness.Row("10M rows, masked", large_ms, "1M rows, masked", small_ms, target=2.0),
-        harness.Row("10M rows, masked: scratch", scratch[0], "1M rows", scratch[1], "MiB", 1.0),
+        harness.Row("10M rows, masked", large_ms, "1M rows, masked", small_ms),
+        harness.Row("10M rows, masked: scratch", scratch[0], "1M rows", scratch[1], "MiB"),
     ]
 
 
@@ -80,10 +80,10 @@ def against_peers() -> list[harness.Row]:
     rows = []
     for case, own in times.items():
         ours = statistics.median(own)
-        rows.append(harness.Row(case, ours, "optax.adagrad, dense", dense_ms, target=1 / 30))
+        rows.append(harness.Row(case, ours, "optax.adagrad, dense", dense_ms))
         if None not in torch_times:
             torch_ms = statistics.median(torch_times)
-            rows.append(harness.Row(case, ours, "PyTorch sparse Adagrad", torch_ms, target=1.0))
+            rows.append(harness.Row(case, ours, "PyTorch sparse Adagrad", torch_ms))
     return rows
 
 

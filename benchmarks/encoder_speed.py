@@ -1,8 +1,9 @@
 """Pruned encoders in ONNX Runtime, against the dense one after its own transformer optimizer.
 
-    python -m benchmarks.encoder_speed DENSE PRUNED [PRUNED ...]
+    python -m benchmarks.encoder_speed DENSE HALF QUARTER
 
-The models are sequence classifiers. The baseline needs PyTorch: see `harness.run_torch`.
+The models are a sequence classifier, and the folders that `benchmarks.encoders` made from it at
+half and at a quarter of its FLOPs. The baseline needs PyTorch: see `harness.run_torch`.
 """
 
 import argparse
@@ -64,26 +65,16 @@ def run(session: onnxruntime.InferenceSession, batch: Mapping[str, np.ndarray]) 
 
 
 def compare(case: str, ours: Sessions, peers: Sessions, batch: dict[str, np.ndarray]) -> list[Row]:
-    """Each of ours against the faster baseline, with the range of the rounds' ratios."""
+    """Each of ours against the faster baseline."""
     sessions = {**ours, **peers}
     rounds = ROUNDS if len(batch["input_ids"]) > 1 else 5 * ROUNDS
-    times: dict[str, list[float]] = {name: [] for name in sessions}
-    for _ in range(rounds + 1):
-        for name, session in sessions.items():
-            times[name].append(harness.once(functools.partial(run, session, batch)))
-    warm = {name: np.array(own[1:]) for name, own in times.items()}
-    medians = {name: float(np.median(own)) for name, own in warm.items()}
-    peer = min(peers, key=medians.__getitem__)
-
-    rows = []
-    for name in ours:
-        low, middle, high = np.percentile(warm[peer] / warm[name], [25, 50, 75])
-        speedup = f"{middle:.2f}× faster ({low:.2f} to {high:.2f})"
-        rows.append(Row(f"{name}, {case}: {speedup}", medians[name], peer, medians[peer]))
-    return rows
+    calls = [functools.partial(run, session, batch) for session in sessions.values()]
+    times = dict(zip(sessions, harness.race(*calls, rounds=rounds), strict=True))
+    peer = min(peers, key=times.__getitem__)
+    return [Row(f"{name}, {case}", times[name], peer, times[peer]) for name in ours]
 
 
-def measure(dense: str, pruned: list[str], folder: Path) -> list[Row]:
+def measure(dense: str, pruned: dict[str, str], folder: Path) -> list[Row]:
     peers = {
         "dense, optimized": folder / "fused_norms.onnx",
         "dense, optimized, no SkipLayerNorm": folder / "plain_norms.onnx",
@@ -92,12 +83,11 @@ def measure(dense: str, pruned: list[str], folder: Path) -> list[Row]:
     if fused is None:
         sys.exit("There is no baseline without PyTorch.")
     ours = {}
-    for index, name in enumerate([dense, *pruned]):
+    for label, name in {"dense": dense, **pruned}.items():
         model, params = js.models.load(name, host=True)
-        if index == 0 and fused != [model.config.depth] * len(peers):
+        if label == "dense" and fused != [model.config.depth] * len(peers):
             sys.exit(f"The optimizer fused {fused} attention layers, so the baseline is unfair.")
-        label = Path(name).name if index else "dense"
-        ours[label] = js.models.export(model, params, folder / f"{index}.onnx").files[0]
+        ours[label] = js.models.export(model, params, folder / f"{label}.onnx").files[0]
 
     batches = {name: make_batch(lengths, model.config.vocab) for name, lengths in BATCHES.items()}
     rows = []
@@ -116,10 +106,11 @@ def measure(dense: str, pruned: list[str], folder: Path) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.encoder_speed", description=__doc__)
     parser.add_argument("dense", help="a folder, or a name on the Hub")
-    parser.add_argument("pruned", nargs="+", help="folders that `jaxsparse prune` made from it")
+    parser.add_argument("half", help="that model at half its FLOPs")
+    parser.add_argument("quarter", help="that model at a quarter of its FLOPs")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        rows = measure(args.dense, args.pruned, Path(folder))
+        rows = measure(args.dense, {"half": args.half, "quarter": args.quarter}, Path(folder))
     harness.record(
         "encoder_speed",
         "Exported encoders in ONNX Runtime",
@@ -128,7 +119,7 @@ def main() -> None:
         "model from `torch.onnx.export` and ONNX Runtime's transformer optimizer, with or without "
         "its SkipLayerNormalization, whichever is faster. int8 is `quantize_dynamic` per channel. "
         f"The models take turns for {ROUNDS} rounds, or {5 * ROUNDS} with one example. "
-        "A speed-up is the median of the rounds' ratios, with their quartiles.",
+        "Times are medians.",
         rows,
     )
 

@@ -62,7 +62,7 @@ def measure(case: Case, folder: Path, output: Path, seed: int) -> dict[str, Any]
     found["heads"] = " ".join(str(block.heads) for block in blocks)
     found["mlp_units"] = " ".join(str(block.mlp_width) for block in blocks)
     for stage, measures in stages.items():
-        found[stage] = {name: round(measures[name], 4) for name in QUALITY if name in measures}
+        found[stage] = {name: round(measures[name], 6) for name in QUALITY if name in measures}
     return found
 
 
@@ -85,7 +85,7 @@ def measure_int8(folder: Path, models: Path) -> dict[str, Any]:
             batch = model.tokenize([record["text"] for record in some])
             logits = run(session, {key: ids.astype("int64") for key, ids in batch.items()})
             right += int(sum(logits.argmax(1) == [record["label"] for record in some]))
-        results[Path(name).name] = {"bytes": size, "accuracy": round(right / len(records), 4)}
+        results[Path(name).name] = {"bytes": size, "accuracy": round(right / len(records), 6)}
     return results
 
 

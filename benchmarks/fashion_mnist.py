@@ -1,17 +1,15 @@
 """Accuracy of the sparse-training methods on Fashion-MNIST, beside JaxPruner's.
 
-`python -m benchmarks.fashion_mnist` trains every row with three seeds, prints the tables and draws
-the plot. `--validate` compares the candidate settings on the last 10,000 training images instead,
-and `--spread` trains the one row that depends much on its seed with seven more seeds.
+`python -m benchmarks.fashion_mnist` trains every row with three seeds. `--validate` compares the
+candidate settings on the last 10,000 training images instead, and `--spread` trains the one row
+that depends much on its seed with seven more seeds.
 Finished rows are kept in the results file; `--resume` goes on from them.
 """
 
 import argparse
 import dataclasses
 import json
-import statistics
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,7 +23,6 @@ from examples.fashion_mnist_data import Split, load
 from examples.fashion_mnist_loop import BATCH, MLP, accuracy, cross_entropy
 
 RESULTS = harness.RESULTS / "accuracy" / "fashion_mnist.json"
-PLOT = Path(__file__).parents[1] / "docs" / "images" / "fashion_mnist.svg"
 STEPS, RATE = 5000, 3e-3
 TUNING_STEPS, TUNING_RATE = 1000, 1e-3
 
@@ -186,44 +183,6 @@ def measure(case: Case, seed: int, train: Split, test: Split, dense: dict[int, A
     return round(100 * accuracy(MLP().apply(params, test.images), test.labels), 2)
 
 
-def tables(results: dict[str, list[float]]) -> str:
-    """The cases that both libraries ran, and apart from them those that only we did."""
-    both = ["| Method | Sparsity | Seeds | Mean | JaxPruner's mean |", "|---|---|---|---|---|"]
-    alone = ["| Method | Sparsity | Seeds | Mean |", "|---|---|---|---|"]
-    for case in CASES:
-        seeds = results[case.name]
-        each, mean = " ".join(f"{x:.2f}" for x in seeds), statistics.mean(seeds)
-        line = f"| {case.method} | {case.sparsity:.0%} | {each} | {mean:.2f} |"
-        if case.jaxpruner is None:
-            alone.append(line)
-        else:
-            both.append(f"{line} {case.jaxpruner:.2f} |")
-    return "\n".join([*both, "", *alone])
-
-
-def plot(results: dict[str, list[float]]) -> None:
-    import matplotlib as mpl
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.set_prop_cycle(color=[*mpl.color_sequences["tab10"], "black", "gold", "navy"])
-    axes.axhline(statistics.mean(results[CASES[0].name]), color="grey", ls="--", label="dense")
-    methods = dict.fromkeys(case.method for case in CASES[1:])
-    for method, marker in zip(methods, "osD^vP*X<>hpd", strict=False):
-        cases = [case for case in CASES if case.method == method]
-        means = [statistics.mean(results[case.name]) for case in cases]
-        axes.plot([1 - case.sparsity for case in cases], means, marker=marker, label=method)
-    levels = sorted({case.sparsity for case in CASES[1:]})
-    axes.set(xscale="log", xlabel="Sparsity of the kernels", ylabel="Test accuracy (%)")
-    axes.set_xticks([1 - level for level in levels], [f"{level:.0%}" for level in levels])
-    axes.minorticks_off()
-    axes.invert_xaxis()
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside right center", frameon=False)
-    harness.save_plot(figure, PLOT)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="the folder of the four .gz files")
@@ -252,10 +211,6 @@ def main() -> None:
         rows[case.name] = {"accuracies": accuracies, "hardware": harness.hardware()}
         RESULTS.parent.mkdir(parents=True, exist_ok=True)
         RESULTS.write_text(json.dumps(saved, indent=1) + "\n")
-    if part == "test":
-        results = {name: row["accuracies"] for name, row in rows.items()}
-        print(tables(results))
-        plot(results)
 
 
 if __name__ == "__main__":

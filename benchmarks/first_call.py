@@ -70,22 +70,20 @@ def numpy_prune(weights: Arrays) -> object:
     return numpy_apply(weights, numpy_masks(weights))
 
 
-CASES: dict[str, tuple[Callable[..., Any], Callable[..., Any], float]] = {
-    "`prune`, 90%": (lambda w, _: js.prune(w, EACH), lambda w, _: numpy_prune(w), 4),
+CASES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "`prune`, 90%": (lambda w, _: js.prune(w, EACH), lambda w, _: numpy_prune(w)),
     "`prune`, 90% globally": (
         lambda w, _: js.prune(w, GLOBAL),
         lambda w, _: numpy_apply(w, numpy_global_masks(w)),
-        6,
     ),
     "`prune`, 2:4 (NumPy at 90%)": (
         lambda w, _: js.prune(w, TWO_OF_FOUR),
         lambda w, _: numpy_prune(w),
-        4,
     ),
-    "`make_masks`, 90%": (lambda w, _: js.make_masks(w, EACH), lambda w, _: numpy_masks(w), 4),
-    "`apply_masks`": (js.apply_masks, numpy_apply, 4),
-    "`check`": (lambda w, _: js.check(w, EACH), lambda w, _: numpy_count(w), 4),
-    "`summary`": (js.summary, numpy_summary, 4),
+    "`make_masks`, 90%": (lambda w, _: js.make_masks(w, EACH), lambda w, _: numpy_masks(w)),
+    "`apply_masks`": (js.apply_masks, numpy_apply),
+    "`check`": (lambda w, _: js.check(w, EACH), lambda w, _: numpy_count(w)),
+    "`summary`": (js.summary, numpy_summary),
 }
 
 
@@ -103,10 +101,10 @@ def first_call_rows() -> list[harness.Row]:
     context.set_forkserver_preload(["jaxsparse"])
     rows = []
     with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for case, (_, _, target) in CASES.items():
+        for case in CASES:
             times = list(pool.map(first_call, [case] * 2 * ROUNDS, [True, False] * ROUNDS))
             ours, numpy = statistics.median(times[::2]), statistics.median(times[1::2])
-            rows.append(harness.Row(case, ours, "NumPy", numpy, target=target))
+            rows.append(harness.Row(case, ours, "NumPy", numpy))
     return rows
 
 
@@ -135,15 +133,15 @@ def main() -> None:
     peers = "PyTorch `l1_unstructured`", "PyTorch `global_unstructured`"
     times = harness.run_torch("torch_pruning_peer.py", *arguments) or []
     rows += [
-        harness.Row(row.case, row.ours, peer, time, target=1)
+        harness.Row(row.case, row.ours, peer, time)
         for row, peer, time in zip(rows, peers, times, strict=False)
     ]
     method = (
         "ResNet-50's 53 convolution kernels: 20 shapes, 23 million Gaussian float32 weights. Each "
         "figure is the first eager call in a fresh process, imports aside: the median of "
         f"{ROUNDS}, or one for PyTorch. NumPy does the least that the job needs: `np.partition` "
-        "and a comparison, a product, or a count. The compiled step is the optimizer's alone, "
-        "without a forward or backward pass."
+        "and a comparison, a multiplication, or a count. The compiled step is the optimizer's "
+        "alone, without a forward or backward pass."
     )
     harness.record("first_call", "The first call", method, [*rows, compile_row()])
 

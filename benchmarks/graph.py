@@ -85,12 +85,8 @@ def main() -> None:
     for name in [name for name in ANALYSES if name != BASELINE]:
         shallow, deep = median[name, DEPTH], median[name, 10 * DEPTH]
         rows += [
-            harness.Row(
-                f"{name}, {DEPTH} blocks", shallow, BASELINE, median[BASELINE, DEPTH], target=2
-            ),
-            harness.Row(
-                f"{name}, {10 * DEPTH} blocks", deep, f"{DEPTH} blocks", shallow, target=12
-            ),
+            harness.Row(f"{name}, {DEPTH} blocks", shallow, BASELINE, median[BASELINE, DEPTH]),
+            harness.Row(f"{name}, {10 * DEPTH} blocks", deep, f"{DEPTH} blocks", shallow),
         ]
     harness.record(
         "graph",

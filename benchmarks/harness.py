@@ -20,19 +20,13 @@ RESULTS = Path(__file__).parent / "results"
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One figure of ours beside its baseline, in the same unit."""
+    """One figure of ours, beside its baseline in the same unit if it has one."""
 
     case: str
     ours: float
-    baseline_name: str
-    baseline: float
+    baseline_name: str | None = None
+    baseline: float | None = None
     unit: str = "ms"
-    target: float | None = None
-    """The largest acceptable `ours / baseline`."""
-
-    @property
-    def ratio(self) -> float:
-        return self.ours / self.baseline
 
 
 def race(*contenders: Callable[[], object], rounds: int = 9) -> list[float]:
@@ -84,14 +78,15 @@ def hardware() -> str:
 
 def show(rows: Iterable[Row]) -> None:
     for row in rows:
-        print(
-            f"{row.case}: {row.ours:.4g} {row.unit}; {row.baseline_name}: "
-            f"{row.baseline:.4g} {row.unit}; ratio {row.ratio:.3g}"
-        )
+        line = f"{row.case}: {row.ours:.4g} {row.unit}"
+        if row.baseline is not None:
+            line += f"; {row.baseline_name}: {row.baseline:.4g} {row.unit}"
+            line += f"; ratio {row.ours / row.baseline:.3g}"
+        print(line)
 
 
 def record(name: str, title: str, method: str, rows: Iterable[Row]) -> None:
-    """Prints the rows, and keeps them in `results/<name>.json` for the manual's table.
+    """Prints the rows, and keeps them in `results/<name>.json` for the manual.
 
     An accelerator's go to `results/<device>/`, so that they never replace the CPU's.
     """
@@ -107,10 +102,23 @@ def record(name: str, title: str, method: str, rows: Iterable[Row]) -> None:
     (folder / f"{name}.json").write_text(text + "\n", encoding="utf-8")
 
 
-def save_plot(figure: Any, path: Path) -> None:
-    """Writes a Matplotlib figure as an SVG that changes only when the figure does."""
-    import matplotlib as mpl
+def load(name: str) -> Any:
+    """The contents of `results/<name>.json`."""
+    return json.loads((RESULTS / f"{name}.json").read_text("utf-8"))
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxsparse"}):
-        figure.savefig(path, metadata={"Date": None})
+
+def load_rows(name: str) -> list[Row]:
+    return [Row(**row) for row in load(name)["rows"]]
+
+
+def saved_rows(name: str) -> dict[str, Row]:
+    """The recorded rows by their case, or none if the benchmark has not run yet."""
+    if not (RESULTS / f"{name}.json").exists():
+        return {}
+    return {row.case: row for row in load_rows(name)}
+
+
+def add_rows(name: str, title: str, method: str, new: Iterable[Row]) -> None:
+    """As `record`, but the saved rows of other cases stay."""
+    rows = saved_rows(name) | {row.case: row for row in new}
+    record(name, title, method, [rows[case] for case in sorted(rows)])

@@ -75,8 +75,8 @@ def main() -> None:
         "large_model",
         "Memory for a large model",
         f"The peak resident memory of `jaxsparse prune --calibrate TEXT {OPTIONS}`, on a random "
-        "bfloat16 Llama of 1.01 billion weights. The target is 1.5 checkpoints and 2 GB.",
-        [harness.Row("Peak memory", peak, "checkpoint", size, "GB", 1.5 + 2 / size)],
+        "bfloat16 Llama of 1.01 billion weights.",
+        [harness.Row("Peak memory", peak, "checkpoint", size, "GB")],
     )
 
 

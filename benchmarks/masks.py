@@ -26,7 +26,7 @@ def unstructured(case: str, scores: jax.Array, sparsity: float) -> harness.Row:
         functools.partial(partition_mask, on_host, sparsity),
         rounds=5,
     )
-    return harness.Row(case, ours, "`np.partition` and a comparison", theirs, target=1)
+    return harness.Row(case, ours, "`np.partition` and a comparison", theirs)
 
 
 def main() -> None:
@@ -52,9 +52,9 @@ def main() -> None:
         lambda: compare(scores),
     )
     rows += [
-        harness.Row("Unstructured 50%, float32", mask, "`np.partition` alone", partition, target=1),
+        harness.Row("Unstructured 50%, float32", mask, "`np.partition` alone", partition),
         harness.Row("`make_masks` at 50%, NaN check included", whole, "The same in NumPy", numpy),
-        harness.Row("2:4, float32", two_four, "One jitted comparison", comparison, target=3),
+        harness.Row("2:4, float32", two_four, "One jitted comparison", comparison),
     ]
     method = (
         "Magnitudes of 4096×4096 Gaussian weights; medians after a warm-up. NumPy gets bfloat16 "

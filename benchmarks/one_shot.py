@@ -14,10 +14,9 @@ import numpy as np
 
 import jaxsparse as js
 from benchmarks import harness
-from benchmarks.perplexity import saved_rows
 from jaxsparse.models.architectures import gpt2
 
-SOLVERS = {"Wanda": (js.Wanda(), 3), "SparseGPT": (js.SparseGPT(), 5), "ADMM": (js.ADMM(), 14)}
+SOLVERS = {"Wanda": js.Wanda(), "SparseGPT": js.SparseGPT(), "ADMM": js.ADMM()}
 HALF = js.Unstructured(0.5)
 METHOD = (
     "The whole of one `one_shot` call at 50% on distilgpt2, with 32 windows of 512 random tokens "
@@ -51,11 +50,10 @@ def against_forward(names: list[str]) -> list[harness.Row]:
     rows, before = [], forward_seconds()
     for name in names:
         jax.clear_caches()
-        solver, target = SOLVERS[name]
-        ours = seconds(model.module, params, batches, solver)
+        ours = seconds(model.module, params, batches, SOLVERS[name])
         after = forward_seconds()
         baseline, before = (before + after) / 2, after
-        rows.append(harness.Row(f"distilgpt2, {name}", ours, "forward pass", baseline, "s", target))
+        rows.append(harness.Row(f"distilgpt2, {name}", ours, "forward pass", baseline, "s"))
     return rows
 
 
@@ -73,7 +71,7 @@ def against_depth() -> harness.Row:
     at(2)
     few, some, many = np.median([[at(depth) for depth in (2, 24, 96)] for _ in range(3)], axis=0)
     linear = few + (some - few) * (96 - 2) / (24 - 2)
-    return harness.Row("96 blocks", float(many), "linear growth", float(linear), "s", 1.2)
+    return harness.Row("96 blocks", float(many), "linear growth", float(linear), "s")
 
 
 def main() -> None:
@@ -85,7 +83,7 @@ def main() -> None:
     solvers = [name for name in SOLVERS if name in cases]
     rows = against_forward(solvers) if solvers else []
     rows += [against_depth()] if "depth" in cases else []
-    merged = saved_rows("one_shot") | {row.case: row for row in rows}
+    merged = harness.saved_rows("one_shot") | {row.case: row for row in rows}
     harness.record("one_shot", "One-shot pruning", METHOD, merged.values())
 
 

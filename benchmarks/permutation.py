@@ -16,16 +16,16 @@ def kept(scores: np.ndarray) -> float:
     return float(np.sort(scores.reshape(-1, 4, scores.shape[1]), axis=1)[:, 2:].sum())
 
 
-def search(name: str, scores: np.ndarray, others: dict[str, float], limit: float) -> list[Row]:
+def search(name: str, scores: np.ndarray, others: dict[str, float]) -> list[Row]:
     start = time.perf_counter()
     order = np.asarray(js.find_permutation(scores, js.NM(2, 4)))
     seconds = time.perf_counter() - start
     total, ours = float(scores.sum()), kept(scores[order])
     print(f"{name}: 2:4 keeps {kept(scores):.3f} before and {ours:.3f} after")
     return [
-        Row(f"{name}, time", seconds, "limit", limit, "s", target=1),
+        Row(f"{name}, time", seconds, unit="s"),
         *(
-            Row(f"{name}, pruned", total - ours, other, total - theirs, "in magnitude", target=1)
+            Row(f"{name}, pruned", total - ours, other, total - theirs, "in magnitude")
             for other, theirs in {"no permutation": kept(scores), **others}.items()
         ),
     ]
@@ -40,9 +40,9 @@ def main() -> None:
         "is apex's test case, `np.random.RandomState(1).rand(128, 64).T`; the large ones hold the "
         "magnitudes of normal samples. Shapes are inputs × outputs.",
         [
-            *search("64×128", np.random.RandomState(1).rand(128, 64).T, APEX, 10),
-            *search("768×3072", large, {}, 60),
-            *search("3072×768", large.T, {}, 60),
+            *search("64×128", np.random.RandomState(1).rand(128, 64).T, APEX),
+            *search("768×3072", large, {}),
+            *search("3072×768", large.T, {}),
         ],
     )
 

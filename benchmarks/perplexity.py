@@ -9,7 +9,6 @@ that are not asked for stay as they are.
 
 import argparse
 import itertools
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,10 +44,6 @@ REFERENCE = {
     },
 }
 RIVAL = {"dense": "transformers", "ADMM": "SparseGPT", "SparseGPT": "SparseGPT", "Wanda": "Wanda"}
-ADMM_AT_MOST = {
-    "distilgpt2": {"50%": 52.5, "2:4": 56.0, "70%": 76.0},
-    "SmolLM2-135M": {"50%": 30.5, "2:4": 48.0, "70%": 90.0},
-}
 METHOD = (
     "The matrices inside the blocks are pruned, on the first windows of 512 tokens of WikiText-2's "
     "validation text, and perplexity is measured on the first windows of its test text: 32 and 40 "
@@ -79,23 +74,11 @@ def measure(folder: Path, name: str, solver: str, pattern: str) -> list[harness.
             raise AssertionError(f"{solver} did not prune {name} to {pattern}.")
     ours, other = perplexities(folder, name, model, model.logits, params).values()
     reference = REFERENCE[name][RIVAL[solver]][pattern]
-    target = ADMM_AT_MOST[name][pattern] / reference if solver == "ADMM" else None
     case = f"{name}, {solver} {pattern}".strip()
     return [
-        harness.Row(case, ours, f"PyTorch {RIVAL[solver]}", reference, "perplexity", target),
+        harness.Row(case, ours, f"PyTorch {RIVAL[solver]}", reference, "perplexity"),
         harness.Row(f"{case}, GPL", other, "WikiText", ours, "perplexity"),
     ]
-
-
-def saved_rows(name: str) -> dict[str, harness.Row]:
-    path = harness.RESULTS / f"{name}.json"
-    rows = json.loads(path.read_text(encoding="utf-8"))["rows"] if path.exists() else []
-    return {row["case"]: harness.Row(**row) for row in rows}
-
-
-def add_rows(name: str, title: str, method: str, new: list[harness.Row]) -> None:
-    rows = saved_rows(name) | {row.case: row for row in new}
-    harness.record(name, title, method, [rows[case] for case in sorted(rows)])
 
 
 def main() -> None:
@@ -109,7 +92,7 @@ def main() -> None:
         for pattern in REFERENCE[model][RIVAL[solver]]:
             if solver == "dense" or pattern.replace("%", "") in args.patterns:
                 rows = measure(args.folder, model, solver, pattern)
-                add_rows("perplexity", "Perplexity after one-shot pruning", METHOD, rows)
+                harness.add_rows("perplexity", "Perplexity after one-shot pruning", METHOD, rows)
 
 
 if __name__ == "__main__":

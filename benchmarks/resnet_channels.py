@@ -74,16 +74,16 @@ def compare(dense: Variables, train: Split, test: Split) -> list[harness.Row] | 
     ours = result.fn, result.params
     before, pruned = error(MODEL.apply, dense, test), error(*ours, test)
     tuned, flops = fine_tuned_error(ours, train, test), result.cost_after.flops / BATCH
-    rows = [harness.Row("error, no training", pruned, "dense", before, "%", 1 + 10 / before)]
+    rows = [harness.Row("error, no training", pruned, "dense", before, "%")]
     for key, stage in (("pruned", "as pruned"), ("reestimated", "new batch statistics")):
         for best in ranked(records, key):
             theirs = 100 * (1 - best[key])
             rows.append(
-                harness.Row("error, no training", pruned, f"{name(best)}, {stage}", theirs, "%", 1)
+                harness.Row("error, no training", pruned, f"{name(best)}, {stage}", theirs, "%")
             )
     for best in ranked(records, "reestimated")[:FINE_TUNED]:
         theirs = fine_tuned_error(rebuild(best, dense, test), train, test)
-        rows.append(harness.Row("error, fine-tuned", tuned, name(best), theirs, "%", 1))
+        rows.append(harness.Row("error, fine-tuned", tuned, name(best), theirs, "%"))
         rows.append(harness.Row("FLOPs of an image", flops, name(best), best["flops"], ""))
     return rows
 

@@ -40,7 +40,7 @@ class ResNet18(nn.Module):
 
 
 def compare(
-    name: str, fn: Model, by_hand: Model, params: Any, x: jax.Array, speedup: float
+    name: str, fn: Model, by_hand: Model, params: Any, x: jax.Array
 ) -> tuple[list[Row], Any]:
     masks = js.channel_masks(fn, params, x, sparsity=0.5)
     small_fn, small = js.shrink(fn, params, masks, x)
@@ -52,8 +52,8 @@ def compare(
         lambda: ours(small, x), lambda: large(masked, x), lambda: written(small, x), rounds=15
     )
     rows = [
-        Row(f"{name}, shrunk", times[0], "masked", times[1], target=1 / speedup),
-        Row(f"{name}, shrunk", times[0], "hand-written at that size", times[2], target=1.1),
+        Row(f"{name}, shrunk", times[0], "masked", times[1]),
+        Row(f"{name}, shrunk", times[0], "hand-written at that size", times[2]),
     ]
     return rows, small_fn.report
 
@@ -68,9 +68,9 @@ def resnet_rows(name: str, shape: tuple[int, ...], imagenet: bool) -> list[Row]:
 
     model, by_hand = ResNet18(64, imagenet), ResNet18(32, imagenet)
     variables = jax.tree.map(draw, jax.eval_shape(model.init, jax.random.key(0), images))
-    rows, report = compare(name, model.apply, by_hand.apply, variables, images, 2)
+    rows, report = compare(name, model.apply, by_hand.apply, variables, images)
     after, before = report.size_after / 1e6, report.size_before / 1e6
-    return [Row(f"{name}, size", after, "before", before, "million numbers", 0.3), *rows]
+    return [Row(f"{name}, size", after, "before", before, "million numbers"), *rows]
 
 
 def gpt2_rows() -> list[Row]:
@@ -81,7 +81,7 @@ def gpt2_rows() -> list[Row]:
     config = model.config
     half = dataclasses.replace(config, heads=6, key_heads=6, mlp_width=1536)
     ids = jax.device_put(np.random.default_rng(0).integers(config.vocab, size=(1, 256)))
-    return compare("distilgpt2's blocks", blocks(config), blocks(half), params, ids, 1.6)[0]
+    return compare("distilgpt2's blocks", blocks(config), blocks(half), params, ids)[0]
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ There are three stages, and each keeps its result for the next:
 
     calibrate   times steps, to choose the dense network's width and the masked one's steps
     search      chooses each network's learning rate on the last 10,000 training images
-    train       trains each with three seeds, prints the table and draws the plot
+    train       trains each with three seeds
 """
 
 import argparse
@@ -13,10 +13,8 @@ import dataclasses
 import functools
 import itertools
 import json
-import statistics
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,18 +28,16 @@ from examples.fashion_mnist_data import Split, load
 from examples.fashion_mnist_loop import BATCH, accuracy, cross_entropy
 
 RESULTS = harness.RESULTS / "accuracy" / "time_to_accuracy.json"
-PLOT = Path(__file__).parents[1] / "docs" / "images" / "time_to_accuracy.svg"
 
 WIDTH, SPARSITY, STEPS = 1024, 0.95, 6000
 DENSE_WIDTHS = (64, 128, 192, 256, 384, 512)
 RATES = (1e-3, 3e-3, 1e-2)
 TURNS, TURNS_PER_TEST = 50, 5
-LABELS = {"sparse": "wide, in sparse form", "masked": "wide, with masks", "dense": "narrow, dense"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A network of two hidden layers, and how it trains. `form` is a key of `LABELS`."""
+    """A network of two hidden layers, and how it trains. `form` is sparse, masked or dense."""
 
     form: str
     width: int
@@ -165,51 +161,6 @@ def train_in_turns(plans: list[Plan], seed: int, train: Split, test: Split) -> d
     return curves
 
 
-def table(plans: list[Plan], seeds: list[dict[str, Any]]) -> str:
-    lines = [
-        "| Network | Width | Weights kept | Steps | Step | Setup | In all | Seeds | Mean |",
-        "|---|--:|--:|--:|--:|--:|--:|---|--:|",
-    ]
-    for plan in plans:
-        curves = [seed[plan.form] for seed in seeds]
-        weights = plan.width * (784 + plan.width + 10)
-        if plan.form != "dense":
-            weights *= 1 - SPARSITY
-        setup = statistics.mean(curve["setup"] for curve in curves)
-        total = statistics.mean(curve["seconds"][-1] for curve in curves)
-        finals = [curve["accuracies"][-1] for curve in curves]
-        cells = (
-            LABELS[plan.form],
-            f"{plan.width:,}",
-            f"{round(weights, -3):,.0f}",
-            f"{plan.steps:,}",
-            f"{1e3 * (total - setup) / plan.steps:.1f} ms",
-            f"{setup:.1f} s",
-            f"{total:.1f} s",
-            " ".join(f"{final:.2f}" for final in finals),
-            f"{statistics.mean(finals):.2f}",
-        )
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
-
-
-def plot(seeds: list[dict[str, Any]]) -> Any:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 4), layout="constrained")
-    axes = figure.subplots()
-    for (form, label), marker in zip(LABELS.items(), "os^", strict=True):
-        seconds = np.mean([seed[form]["seconds"] for seed in seeds], axis=0)
-        accuracies = np.array([seed[form]["accuracies"] for seed in seeds])
-        axes.plot(seconds, accuracies.mean(0), marker=marker, label=label)
-        axes.fill_between(seconds, accuracies.min(0), accuracies.max(0), alpha=0.2)
-    axes.set(xlabel="Wall time, with compilation (s)", ylabel="Test accuracy (%)")
-    axes.set_xlim(left=0)
-    axes.grid(alpha=0.3)
-    axes.legend(loc="lower right", frameon=False)
-    return figure
-
-
 def main() -> None:
     all_stages = ("calibrate", "search", "train")
     parser = argparse.ArgumentParser(
@@ -239,10 +190,10 @@ def main() -> None:
             plans[number] = dataclasses.replace(plan, rate=rate)
         saved |= {"hardware": harness.hardware(), "seeds": []}
         for seed in range(3):
-            saved["seeds"].append(train_in_turns(plans, seed, train, test))
+            curves = train_in_turns(plans, seed, train, test)
+            print({form: curve["accuracies"][-1] for form, curve in curves.items()}, flush=True)
+            saved["seeds"].append(curves)
             save()
-        print(table(plans, saved["seeds"]))
-        harness.save_plot(plot(saved["seeds"]), PLOT)
 
 
 if __name__ == "__main__":

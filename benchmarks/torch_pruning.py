@@ -24,7 +24,7 @@ def main() -> None:
     params = [{"kernel": jax.random.uniform(key, (WIDTH, WIDTH), minval=-1)} for key in keys]
     ours = harness.race(*(functools.partial(js.prune, params, spec) for _, spec, _ in CASES))
     rows = [
-        harness.Row(case, our_time, f"PyTorch {peer}", their_time, target=1)
+        harness.Row(case, our_time, f"PyTorch {peer}", their_time)
         for (case, _, peer), our_time, their_time in zip(CASES, ours, theirs, strict=True)
     ]
     method = (

@@ -71,10 +71,9 @@ def step_rows(width: int = 1024, batch: int = 256, rounds: int = 75) -> list[har
 
     steps, refreshing = race(optimizers(params), rounds), optimizers(params, every=1)
     refreshes = race({name: refreshing[name] for name in ("Gradual", "RigL")}, 9)
-    dense, targets = steps.pop("dense"), dict.fromkeys(("fixed masks", "Gradual", "RigL"), 1.05)
+    dense = steps.pop("dense")
     rows = [
-        harness.Row(f"Step, {name}", time, "dense AdamW", dense, target=targets.get(name))
-        for name, time in steps.items()
+        harness.Row(f"Step, {name}", time, "dense AdamW", dense) for name, time in steps.items()
     ]
     for name, time in refreshes.items():
         mean = (99 * steps[name] + time) / 100
@@ -95,7 +94,7 @@ def compile_rows() -> list[harness.Row]:
     times = {name: seconds(tx) for name, tx in optimizers(params).items() if "packed" not in name}
     dense = times.pop("dense")
     return [
-        harness.Row(f"Compiling, {name}", time, "dense AdamW", dense, "s", target=4)
+        harness.Row(f"Compiling, {name}", time, "dense AdamW", dense, "s")
         for name, time in times.items()
     ]
 

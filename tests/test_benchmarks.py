@@ -1,8 +1,11 @@
-"""The benchmarks refuse a peer that would make a comparison unfair."""
+"""The manual shows the recorded results, and the benchmarks refuse an unfair peer."""
+
+import dataclasses
+import json
 
 import pytest
 
-from benchmarks import llama_cpp
+from benchmarks import harness, llama_cpp, report
 
 # What `llama_print_system_info` gave on one Zen 3, from two builds.
 NATIVE = (
@@ -38,3 +41,23 @@ def test_a_missing_llama_cpp_is_refused_with_how_to_build_it(tmp_path, monkeypat
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(llama_cpp.UnfitBuildError, match=r"not on PATH.*GGML_NATIVE=ON"):
         llama_cpp.find_bench()
+
+
+def test_the_results_page_shows_the_recorded_results():
+    page = report.PAGE.read_text("utf-8")
+    assert report.with_tables(page) == page, "run `python -m benchmarks.report`"
+
+
+def test_a_new_result_replaces_its_marked_table_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr(harness, "RESULTS", tmp_path)
+    rows = [harness.Row("a case", 4, "Masks", 10), harness.Row("a case", 4, "Dense", 1200)]
+    result = {"rows": [dataclasses.asdict(row) for row in rows]}
+    (tmp_path / "sparse_step.json").write_text(json.dumps(result))
+    before = "Before.\n\n<!-- table: sparse_step -->\n"
+    after = "\n| By hand |\n|---|\n| 1 |\n"
+    table = (
+        "| Batch, sparsity | Sparse form | Masks | Dense |\n"
+        "|---|--:|--:|--:|\n"
+        "| a case | 4.00 ms | 10.0 ms (2.5×) | 1,200 ms (300.0×) |\n"
+    )
+    assert report.with_tables(f"{before}| Old |\n|---|\n{after}") == before + table + after

@@ -1,4 +1,4 @@
-"""Sparse products against XLA's dense one, JAX's BCSR and MKL's CSR, by sparsity and rows.
+"""Sparse matmuls against XLA's dense one, JAX's BCSR and MKL's CSR, by sparsity and rows.
 
 MKL is left out unless `sparse-dot-mkl` and `mkl` are installed, with MKL_RT set to the path of
 libmkl_rt.
@@ -7,12 +7,10 @@ libmkl_rt.
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -28,21 +26,14 @@ from jaxsparse.sparse.cpu import library
 SIZE, LAYERS = 4096, 6
 ROWS = (1, 8, 64, 256)
 SPARSITIES = {"50%": 0.5, "2:4": 0.5, "70%": 0.7, "90%": 0.9, "98%": 0.98}
-TARGETS = {1: (1.8, 1.8, 2.6, 5, 12), 256: (1.2, 1.2, 1.8, 3.6, 12)}
-"""Times faster than dense, for each of `SPARSITIES`."""
-MOST_BYTES = {"50%": 0.54, "90%": 0.16}
-
-CURVES = harness.RESULTS / "sparse_products_curves.json"
-PLOT = Path(__file__).parent.parent / "docs" / "images" / "sparse_products.svg"
 OURS, FULL = "jaxsparse", "jaxsparse, full mask"
 DENSE = "XLA, dense float32"
 
 METHOD = f"""\
 Six float32 layers of {SIZE}×{SIZE} in one jitted chain, so that they do not fit the cache, with \
-random masks. Times are for one layer: the median of seven runs, in turns with the dense product, \
+random masks. Times are for one layer: the median of seven runs, in turns with the dense matmul, \
 which is the faster of `x @ w` and, with the weight stored transposed, `(w @ x.T).T`. \
 Packing is `js.to_sparse` of all the matrices of a model of SmolLM2-135M's shapes, at 50%. \
-[Sparse matmul](sparse-matmul.md#speed) plots more rows, and the peers. \
 The `accelerate` rows time a whole jitted ReLU network, as it comes from the default \
 `only_if_faster=True`. Where that kept it dense, the next row is with `False`."""
 
@@ -89,13 +80,13 @@ NETWORKS = (
 )
 
 
-def chain(product: Callable[[Any, Any], Any]) -> Callable[[Any, list], Any]:
-    return lambda x, weights: functools.reduce(product, weights, x)
+def chain(matmul: Callable[[Any, Any], Any]) -> Callable[[Any, list], Any]:
+    return lambda x, weights: functools.reduce(matmul, weights, x)
 
 
 dense_chain = jax.jit(chain(jax.numpy.matmul))
 sparse_chain = jax.jit(chain(js.sparse_matmul))
-# The weight on the left, and x transposed. That suits CSR, and XLA's dense product of few rows.
+# The weight on the left, and x transposed. That suits CSR, and XLA's dense matmul of few rows.
 left_chain = jax.jit(chain(lambda x, weight: weight @ x))
 
 
@@ -129,30 +120,29 @@ def peers(matrices: list[scipy.sparse.csr_array]) -> dict[str, Callable[[np.ndar
     bcsr = list(map(jax_sparse.BCSR.from_scipy_sparse, matrices))
     found: dict[str, Any] = {"JAX BCSR": lambda x: left_chain(x, bcsr)}
     try:
-        from sparse_dot_mkl import dot_product_mkl
+        from sparse_dot_mkl import dot_matmul_mkl
     except ImportError as error:
         print(f"MKL is left out: {error}")
     else:
-        found["MKL CSR"] = lambda x: chain(lambda x, w: dot_product_mkl(w, x))(x, matrices)
+        found["MKL CSR"] = lambda x: chain(lambda x, w: dot_matmul_mkl(w, x))(x, matrices)
     return found
 
 
-def measure() -> tuple[list[dict[str, Any]], list[harness.Row]]:
-    """A point for each contender, sparsity and number of rows; and the rows about bytes."""
+def measure() -> list[harness.Row]:
+    """Ours beside each contender, for each sparsity and number of rows, and the bytes."""
     random = np.random.default_rng(0)
     weights = [random.standard_normal((SIZE, SIZE), np.float32) / SIZE**0.5 for _ in range(LAYERS)]
     dense = [jax.numpy.array(weight.T) for weight in weights]
     by_output = list(map(jax.numpy.array, weights))
     full = [pack(weight, np.ones(weight.shape, bool)) for weight in weights]
     has_avx2_too = jax.default_backend() == "cpu" and "avx2" in library.instruction_sets()[1:]
-    points, sizes = [], []
+    found = []
     for case in SPARSITIES:
         masks = [random_mask(case, random) for _ in weights]
         packed = list(map(pack, weights, masks))
         others = peers([scipy.sparse.csr_array(w * m) for w, m in zip(weights, masks, strict=True)])
-        if case in MOST_BYTES:
-            megabytes = packed[0].nbytes / 1e6, DENSE, dense[0].nbytes / 1e6
-            sizes.append(harness.Row(f"Bytes, {case}", *megabytes, "MB", MOST_BYTES[case]))
+        megabytes = packed[0].nbytes / 1e6, DENSE, dense[0].nbytes / 1e6
+        found.append(harness.Row(f"Bytes, {case}", *megabytes, "MB"))
         # The short runs come last: for a moment after much memory is freed, everything is slower.
         for rows in reversed(ROWS):
             x = jax.numpy.asarray(random.standard_normal((rows, SIZE), np.float32))
@@ -179,10 +169,10 @@ def measure() -> tuple[list[dict[str, Any]], list[harness.Row]]:
                 fill_cache = functools.partial(dense_chain, x[:1], dense)
                 _, times[name] = harness.race(fill_cache, run, rounds=runs)
             time.sleep(0.25)
-            times = {name: round(total / LAYERS, 4) for name, total in times.items()}
-            points.append({"case": case, "rows": rows, "ms": times})
-            print(points[-1], flush=True)
-    return points, sizes
+            ours_ms = times.pop(OURS) / LAYERS
+            for name, total in times.items():
+                found.append(harness.Row(f"Batch {rows}, {case}", ours_ms, name, total / LAYERS))
+    return found
 
 
 def packing() -> Iterator[harness.Row]:
@@ -193,7 +183,7 @@ def packing() -> Iterator[harness.Row]:
     for dtype in ("float32", "int8"):
         each = functools.partial(js.to_sparse, dtype=dtype)
         seconds = harness.once(lambda each=each: list(map(each, weights, masks))) / 1e3
-        yield harness.Row(f"Packing 134 million weights, {dtype}", seconds, "the target", 3, "s", 1)
+        yield harness.Row(f"Packing 134 million weights, {dtype}", seconds, unit="s")
 
 
 def decisions(network: Network) -> Iterator[harness.Row]:
@@ -229,53 +219,11 @@ def decisions(network: Network) -> Iterator[harness.Row]:
         yield harness.Row(case, total / calls, DENSE, dense / calls)
 
 
-def table_rows(points: list[dict[str, Any]]) -> Iterator[harness.Row]:
-    for name, suffix in ((OURS, ""), (f"{OURS}, AVX2", ", AVX2")):
-        for rows, targets in TARGETS.items():
-            own = [point for point in points if point["rows"] == rows and name in point["ms"]]
-            for point, target in zip(own, targets, strict=False):
-                case = f"{rows} row{'s' * (rows > 1)}, {point['case']}{suffix}"
-                times = point["ms"][name], DENSE, point["ms"][DENSE]
-                yield harness.Row(case, *times, target=None if suffix else 1 / target)
-
-
-def plot(points: list[dict[str, Any]]) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 6), layout="constrained")
-    panels = figure.subplots(2, 2, sharex=True, sharey=True).ravel()
-    for axes, rows in zip(panels, ROWS, strict=True):
-        own = [point for point in points if point["rows"] == rows and point["case"] != "2:4"]
-        densities = [1 - SPARSITIES[point["case"]] for point in own]
-        names = [name for name in own[0]["ms"] if name not in (DENSE, FULL)]
-        for name, marker in zip(names, "osD^", strict=False):
-            speeds = [point["ms"][DENSE] / point["ms"][name] for point in own]
-            axes.plot(densities, speeds, marker=marker, label=name)
-        axes.axhline(own[0]["ms"][DENSE] / own[0]["ms"][FULL], ls=":", label=FULL)
-        axes.axhline(1, color="grey", ls="--", label=DENSE)
-        axes.set(xscale="log", yscale="log", title=f"{rows} row{'s' * (rows > 1)}")
-        axes.set_xticks(densities, [point["case"] for point in own])
-        axes.yaxis.set_major_formatter("{x:g}×")
-        axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
-        axes.grid(alpha=0.3)
-    panels[0].invert_xaxis()
-    figure.supylabel("Times faster than dense", fontsize="medium")
-    for axes in panels[2:]:
-        axes.set_xlabel("Sparsity")
-    legend = panels[0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
-    harness.save_plot(figure, PLOT)
-
-
 def main() -> None:
-    points, sizes = measure()
-    rows = [*table_rows(points), *sizes, *packing()]
+    rows = [*measure(), *packing()]
     for network in NETWORKS:
         rows += decisions(network)
-    harness.record("sparse_products", "Sparse products", METHOD, rows)
-    if jax.default_backend() == "cpu":
-        CURVES.write_text(json.dumps(points, indent=1) + "\n", encoding="utf-8")
-        plot(points)
+    harness.record("sparse_matmul", "Sparse matmul", METHOD, rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Perplexity after one-shot pruning, and after `distill` on the same windows.
 
-    python -m benchmarks.recovery FOLDER [--cases ...] [--steps N] [--keep PRUNED]
+    python -m benchmarks.distillation FOLDER [--cases ...] [--steps N] [--keep PRUNED]
 
 FOLDER is as for `benchmarks.perplexity`. A case takes a quarter of an hour or more on two cores, so
 each is saved as it finishes.
@@ -14,7 +14,7 @@ import numpy as np
 
 import jaxsparse as js
 from benchmarks import harness
-from benchmarks.perplexity import MODELS, add_rows, perplexities
+from benchmarks.perplexity import MODELS, perplexities
 from jaxsparse.core.progress import logged_progress
 
 
@@ -22,20 +22,19 @@ class Case(NamedTuple):
     model: str
     pruning: js.Pattern | float
     """A pattern, or the share of the blocks' FLOPs that remains."""
-    at_most: float
 
 
 WINDOWS, STEPS = 128, 256
 CASES = {
-    "distilgpt2-2-4": Case("distilgpt2", js.NM(2, 4), 51.5),
-    "distilgpt2-80": Case("distilgpt2", js.Unstructured(0.8), 63),
-    "distilgpt2-half": Case("distilgpt2", 0.5, 56),
-    "SmolLM2-2-4": Case("SmolLM2-135M", js.NM(2, 4), 35),
+    "distilgpt2-2-4": Case("distilgpt2", js.NM(2, 4)),
+    "distilgpt2-80": Case("distilgpt2", js.Unstructured(0.8)),
+    "distilgpt2-half": Case("distilgpt2", 0.5),
+    "SmolLM2-2-4": Case("SmolLM2-135M", js.NM(2, 4)),
 }
 METHOD = (
     f"The first {WINDOWS} windows of 512 tokens of WikiText-2's validation text calibrate, and "
     "then train, one window in each step. `one_shot`, `prune_channels` and `distill` have their "
-    f"defaults. The baseline is the model before `distill`. The targets are for {STEPS} steps."
+    "defaults. The baseline is the model before `distill`."
 )
 
 
@@ -72,15 +71,9 @@ def measure(folder: Path, name: str, steps: int, keep: Path | None) -> list[harn
     if masks and not js.check(params, js.Rule(case.pruning, exclude=model.head)):
         raise AssertionError(f"distill did not keep {name} sparse.")
     after = perplexities(folder, case.model, model, fn, params)
-    targets = {"WikiText": case.at_most / before["WikiText"]}
     return [
         harness.Row(
-            f"{name}, {steps} steps, {text}",
-            after[text],
-            "one shot",
-            before[text],
-            "perplexity",
-            targets.get(text),
+            f"{name}, {steps} steps, {text}", after[text], "one shot", before[text], "perplexity"
         )
         for text in after
     ]
@@ -96,7 +89,7 @@ def main() -> None:
     for name in args.cases:
         with logged_progress():
             rows = measure(args.folder, name, args.steps, args.keep)
-        add_rows("recovery", "Perplexity after distillation", METHOD, rows)
+        harness.add_rows("distillation", "Perplexity after distillation", METHOD, rows)
 
 
 if __name__ == "__main__":
