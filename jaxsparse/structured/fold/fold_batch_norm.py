@@ -20,6 +20,14 @@ def fold_batch_norm(fn: Callable[..., Any], params: PyTree, *args: Any) -> tuple
     so any library's batch norm will do, in a loop or a branch too. Zeros stay +0.0 and paths stay
     as they are, so masks and patterns still hold.
 
+    A batch norm stays, with the reason in `folded_fn.obstacles`, in these cases:
+
+    - It does not directly follow a matmul or a convolution, or something else reads that layer's
+      result or kernel.
+    - The kernel is closed over, or its dtype is too narrow for the scaled values.
+    - The model updates the kernel or the norm's scale in each call.
+    - It is inside a custom derivative, or one kernel meets another norm in each step of a `scan`.
+
     Args:
         fn: The model in inference mode, as `fn(params, *args)`. It may be shrunk already.
         params: All its variables, batch statistics too.
