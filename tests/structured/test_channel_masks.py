@@ -229,6 +229,8 @@ def test_haiku_equinox_and_nnx():
 def test_where_names_the_producers_and_exclude_protects_a_leaf():
     assert list(js.channel_masks(deep, DEEP, X, sparsity=0.5, where="b")) == ["b", "c"]
     assert list(js.channel_masks(deep, DEEP, X, sparsity=0.5, exclude="c")) == ["a", "b"]
+    assert list(js.channel_masks(deep, DEEP, X, sparsity=0.5, exclude=[])) == ["a", "b", "c"]
+    assert js.channel_groups(deep, DEEP, X, exclude=())[0].obstacles == ()
     registry = js.Registry().exclude("a")
     assert list(js.channel_masks(deep, DEEP, X, sparsity=0.5, registry=registry)) == ["b", "c"]
 

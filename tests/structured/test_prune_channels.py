@@ -238,6 +238,10 @@ class TestBudget:
         with pytest.raises(ValueError, match=r"(?s)50\.0% of the FLOPs remain.*0/up is excluded"):
             js.prune_channels(blocks, two_blocks(1), [X], js.Budget(flops=0.4), exclude="0/up")
 
+    def test_an_empty_list_excludes_nothing(self):
+        result = js.prune_channels(mlp, mlp_params(), [X], js.Budget(flops=0.5), exclude=[])
+        assert sizes(result) == [16]
+
     def test_the_only_path_is_never_cut(self):
         with pytest.raises(ValueError, match=r"3\.1% of the FLOPs remain"):
             js.prune_channels(mlp, mlp_params(), [X], js.Budget(flops=0.01))

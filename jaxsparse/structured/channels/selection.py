@@ -30,7 +30,7 @@ class Selection:
         infos = registry_or_default(registry).describe_tree(params)
         self._requested = None if where is None else set(selected_paths(params, where))
         self._excluded = {path for path, info in infos.items() if info.excluded}
-        if exclude is not None:
+        if exclude is not None and exclude not in ([], ()):
             self._excluded.update(selected_paths(params, exclude, "exclude"))
 
         self._named: list[set[str]] = []
