@@ -1,12 +1,13 @@
 """Progress of everything that takes a while: a bar if one can be drawn, and else log lines."""
 
 import contextlib
+import contextvars
 import datetime
 import logging
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import rich.console
@@ -21,6 +22,7 @@ LOG_SECONDS = 5.0
 _FEWEST_SECONDS = 1.0
 
 _log = logging.getLogger("jaxsparse.progress")
+_title_start = contextvars.ContextVar("title_start", default="")
 
 
 class Advance(Protocol):
@@ -51,8 +53,27 @@ def logged_progress() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def part(name: str, parts: Sequence[str]) -> Iterator[None]:
+    """Within this block, every title starts with the place of `name` among a run's `parts`.
+
+    A part may have any number of bars, so the functions that it calls need not know of it.
+    """
+    token = _title_start.set(f"Part {parts.index(name) + 1}/{len(parts)}, ")
+    try:
+        yield
+    finally:
+        _title_start.reset(token)
+
+
+@contextlib.contextmanager
 def progress(
-    title: str, total: int, quiet: bool = False, *, in_bytes: bool = False, cycle: int = 1
+    title: str,
+    total: int,
+    quiet: bool = False,
+    *,
+    in_bytes: bool = False,
+    cycle: int = 1,
+    costs: Sequence[float] | None = None,
 ) -> Iterator[Advance]:
     """Draws a bar on standard error, in a terminal or a notebook. Yields the function to report to.
 
@@ -64,14 +85,17 @@ def progress(
         quiet: Whether to show nothing.
         in_bytes: Whether the counts are bytes.
         cycle: The count after which steps of unequal cost repeat, such as the layers of a block.
+        costs: What each of the `total` steps costs, in any unit, if they differ in other ways.
+            Give 0 for one that says nothing about the rest, such as one that compiles.
     """
     if quiet:
         yield no_progress
         return
-    estimate = _Estimate(total, cycle)
+    title = printable(_title_start.get() + title)
+    estimate = _Estimate(total, cycle, costs)
     console = rich.console.Console(stderr=True)
     if not (console.is_interactive or console.is_jupyter):
-        yield _log_lines(printable(title), estimate)
+        yield _log_lines(title, estimate)
         return
     last = rich.table.Column(no_wrap=True, ratio=1)
     with rich.progress.Progress(
@@ -87,7 +111,7 @@ def progress(
         refresh_per_second=2,
         redirect_stdout=sys.stdout.isatty(),  # Or what is printed meanwhile would miss its file.
     ) as bar:
-        task = bar.add_task(printable(title), total=total, note="", left="")
+        task = bar.add_task(title, total=total, note="", left="")
 
         def advance(count: int = 1, note: str | None = None, restored: bool = False) -> None:
             estimate.add(count, restored)
@@ -110,35 +134,47 @@ def layers_per_block(paths: Iterable[str]) -> int:
 class _Estimate:
     """The time left, at the pace since the first cycle. That one is spent compiling."""
 
-    def __init__(self, total: int, cycle: int) -> None:
+    def __init__(self, total: int, cycle: int, costs: Sequence[float] | None) -> None:
         self.total = total
         self.done = 0
         self._cycle = cycle
-        self._start_count = cycle
-        self._start_time: float | None = None
-        self._seconds = 0.0
+        self._costs = costs
+        self._steps_to_skip = cycle
+        self._last_time = time.monotonic()
+        self._timed_steps = 0
+        self._timed_cost = 0.0
+        self._timed_seconds = 0.0
 
     def add(self, count: int, restored: bool) -> None:
         if not count:
             return
+        now = time.monotonic()
+        seconds = now - self._last_time
+        cost = self._cost(self.done, self.done + count)
+        self._last_time = now
         self.done += count
         if restored:
-            self._start_count = self.done + self._cycle
-            self._start_time = None
-        elif self._start_time is not None:
-            self._seconds = time.monotonic() - self._start_time
-        elif self.done >= self._start_count:
-            self._start_count = self.done
-            self._start_time = time.monotonic()
+            self._steps_to_skip = self._cycle
+        elif cost and self._steps_to_skip > 0:
+            self._steps_to_skip -= count
+        elif cost:
+            self._timed_steps += count
+            self._timed_cost += cost
+            self._timed_seconds += seconds
 
     def time_left(self) -> str:
         """Empty until a whole cycle has been timed, for long enough to even out hiccups."""
-        timed = self.done - self._start_count
-        is_early = self._seconds < _FEWEST_SECONDS and self.done < self.total
-        if timed < self._cycle or is_early:
+        is_early = self._timed_seconds < _FEWEST_SECONDS and self.done < self.total
+        if self._timed_steps < self._cycle or is_early:
             return ""
-        seconds = round(self._seconds * max(self.total - self.done, 0) / timed)
+        pace = self._timed_seconds / self._timed_cost
+        seconds = round(pace * self._cost(self.done, self.total))
         return f"{datetime.timedelta(seconds=seconds)} left"
+
+    def _cost(self, start: int, stop: int) -> float:
+        if self._costs is None:
+            return max(stop - start, 0)
+        return sum(self._costs[start:stop])
 
 
 def _log_lines(title: str, estimate: _Estimate) -> Advance:

@@ -59,7 +59,9 @@ def refit_blocks(
     dense.run_to(kept[0])
 
     result = {}
-    with progress_bar("Refitting blocks", len(kept), not progress) as advance:
+    # The blocks before the first gap have at most one layer to refit, and most have none.
+    costs = [1 if index > first_gap else 0 for index in kept]
+    with progress_bar("Refitting blocks", len(kept), not progress, costs=costs) as advance:
         for place, block in enumerate(_blocks(small, params, batches[0])):
             index = kept[place]
             end = kept[place + 1] if place + 1 < len(kept) else depth

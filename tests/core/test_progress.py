@@ -2,6 +2,7 @@ import io
 import itertools
 import types
 
+import pytest
 import rich.console
 
 from jaxsparse.core import progress
@@ -57,3 +58,25 @@ def test_the_first_estimate_leaves_out_restored_work_and_compilation(monkeypatch
             advance(restored=not seconds)
     first = next(line for line in caplog.messages if "left" in line)
     assert first == ": 29%, 0:08:00 left in this stage"  # Eight blocks of a minute.
+
+
+@pytest.mark.parametrize(
+    ("seconds", "costs", "first_line"),
+    [
+        ([106, 10, 40, 80, 160], [3, 5, 20, 40, 80], ": 40%, 0:04:40"),  # Ever wider layers.
+        ([1, 1, 100, 10, 10, 10], [0, 0, 1, 1, 1, 1], ": 67%, 0:00:20"),  # No work at first.
+        ([100, 100, 10, 10, 10], [1, 0, 1, 1, 1], ": 60%, 0:00:20"),  # A second shape compiles.
+    ],
+)
+def test_steps_of_unequal_cost_are_weighted(monkeypatch, caplog, seconds, costs, first_line):
+    now = [0]
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    with (
+        caplog.at_level("INFO", "jaxsparse"),
+        progress.progress("", len(costs), costs=costs) as advance,
+    ):
+        for each in seconds:
+            now[0] += each
+            advance()
+    estimates = [line for line in caplog.messages if "left" in line]
+    assert estimates[0] == f"{first_line} left in this stage"
