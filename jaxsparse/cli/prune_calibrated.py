@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from jaxsparse.cli.prune_options import (
     refuse,
     writer_for,
 )
-from jaxsparse.cli.selection import select
-from jaxsparse.core.messages import counted, printable, say
-from jaxsparse.core.selectors import exact
+from jaxsparse.cli.selection import ChosenTensors, select
+from jaxsparse.core.errors import InputError
+from jaxsparse.core.messages import counted, printable, say, some
+from jaxsparse.core.selectors import Match, exact
+from jaxsparse.masks.plan import Plan
 from jaxsparse.models import checkpoints
 from jaxsparse.models.architectures.settings import BLOCKS
 from jaxsparse.models.calibration import CalibrationText
@@ -61,6 +63,8 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
         # For --flops, any pattern that fits every shape gives the tensors.
         plan = selection.plan(files, args.pattern or Unstructured(0.5))
         notes = PlanNotes(files, selection, plan)
+        paths = param_paths(model, files)
+        where, exclude = _selectors(args, selection, plan, paths)
         writer = writer_for(files, args)
         writer.check_writable()
 
@@ -69,8 +73,6 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
             needs_device = args.flops or args.layers or args.distill
             is_large = isinstance(model, models.LanguageModel) and checkpoints.is_large(files)
             offload = is_large and not needs_device
-        paths = param_paths(model, files)
-        where = exact(paths[name] for name in plan.targets if name in paths)
         result = models.prune(
             model,
             checkpoints.read_params(model, files, host=offload),
@@ -78,7 +80,8 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
             pattern=args.pattern,
             flops=args.flops,
             layers=args.layers,
-            where=None if args.layers else where,
+            where=where,
+            exclude=exclude,
             solver=SOLVERS[args.solver]() if args.solver else None,
             uniform=args.uniform,
             multiple_of=args.multiple_of,
@@ -113,6 +116,25 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
         _print_readers(result.model, files.config)
     print(result)
     print_files(writer)
+
+
+def _selectors(
+    args: argparse.Namespace, selection: ChosenTensors, plan: Plan, paths: Mapping[str, str]
+) -> tuple[Match | None, list[Match]]:
+    """The `where` and the `exclude` of `models.prune`. `paths` has the param of each tensor."""
+    taken = [paths[name] for name in plan.targets if name in paths]
+    if not taken:
+        raise InputError(
+            f"The selection holds only {some(plan.targets)}, which this model does not use. "
+            "Select weights of its blocks."
+        )
+    if args.layers:
+        return None, []
+    if args.pattern:
+        return exact(taken), []
+    # Leaving a tensor out of `where` is not enough: it would lose the channels that it reads.
+    excluded = [exact(paths[name]) for name in selection.excluded if name in paths]
+    return (exact(taken) if args.where else None), excluded
 
 
 def _data_options(model: Any, args: argparse.Namespace) -> Any:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxsparse.calibration.mistakes import FEW_TOKENS
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.paths import PyTree
+from jaxsparse.core.progress import part
 from jaxsparse.core.selectors import Selector
 from jaxsparse.core.version import __version__
 from jaxsparse.masks.earlier import earlier_masks
@@ -29,9 +29,11 @@ from jaxsparse.models.result import PrunedModel
 from jaxsparse.models.width import WidthPruning
 from jaxsparse.models.workload import LanguageWorkload, Workload, placed
 from jaxsparse.oneshot import Solver, one_shot
+from jaxsparse.recovery.distill import DistillResult, DistillWarning
 from jaxsparse.recovery.distill import distill as distill_model
 from jaxsparse.storage.errors import PathLike
 from jaxsparse.storage.saved_steps import check_same, saving_steps
+from jaxsparse.structured.channels.prune_channels import BudgetError
 
 _NOT_DISTILLED = (
     "Distillation did not lower the loss, so the weights stay as pruning left them. Give more "
@@ -137,6 +139,7 @@ class _Run:
         self._model = model
         self._recipe = recipe
         self._progress = progress
+        self._parts = _parts(model, recipe)
         self._workload = _workload(model, data, recipe.offload, progress)
         self._width = None
         if recipe.flops is not None:
@@ -160,10 +163,11 @@ class _Run:
     def result(self) -> PrunedModel:
         recipe = self._recipe
         workload = self._workload
-        text = workload.gather(self._dense)
-        check_same("data", workload.batches())
-        zeros = self._zeros(self._dense)
-        stages = {"dense": workload.measure(self._model, self._dense, zeros)}
+        with self._part("dense"):
+            text = workload.gather(self._dense)
+            check_same("data", workload.batches())
+            zeros = self._zeros(self._dense)
+            stages = {"dense": workload.measure(self._model, self._dense, zeros)}
         models: dict[str, Any] = {"dense": (self._model, self._dense)}
 
         model, params, removed = self._shrink()
@@ -172,25 +176,37 @@ class _Run:
         masks: dict[str, Any] = {}
         if recipe.pattern is not None:
             params, masks = self._sparsify(model, params)
-        stages["pruned"] = workload.measure(model, params, zeros | masks)
+        with self._part("pruned"):
+            stages["pruned"] = workload.measure(model, params, zeros | masks)
         models["pruned"] = model, params
 
         described = recipe.described(model, params, masks)
         if recipe.distill is not None:
-            pruned = params
-            params = self._distill(model, pruned, masks, recipe.distill)
-            if jax.tree.all(jax.tree.map(np.array_equal, params, pruned)):
+            with self._part("distill"):
+                distilled = self._distill(model, params, masks, recipe.distill)
+            params = distilled.params
+            notes = distilled.notes
+            if distilled.kept_step == 0:
                 del described["distill"]
-                warnings.warn(_NOT_DISTILLED, RuntimeWarning, stacklevel=3)
-            stages["distilled"] = workload.measure(model, params, zeros | masks)
+                notes = (_NOT_DISTILLED,)
+            elif distilled.kept_step < recipe.distill:
+                described["distill_kept_step"] = distilled.kept_step
+            for note in notes:
+                warnings.warn(note, RuntimeWarning, stacklevel=3)
+            with self._part("distilled"):
+                stages["distilled"] = workload.measure(model, params, zeros | masks)
             models["distilled"] = model, params
 
         comparison = None
         if isinstance(text, CalibrationExamples):
             stored = {name: (each, as_stored(each, own)) for name, (each, own) in models.items()}
-            comparison = compare(stored, text.held_out, progress=self._progress)
+            with self._part("compare"):
+                comparison = compare(stored, text.held_out, progress=self._progress)
         params = as_stored(model, params)
         return PrunedModel(model, params, masks, text, stages, removed, comparison, described)
+
+    def _part(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return part(name, self._parts) if name in self._parts else contextlib.nullcontext()
 
     def _zeros(self, params: PyTree) -> dict[str, Any]:
         """The masks of earlier pruning. `flops` is a share of the shapes, whatever they hold."""
@@ -203,16 +219,20 @@ class _Run:
         removed: tuple[int, ...] = ()
         if self._recipe.layers is not None:
             batches = self._workload.batches()
-            model, params, removed = remove_blocks(
-                model, params, batches, self._recipe.layers, progress=self._progress
-            )
+            with self._part("layers"):
+                model, params, removed = remove_blocks(
+                    model, params, batches, self._recipe.layers, progress=self._progress
+                )
         if self._width is not None:
-            with _expecting_few_tokens(model):
-                model, params = self._width.run(model, params, self._progress)
+            with self._part("flops"), _expecting_few_tokens(model):
+                try:
+                    model, params = self._width.run(model, params, self._progress)
+                except BudgetError as error:
+                    raise InputError(_out_of_reach(self._recipe, error.least_flops)) from None
         return model, params, removed
 
     def _sparsify(self, model: Any, params: PyTree) -> tuple[PyTree, dict[str, Any]]:
-        with _expecting_few_tokens(model):
+        with self._part("pattern"), _expecting_few_tokens(model):
             sparse = one_shot(
                 self._workload.outputs(model),
                 params,
@@ -226,15 +246,16 @@ class _Run:
             )
         return sparse.params, sparse.masks
 
-    def _distill(self, model: Any, params: PyTree, masks: dict[str, Any], steps: int) -> PyTree:
+    def _distill(
+        self, model: Any, params: PyTree, masks: dict[str, Any], steps: int
+    ) -> DistillResult:
         batches = self._workload.training_batches(steps)
         check_same("data", batches)
         options = dict(self._workload.distill_options)
         if self._recipe.layers:  # Streams are paired by the names of their layers, which changed.
             options["activations"] = 0.0
-        with warnings.catch_warnings():
-            # It advises options that `prune` lacks, and a resumed run would not repeat it.
-            warnings.filterwarnings("ignore", "distill raised .* the weights that it was given")
+        # Their advice is on options that `prune` lacks. The result's notes have the facts.
+        with warnings.catch_warnings(action="ignore", category=DistillWarning):
             return distill_model(
                 self._workload.outputs(model),
                 params,
@@ -245,7 +266,34 @@ class _Run:
                 valid=self._workload.valid,
                 progress=self._progress,
                 **options,
-            ).params
+            )
+
+
+def _parts(model: LanguageModel | Encoder, recipe: Recipe) -> list[str]:
+    """The parts of a run that take time, in order. Three measure a language model's stages."""
+    pruning = [name for name in ("layers", "flops", "pattern") if getattr(recipe, name) is not None]
+    if isinstance(model, Encoder):
+        distilling = ["distill"] if recipe.distill else []
+        return [*pruning, *distilling, "compare"]
+    distilling = ["distill", "distilled"] if recipe.distill else []
+    return ["dense", *pruning, "pruned", *distilling]
+
+
+def _out_of_reach(recipe: Recipe, least: float) -> str:
+    """`prune_channels` lists its groups of channels, which a caller of `prune` never sees."""
+    start = f"{recipe.flops:.1%} of the blocks' FLOPs is out of reach"
+    if not recipe.selects:  # `least` may be a share of fewer blocks than the dense model's.
+        return f"{start} with the heads and MLP units that can go. Give a larger share."
+    flags = "--where and --exclude (in Python, where= and exclude=)"
+    if least == 1:
+        return (
+            f"{start}: {flags} leave no head or MLP unit to remove. Select all the weights of an "
+            "attention or an MLP."
+        )
+    return (
+        f"{start}: {least:.1%} remain once all is removed that {flags} allow. Give a larger "
+        "share, or select more."
+    )
 
 
 def _workload(model: LanguageModel | Encoder, data: Any, offload: bool, progress: bool) -> Workload:

@@ -44,7 +44,7 @@ class PrunedModel:
         removed_blocks: The indices that the removed blocks had.
         comparison: For an encoder, the stages on the held-out examples.
         recipe: The options that it was pruned with, as `record` has them. They lack `"distill"`
-            if that changed no weight.
+            if that changed no weight, and have `"distill_kept_step"` if its last steps were undone.
     """
 
     model: Any

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -44,6 +45,10 @@ VECTOR_RATE = 5
 """How much faster biases and scales learn. They are few, so their gradients are less noisy."""
 
 
+class DistillWarning(RuntimeWarning):
+    """One of a `DistillResult`'s notes, with advice on the arguments of `distill`."""
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class DistillResult:
     """The trained model.
@@ -52,17 +57,25 @@ class DistillResult:
         params: The new params, with the container, the dtypes and the shardings of the old.
         losses: The loss of the output at each step, before that step's update. It is not finite
             for a step that was skipped.
+        kept_step: The step, counted from 1, whose update gave `params`. It is the last unless
+            something went wrong, and 0 if they are the params that were given.
+        notes: What went wrong, if anything. Each was a warning too.
     """
 
     params: Any
     losses: np.ndarray
+    kept_step: int
+    notes: tuple[str, ...]
 
     def __repr__(self) -> str:
         finite = self.losses[np.isfinite(self.losses)]
         tenth = math.ceil(len(finite) / 10)
         first = finite[:tenth].mean()
         last = finite[-tenth:].mean()
-        return f"DistillResult({counted(len(self.losses), 'step')}, loss {first:.3g} to {last:.3g})"
+        words = f"{counted(len(self.losses), 'step')}, loss {first:.3g} to {last:.3g}"
+        if self.kept_step < len(self.losses):
+            words += f", with the weights of step {self.kept_step}"
+        return f"DistillResult({words})"
 
 
 def distill(
@@ -119,7 +132,7 @@ def distill(
         progress: Whether to show a progress bar, in a terminal or a notebook.
 
     Returns:
-        The trained `params`, and the `losses` of the steps.
+        The trained `params`, the `losses` of the steps, and the `kept_step`.
 
     Raises:
         ValueError: The loss is not finite on any batch.
@@ -160,12 +173,15 @@ def distill(
         optimizer = _default_optimizer(steps, RATE if rate is None else rate)
     optimizer = sparsify(optimizer, {path: masks[path] for path in weights if path in masks})
     saved = next_step("distill")
-    # The second step may still compile.
-    with progress_bar("Distilling", steps, not progress, cycle=2) as advance:
+    first_of_a_shape = {group.batches[0].number for group in student.groups}
+    costs = [0 if step in first_of_a_shape else 1 for step in range(steps)]
+    with progress_bar("Distilling", steps, not progress, costs=costs) as advance:
         run = functools.partial(train, objective, optimizer, weights, data, steps, advance, saved)
-        weights, losses = saved.result(run)
+        weights, kept_step, losses, problems = saved.result(run)
+    for problem, advice in problems.items():
+        warnings.warn(f"{problem} {advice}", DistillWarning, stacklevel=2)
     new = {path: _like(weight, leaves[path]) for path, weight in weights.items()}
-    return DistillResult(replace_leaves(params, new), losses)
+    return DistillResult(replace_leaves(params, new), losses, kept_step, tuple(problems))
 
 
 def _traced(fn: Callable[[Any, Any], Any], params: PyTree, batches: list[Batch]) -> TracedModel:

@@ -2,9 +2,8 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +26,22 @@ _CHANCE_RISE = 0.05
 """How far the loss on a few batches may rise while that on the others falls."""
 
 
+class Trained(NamedTuple):
+    """The end of a run. It is saved whole, so a resumed run can tell all that the first one would.
+
+    Attributes:
+        weights: The latest that had not diverged.
+        kept_step: The step whose update made them, counted from 1.
+        losses: The loss at each step.
+        problems: What went wrong, and what a caller of `distill` can do about it.
+    """
+
+    weights: Arrays
+    kept_step: int
+    losses: np.ndarray
+    problems: dict[str, str]
+
+
 def train(
     objective: Objective,
     optimizer: optax.GradientTransformationExtraArgs,
@@ -35,11 +50,8 @@ def train(
     steps: int,
     advance: Advance,
     saved: Step,
-) -> tuple[Arrays, np.ndarray]:
-    """The latest weights that had not diverged, and the loss at each step.
-
-    It goes on from the interim value of `saved`, and stores one there now and then.
-    """
+) -> Trained:
+    """Goes on from the interim value of `saved`, and stores one there now and then."""
 
     @functools.partial(jax.jit, donate_argnums=2)
     def update(weights: Arrays, grads: Arrays, state: Any, loss: jax.Array) -> tuple[Arrays, Any]:
@@ -53,19 +65,21 @@ def train(
     losses: list[float] = []
     skipped = 0
     rollbacks = 0
+    weights_step = 0
     interim = saved.interim()
     if interim is not None:
         weights = _restored(interim["weights"], like=weights)
         state = _restored(interim["optimizer"], like=state)
         checkpoint.restore(interim["checkpoint"])
-        losses, skipped, rollbacks = interim["history"]
+        losses, skipped, rollbacks, weights_step = interim["history"]
         advance(len(losses), restored=True)
         del interim
 
     previous = weights
+    previous_step = weights_step
     for step in range(len(losses), steps):
-        if step % interval == 0 and step > checkpoint.step:
-            checkpoint.offer(weights, step)
+        if step % interval == 0 and weights_step > checkpoint.step:
+            checkpoint.offer(weights, weights_step)
         batch = batches[step % len(batches)]
         loss, grads, finite = objective(weights, batch)
         if finite:
@@ -75,17 +89,20 @@ def train(
                     "weights": jax.tree.leaves(weights),
                     "optimizer": jax.tree.leaves(state),
                     "checkpoint": checkpoint.state(),
-                    "history": (losses, skipped, rollbacks),
+                    "history": (losses, skipped, rollbacks, weights_step),
                 }
             )
             previous = weights
+            previous_step = weights_step
             weights, state = update(weights, grads, state, loss)
+            weights_step = step + 1
         losses.append(float(loss))
         del grads
         if not finite:
             # The last update is at fault only if this batch was fine without it.
             if previous is not weights and objective(previous, batch).finite:
                 weights = previous
+                weights_step = previous_step
                 rollbacks += 1
             else:
                 skipped += 1
@@ -93,36 +110,40 @@ def train(
         if rollbacks >= _MOST_ROLLBACKS and 2 * rollbacks >= len(losses):
             break
 
-    done = len(losses)
-    if skipped:
-        _warn(
-            f"distill skipped {skipped} of {counted(done, 'step')}, as the loss or its gradient "
-            "was not finite on their batches. Check those, and the teacher's outputs, for NaN."
-        )
-    if rollbacks:
-        _warn(
-            f"distill undid {counted(rollbacks, 'update')}, after which the loss or its gradient "
-            "was not finite. Give an optimizer with a lower rate."
-        )
-    if not checkpoint.offer(weights, done):
+    problems = _lost_steps(len(losses), skipped, rollbacks)
+    if not checkpoint.offer(weights, weights_step):
         final_loss = checkpoint.rejected_loss
-        checkpoint.offer(previous, done - 1)  # The last update alone may be at fault.
-        _warn(
+        checkpoint.offer(previous, previous_step)  # The last update alone may be at fault.
+        problem = (
             f"distill raised the loss on some of its batches from {checkpoint.loss:.3g} to "
-            f"{final_loss:.3g}, so it returns {checkpoint}. Give more steps or larger batches, or "
-            "an optimizer with a lower rate."
+            f"{final_loss:.3g}, so it returns {checkpoint}."
         )
-    return checkpoint.weights, np.array(losses, np.float32)
+        problems[problem] = "Give more steps or larger batches, or an optimizer with a lower rate."
+    return Trained(checkpoint.weights, checkpoint.step, np.array(losses, np.float32), problems)
+
+
+def _lost_steps(steps: int, skipped: int, rollbacks: int) -> dict[str, str]:
+    """The `problems` of steps whose loss or gradient was not finite."""
+    problems = {}
+    if skipped:
+        problem = (
+            f"distill skipped {skipped} of {counted(steps, 'step')}, as the loss or its gradient "
+            "was not finite on their batches."
+        )
+        problems[problem] = "Check those, and the teacher's outputs, for NaN."
+    if rollbacks:
+        problem = (
+            f"distill undid {counted(rollbacks, 'update')}, after which the loss or its gradient "
+            "was not finite."
+        )
+        problems[problem] = "Give an optimizer with a lower rate."
+    return problems
 
 
 def _restored(leaves: list[np.ndarray], like: Any) -> Any:
     """Saved leaves, in the tree and on the devices of `like`."""
     tree = jax.tree.unflatten(jax.tree.structure(like), map(jnp.asarray, leaves))
     return jax.tree.map(place_like, tree, like)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
 class _Checkpoint:

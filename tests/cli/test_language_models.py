@@ -174,8 +174,9 @@ def test_mistakes_come_before_the_work(model, refused, line, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--flops 0.55 --where layers.0.mlp", "cannot be met"),
-        ("--flops 0.9 --where up_proj", "found no channels"),
+        ("--flops 0.55 --where layers.0.mlp", "remain once all is removed that --where and"),
+        ("--flops 0.9 --where up_proj", "leave no head or MLP unit to remove"),
+        ("--flops 0.9 --exclude o_proj down_proj", "leave no head or MLP unit to remove"),
     ],
 )
 def test_what_the_library_refuses_is_no_bug(model, refused, options, message):
@@ -340,3 +341,22 @@ def test_removing_channels_keeps_the_zeros_of_those_that_remain(run, tmp_path):
             for each in (first, second)
         )
         assert {tuple(unit) for unit in new} <= {tuple(unit) for unit in old}
+
+
+@pytest.mark.slow
+@TOO_FEW_STEPS
+def test_progress_tells_the_place_in_the_whole_run(model, run, monkeypatch):
+    monkeypatch.setattr("jaxsparse.core.progress.LOG_SECONDS", 0)
+    err = run(f"prune model -o out --layers 1 --pattern 2:4 --solver wanda --distill 1 {SMALL}").err
+    titles = [line.partition(":")[0] for line in err.splitlines()]
+    assert list(dict.fromkeys(titles)) == [
+        "Part 1/6, Writing text",
+        "Part 1/6, Evaluating",
+        "Part 2/6, Scoring blocks",
+        "Part 2/6, Choosing blocks",
+        "Part 3/6, Pruning",
+        "Part 4/6, Evaluating",
+        "Part 5/6, Distilling",
+        "Part 6/6, Evaluating",
+        "Writing",
+    ]

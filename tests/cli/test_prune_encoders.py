@@ -2,14 +2,13 @@
 
 import json
 import re
-import warnings
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import jaxsparse as js
 from tests.models.helpers import WORDS, copy_encoder
+from tests.recovery.test_distill import sgd_with_rates
 
 
 @pytest.fixture
@@ -62,18 +61,32 @@ def test_a_pattern_spares_the_head(run, reviews, tmp_path):
     assert all(params[name]["kernel"].all() for name in model.head)
 
 
+def diverge_from(monkeypatch, first_bad):
+    """Gives the command's distillation a rate that is far too high from this update on."""
+    optimizer = sgd_with_rates(1e-4, 1e3, lambda count: count >= first_bad)
+
+    def distill(*args, rate, **options):
+        return js.distill(*args, optimizer=optimizer, **options)
+
+    monkeypatch.setattr("jaxsparse.models.pruning.distill_model", distill)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("default::RuntimeWarning")
+def test_a_late_divergence_is_told_without_advice_for_python(run, reviews, tmp_path, monkeypatch):
+    diverge_from(monkeypatch, 2)
+    options = "--pattern 2:4 --where layer.0.ffn --solver wanda --distill 3"
+    err = run(f"prune model -o small {options} --calibrate reviews.csv").err
+    assert err.count("warning:") == 1
+    assert err.endswith("it returns the weights that it had after 2 steps.\n")
+    (record,) = json.loads((tmp_path / "small" / "jaxsparse_pruning.json").read_text())["runs"]
+    assert (record["recipe"]["distill"], record["recipe"]["distill_kept_step"]) == (3, 2)
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("default::RuntimeWarning")
 def test_the_record_and_the_card_say_only_what_happened(run, reviews, tmp_path, monkeypatch):
-    def diverges(fn, params, batches, **_):
-        warnings.warn(
-            "distill raised the loss from 1 to 2, so it returns the weights that it was given.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return SimpleNamespace(params=params)
-
-    monkeypatch.setattr("jaxsparse.models.pruning.distill_model", diverges)
+    diverge_from(monkeypatch, 0)
     (tmp_path / "model" / "README.md").write_text("# Model")
     options = "--layers 1 --pattern 2:4 --solver wanda --distill 2 --seed 3"
     _, out, err = run(f"prune model -o small {options} --calibrate reviews.csv")

@@ -61,6 +61,14 @@ def test_mistakes_come_before_the_model_writes_its_text(llama, monkeypatch, opti
         js.models.prune(*llama, **options)
 
 
+def test_a_selection_too_small_for_the_flops_is_told_how_far_it_goes(llama):
+    model, dense = llama
+    flops = js.cost(model.hidden, dense, WINDOWS[:1]).flops
+    removable = 8 * 2 * 3 * 8 * 7  # For 8 tokens, all but one of 8 units in 3 matrices of width 8.
+    with pytest.raises(ValueError, match=f"reach: {1 - removable / flops:.1%} remain once all"):
+        js.models.prune(model, dense, WINDOWS, flops=0.6, where="layers.0/mlp", exclude=[])
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::jaxsparse.PruningWarning")  # A head is a coarse step here.
 def test_a_shrunk_result_is_saved_with_its_sizes_and_a_card(llama, tmp_path):

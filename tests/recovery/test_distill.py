@@ -183,6 +183,7 @@ def test_an_optimizer_that_diverges_at_once_changes_nothing(steps, rate):
     assert {each.filename for each in caught} == {__file__}
     jax.tree.map(np.testing.assert_array_equal, result.params, PRUNED)
     assert len(result.losses) <= 20
+    assert result.kept_step == 0
 
 
 @pytest.mark.parametrize(("steps", "first_bad", "kept"), [(80, 70, 64), (10, 9, 9)])
@@ -191,6 +192,8 @@ def test_a_late_divergence_keeps_the_gains_before_it(steps, first_bad, kept):
     with pytest.warns(RuntimeWarning, match=f"raised the loss .* after {kept} steps"):
         result = distill(steps=steps, optimizer=optimizer, activations=0)
     clean = distill(steps=kept, optimizer=optax.sgd(0.05), activations=0)
+    assert result.kept_step == clean.kept_step == kept
+    assert not clean.notes
     jax.tree.map(np.testing.assert_allclose, result.params, clean.params)
 
 

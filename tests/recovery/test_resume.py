@@ -8,7 +8,7 @@ import jaxsparse as js
 from jaxsparse.calibration import statistics
 from jaxsparse.recovery import distill_loop
 from jaxsparse.storage import saved_steps
-from tests.recovery.test_distill import BATCHES, DENSE, distill, mlp
+from tests.recovery.test_distill import BATCHES, DENSE, distill, mlp, sgd_with_rates
 
 
 def stop_after(monkeypatch, saves):
@@ -63,3 +63,22 @@ def test_distill_goes_on_midway(tmp_path, monkeypatch):
     with pytest.warns(RuntimeWarning, match="skipped 2 of 12 steps"):
         np.testing.assert_equal(train(tmp_path), expected)
     assert [path.suffix for path in tmp_path.iterdir()] == [".step"]
+
+
+def test_a_resumed_distill_tells_which_step_it_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(saved_steps, "INTERIM_SECONDS", 0)
+    monkeypatch.setattr(saved_steps, "_WORK_PER_SAVE", 0)
+    optimizer = sgd_with_rates(0.05, 50.0, lambda step: step == 3)
+
+    def train():
+        with saved_steps.saving_steps(tmp_path):
+            return distill(steps=4, optimizer=optimizer, activations=0)
+
+    stop_after(monkeypatch, 4)  # Just before the last update, which diverges.
+    with pytest.raises(KeyboardInterrupt):
+        train()
+    for _ in ("from the interim value", "from the saved result"):
+        with pytest.warns(RuntimeWarning, match="after 3 steps. Give more steps"):
+            result = train()
+        assert result.kept_step == 3
+        assert repr(result).endswith("with the weights of step 3)")

@@ -46,6 +46,18 @@ from jaxsparse.structured.shrink.shrink import no_longer_split, with_earlier_mas
 from jaxsparse.structured.shrink.shrunk import Shrunk
 
 
+class BudgetError(InputError):
+    """The groups that may be pruned are too few for a budget.
+
+    Attributes:
+        least_flops: The share of the FLOPs that remains with every group at its smallest.
+    """
+
+    def __init__(self, message: str, least_flops: float = 1.0) -> None:
+        super().__init__(message)
+        self.least_flops = least_flops
+
+
 def prune_channels(
     fn: Callable[[Any, Any], Any],
     params: PyTree,
@@ -133,7 +145,7 @@ def prune_channels(
 
     couplings = find_groups(model, Selection(inference_params, where, exclude, registry))
     all_groups = [_with_obstacles(group, uses, multiple_of) for group in couplings]
-    groups = free_groups(all_groups, "prune_channels")
+    groups = _require_free(all_groups)
     costs = ChannelCosts(model, [couplings[group] for group in groups])
     allocation = Allocation(
         groups, costs, multiple_of=multiple_of, uniform=uniform, keep_branches=keep_branches
@@ -200,13 +212,21 @@ def _with_obstacles(group: ChannelGroup, uses: ParameterUses, multiple_of: int) 
     return dataclasses.replace(group, obstacles=(obstacle,))
 
 
+def _require_free(groups: Sequence[ChannelGroup]) -> list[ChannelGroup]:
+    try:
+        return free_groups(groups, "prune_channels")
+    except InputError as error:
+        raise BudgetError(str(error)) from None
+
+
 def _require_within(shares: np.ndarray, budget: Budget, groups: Sequence[ChannelGroup]) -> None:
     if (shares > limits_of(budget)).any():
-        raise InputError(
+        raise BudgetError(
             f"{budget} cannot be met: {in_words(shares, budget)} remain with every group at its "
             "smallest. Raise the budget, or free more groups. A budget is of all that fn computes "
             "and params holds, with embeddings and output layers."
-            + listing(group for group in groups if group.obstacles)
+            + listing(group for group in groups if group.obstacles),
+            least_flops=float(shares[0]),
         )
 
 
