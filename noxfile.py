@@ -100,7 +100,8 @@ def install(session: nox.Session) -> None:
     )
     for compiler, falls_back in (("no-such-compiler", True), ("c++", False)):
         options = ("--force-reinstall", "--no-deps", "--no-cache-dir")
-        session.run("pip", "install", *options, sdist, env={"CXX": compiler}, silent=True)
+        env = {"CXX": compiler, "JAXSPARSE_REQUIRE_KERNELS": None}
+        session.run("pip", "install", *options, sdist, env=env, silent=True)
         printed = str(session.run("python", "-I", "-c", product, silent=True))
         if "[1. 1.]" not in printed or ("plain JAX" in printed) != falls_back:
             session.error(f"With CXX={compiler}, a product printed:\n{printed}")

@@ -11,6 +11,7 @@ from tests.training import two_processes
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "darwin", reason="Gloo often cannot resolve a Mac's own name")
 def test_two_processes_train_as_one_does(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
