@@ -51,12 +51,13 @@ def slow(session: nox.Session) -> None:
 
 @nox.session
 def recipes(session: nox.Session) -> None:
-    """Runs the manual's recipes, with the libraries that some of them need."""
+    """Runs the manual's recipes and tutorial, with the libraries that some of them need."""
     # transformers 5 has no Flax models.
-    libraries = ["jax2onnx", "keras>=3", "onnxruntime", "qwix", "transformers<5"]
-    session.install("--editable", ".", "pytest", *libraries)
+    libraries = ["jax2onnx", "keras>=3", "qwix", "transformers<5"]
+    session.install("--editable", ".[onnx]", "pytest", *libraries)
     env = {"JAXSPARSE_THIRD_PARTY": "1", "HF_HUB_OFFLINE": "1"}
-    session.run("pytest", "-q", "tests/test_manual.py", "-k", "each_recipe", env=env)
+    pages = "each_recipe or tutorial_runs"
+    session.run("pytest", "-q", "tests/test_manual.py", "-k", pages, env=env)
     session.run("pytest", "-q", "tests/ir/test_frozen.py", "-k", "jax2onnx", env=env)
 
 
@@ -127,7 +128,7 @@ def docs(session: nox.Session) -> None:
 @nox.session
 def benchmarks(session: nox.Session) -> None:
     """Runs the speed benchmarks, or those named after `--`, and rewrites docs/results.md."""
-    session.install(".[examples]")
+    session.install(".[examples,plot]")
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 
