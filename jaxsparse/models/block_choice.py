@@ -30,7 +30,8 @@ def choose_blocks(
     depth = model.config.depth
     trials = _Trials(model, params, batches)
     queue = []
-    with progress_bar("Scoring blocks", depth, not progress) as advance:
+    costs = range(depth, 0, -1)  # A trial runs the later blocks, and the head.
+    with progress_bar("Scoring blocks", depth, not progress, costs=costs) as advance:
         for index in range(depth):
             queue.append((trials.loss_without({index}), index, 0))
             advance()
