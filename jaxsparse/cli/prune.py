@@ -1,20 +1,13 @@
 """`jaxsparse prune`: by magnitude for any checkpoint, or through `js.models.prune`."""
 
 import argparse
-import functools
 
-import jax
-import numpy as np
-
+from jaxsparse.cli.magnitude import magnitude_masks
 from jaxsparse.cli.notes import PlanNotes, pattern_name, print_files
 from jaxsparse.cli.prune_calibrated import prune_calibrated
 from jaxsparse.cli.prune_options import check_flags, writer_for
 from jaxsparse.cli.selection import select
 from jaxsparse.core.messages import counted, say, some
-from jaxsparse.core.selectors import exact
-from jaxsparse.masks.make import make_masks
-from jaxsparse.masks.plan import Target
-from jaxsparse.masks.registry import Registry
 from jaxsparse.storage.huggingface import ARRAY_SUFFIXES
 from jaxsparse.storage.model_files import open_model
 
@@ -36,9 +29,7 @@ def _prune_by_magnitude(args: argparse.Namespace) -> None:
         selection = select(files, args)
         plan = selection.plan(files, args.pattern)
         notes = PlanNotes(files, selection, plan)
-        masks = {}
-        for name, target in plan.targets.items():
-            masks[name] = functools.partial(_magnitude_mask, target)
+        masks = magnitude_masks(plan.targets.values())
         tensors = counted(len(masks), "tensor")
         how = f"{tensors} went to {pattern} sparsity, by magnitude."
         writer = writer_for(files, args)
@@ -53,10 +44,3 @@ def _prune_by_magnitude(args: argparse.Namespace) -> None:
         names = some(path.relative_to(writer.output).as_posix() for path in unpruned)
         say(f"Copied as they are, with no weights in them pruned: {names}")
     print_files(writer)
-
-
-def _magnitude_mask(target: Target, weight: np.ndarray) -> np.ndarray:
-    registry = Registry().add(exact(target.path), target.layout, role="weight")
-    with jax.enable_x64(weight.dtype == np.float64):  # Or it would be ranked in float32.
-        masks = make_masks({target.path: weight}, target.pattern, registry=registry)
-    return np.asarray(masks[target.path])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxsparse import models
+from jaxsparse.cli.magnitude import magnitude_masks
 from jaxsparse.cli.notes import PlanNotes, pattern_name, print_files
 from jaxsparse.cli.prune_options import (
     DATA_FLAGS,
@@ -28,7 +29,7 @@ from jaxsparse.models.calibration import CalibrationText
 from jaxsparse.models.configs import shrunk_settings
 from jaxsparse.models.hub import find
 from jaxsparse.models.model import Model
-from jaxsparse.models.tensor_names import param_paths
+from jaxsparse.models.tensor_names import buffer_names, param_paths
 from jaxsparse.patterns import Unstructured
 from jaxsparse.storage.model_files import open_model
 from jaxsparse.storage.saved_steps import remove_steps
@@ -65,6 +66,10 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
         notes = PlanNotes(files, selection, plan)
         paths = param_paths(model, files)
         where, exclude = _selectors(args, selection, plan, paths)
+        # No data reaches these, but `check` expects the pattern of all that the flags select.
+        unused = [name for name in buffer_names(model, files) if name in plan.targets]
+        unused_masks = magnitude_masks(plan.targets[name] for name in unused if args.pattern)
+        dropped = [name for name in files.tensors if name.startswith(model.architecture.dropped)]
         writer = writer_for(files, args)
         writer.check_writable()
 
@@ -99,6 +104,7 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
             result.model,
             result.params,
             result.masks,
+            buffer_masks=unused_masks,
             how=how,
             record=_record(args, result),
             quiet=args.quiet,
@@ -110,6 +116,10 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
     if args.pattern:
         say(f"Pruned {tensors} to {pattern_name(args.pattern)}.")
         notes.print()
+    if unused_masks:
+        say(f"Pruned by magnitude, as the model does not use them: {some(unused_masks)}")
+    if dropped:
+        say(f"Left out, as the model does not use them: {some(dropped)}")
     if args.flops:
         _print_sizes(result.model)
     if args.flops or args.layers:

@@ -80,7 +80,8 @@ _is_head = re.compile(
     r"(?!(.*/)?router/)("
     r"(.*/)?(\w*lm_head|lm_loss|embed_out|unembed\w*|output_layer|pred_layer|vocab_projector"
     r"|predictions/decoder|decoder/output_projection|\w*classifier|classification_head|qa_outputs"
-    r"|seq_relationship|dense_prediction|multiple_choice_head|bbox_predictor|logits\w*)/"
+    r"|seq_relationship|dense_prediction|multiple_choice_head|bbox_predictor|logits\w*"
+    r"|pooler/dense)/"
     r"|((params|model|module)/)?"
     r"((fc|heads?|score|output|output_projection|proj_out)/|decoder/(weight|kernel|bias)$))"
 ).match

@@ -37,6 +37,7 @@ from jaxsparse.models.tensor_names import (
     reorient,
 )
 from jaxsparse.storage.errors import MAX_BYTES, PathLike
+from jaxsparse.storage.lazy_pruning import MakeMask
 from jaxsparse.storage.model_files import ModelFiles, open_model
 from jaxsparse.storage.model_writer import ModelWriter
 from jaxsparse.storage.streams import LazyArray, in_memory
@@ -160,6 +161,7 @@ def write(
     params: PyTree,
     masks: Mapping[str, Any] = {},
     *,
+    buffer_masks: Mapping[str, MakeMask] = {},
     how: str | None,
     record: Mapping[str, Any] | None = None,
     quiet: bool = False,
@@ -168,6 +170,7 @@ def write(
 
     The source's tensors that this model has no place for are left out, and a shrunk model gets its
     sizes into `config.json`. `how` tells the model card how the params were pruned.
+    `buffer_masks` prunes stored tensors that are no params, such as an embedder's pooler.
     """
     damaged = damaged_weights(params)
     if damaged:
@@ -179,7 +182,7 @@ def write(
     source = writer.source
     leaves = flatten(params)
     tensors = {name: source.tensors[name] for name in buffer_names(model, source)}
-    mask_makers = {}
+    mask_makers = dict(buffer_masks)
     for name, path in param_paths(model, source).items():
         tensors[name] = in_memory(name, np.ascontiguousarray(reorient(model, path, leaves[path])))
         if path in masks:

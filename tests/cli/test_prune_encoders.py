@@ -5,9 +5,11 @@ import re
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jaxsparse as js
-from tests.models.helpers import WORDS, copy_encoder
+from tests.cli.helpers import keep_largest
+from tests.models.helpers import ENCODERS, WORDS, copy_encoder, stored
 from tests.recovery.test_distill import sgd_with_rates
 
 
@@ -59,6 +61,36 @@ def test_a_pattern_spares_the_head(run, reviews, tmp_path):
     model, params = js.models.load(tmp_path / "sparse")
     assert js.check(params, js.Rule(js.NM(2, 4), exclude=model.head))
     assert all(params[name]["kernel"].all() for name in model.head)
+
+
+@pytest.mark.parametrize(
+    "name", ["classifier", "cross-encoder", "embedder", "roberta", "tagger", "xlm-roberta"]
+)
+def test_check_takes_the_weights_that_python_prunes(run, tmp_path, name):
+    model, params = js.models.load(ENCODERS / name, host=True)
+    rule = js.Rule(js.NM(2, 4), exclude=model.head)
+    js.models.save(model, js.prune(params, rule)[0], tmp_path / "sparse")
+    count = 6 * model.config.depth
+    assert f"OK: {count} of {count} tensors" in run("check sparse --pattern 2:4").out
+
+
+@pytest.mark.slow
+def test_selected_tensors_that_the_model_does_not_use(run, refused, tmp_path):
+    folder = copy_encoder("embedder", tmp_path)
+    dense = stored(folder) | {"cls.predictions.transform.dense.weight": np.ones((4, 4), "f")}
+    safetensors.numpy.save_file(dense, folder / "model.safetensors")
+    lines = np.random.default_rng(0).choice(WORDS, (100, 6))
+    (tmp_path / "lines.txt").write_text("\n".join(map(" ".join, lines)))
+    prune = "prune model -o out --solver wanda --calibrate lines.txt"
+    assert "does not use" in refused(f"{prune} --pattern 2:4 --where pooler")
+
+    selection = "--pattern 2:4 --where pooler layer.0.intermediate"
+    out = run(f"{prune} {selection}").out
+    assert "by magnitude, as the model does not use them: pooler.dense.weight" in out
+    assert "Left out, as the model does not use them: cls.predictions" in out
+    expected = keep_largest(dense["pooler.dense.weight"], 2, 4, axis=1)
+    np.testing.assert_array_equal(stored(tmp_path / "out")["pooler.dense.weight"], expected)
+    assert "OK: 2 of 2 tensors" in run(f"check out {selection}").out
 
 
 def diverge_from(monkeypatch, first_bad):

@@ -28,7 +28,7 @@ UNSETTLED = re.compile(r"reassemble_stage.*resize|self_attention\.experts\.(in|o
 # Heads and routers that are plain Linears, in the places where the models' code calls them so.
 SPARED = re.compile(
     r"head\b|classifier|\.gate\.|router|expert_gate|^score|qa_outputs|seq_relationship"
-    r"|dense_prediction|bbox_predictor|output_projection|predictions\.decoder"
+    r"|dense_prediction|bbox_predictor|output_projection|predictions\.decoder|pooler\.dense"
 )
 
 
