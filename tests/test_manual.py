@@ -4,20 +4,26 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxsparse as js
-from tests.models.helpers import copy_model
+from tests.models.helpers import WORDS, copy_encoder
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-RECIPES, TUTORIAL = ROOT / "docs" / "recipes.md", ROOT / "docs" / "tutorial.md"
+SECTION = re.compile(r"^## (.*)\n((?!## ).*\n)*", re.MULTILINE)
+RECIPE_PAGES = [ROOT / "docs" / "recipes.md", ROOT / "docs" / "deployment.md"]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 THIRD_PARTY = re.compile(r"^(import|from) (jax2onnx|keras|qwix|transformers)\b", re.MULTILINE)
+HAS_THIRD_PARTY = bool(os.environ.get("JAXSPARSE_THIRD_PARTY"))
 
 
-def run_examples(page, start=0, end=None, edit=str):
-    text, namespace = edit(page.read_text("utf-8")), {"__name__": "__main__"}
+def run_examples(page, start=0, end=None):
+    text = page.read_text("utf-8")
+    namespace = {"__name__": "__main__"}
     with js.registry_scope():
         for block in BLOCK.finditer(text[:end], start):
             padding = "\n" * text.count("\n", 0, block.start(1))  # For true line numbers.
@@ -26,20 +32,21 @@ def run_examples(page, start=0, end=None, edit=str):
 
 
 def recipes():
-    elsewhere = pytest.mark.skipif(
-        not os.environ.get("JAXSPARSE_THIRD_PARTY"), reason="`nox -s recipes` runs it"
-    )
-    for section in re.finditer(r"^## (.*)\n((?!## ).*\n)*", RECIPES.read_text("utf-8"), re.M):
-        marks = [elsewhere] if THIRD_PARTY.search(section[0]) else []
-        yield pytest.param(*section.span(), id=section[1], marks=marks)
+    elsewhere = pytest.mark.skipif(not HAS_THIRD_PARTY, reason="`nox -s recipes` runs it")
+    for page in RECIPE_PAGES:
+        for section in SECTION.finditer(page.read_text("utf-8")):
+            if BLOCK.search(section[0]):
+                marks = [elsewhere] if THIRD_PARTY.search(section[0]) else []
+                yield pytest.param(page, *section.span(), id=section[1], marks=marks)
+
+
+def pages_with_examples():
+    others = [page for page in PAGES if page not in (*RECIPE_PAGES, TUTORIAL)]
+    return [page for page in others if BLOCK.search(page.read_text("utf-8"))]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [p for p in PAGES if p not in (RECIPES, TUTORIAL) and BLOCK.search(p.read_text("utf-8"))],
-    ids=lambda page: page.name,
-)
+@pytest.mark.parametrize("page", pages_with_examples(), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)
@@ -47,19 +54,21 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_tutorial_runs_on_a_tiny_model(tmp_path, monkeypatch):
-    def on_a_tiny_model(text):
-        text = text.replace('"distilbert/distilgpt2", 64, 128', '"model", 8, 16')
-        return text.replace('unpruned="wte"', 'unpruned="wte", only_if_faster=False')
-
-    copy_model("gpt2", tmp_path)
+    copy_encoder("classifier", tmp_path / "distilbert").rename(tmp_path / CLASSIFIER)
+    rng = np.random.default_rng(0)
+    for name, count in (("train.tsv", 40), ("dev.tsv", 8)):
+        lines = [f"{' '.join(rng.choice(WORDS, 6))}\t{index % 2}\n" for index in range(count)]
+        (tmp_path / name).write_text("".join(lines))
     monkeypatch.chdir(tmp_path)
-    run_examples(TUTORIAL, edit=on_a_tiny_model)
+    serving = THIRD_PARTY.search(TUTORIAL.read_text("utf-8")).start()
+    run_examples(TUTORIAL, end=None if HAS_THIRD_PARTY else serving)
+    assert Path("pruned-int8.onnx").stat().st_size < Path("dense-int8.onnx").stat().st_size
 
 
-@pytest.mark.parametrize(("start", "end"), list(recipes()))
-def test_each_recipe_runs_alone(start, end, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("page", "start", "end"), list(recipes()))
+def test_each_recipe_runs_alone(page, start, end, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_examples(RECIPES, start, end)
+    run_examples(page, start, end)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
