@@ -234,7 +234,7 @@ def _default_optimizer(steps: int, rate: float) -> optax.GradientTransformation:
     """Adam, with steps in proportion to the weights, so that one rate suits any model's scale."""
     warm_up = max(steps // 16, 1)
     # A short run has too few steps left to undo the noise of large ones.
-    peak = rate * min(max(steps / 256, 0.25), 1)
+    peak = rate * min(max(steps / 256, 1 / 16), 1)
 
     def schedule(count: jax.Array) -> jax.Array:
         rising = (count + 1) / warm_up

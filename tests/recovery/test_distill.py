@@ -197,6 +197,19 @@ def test_a_late_divergence_keeps_the_gains_before_it(steps, first_bad, kept):
     jax.tree.map(np.testing.assert_allclose, result.params, clean.params)
 
 
+@pytest.mark.parametrize(("steps", "peak"), [(12, 2.5e-4), (32, 5e-4), (128, 2e-3), (256, 4e-3)])
+def test_the_default_rate_grows_with_the_length_of_the_run(steps, peak):
+    def fn(params, x):
+        return x @ params["w"]
+
+    params = {"w": np.ones((1, 1), "f")}
+    options = {"steps": steps, "loss": lambda output, *_: output.sum(), "activations": 0}
+    result = js.distill(fn, params, [np.ones((1, 1), "f")], teacher=(fn, params), **options)
+    # The loss is the weight. Its gradient is constant, so Adam takes the rate's share of it.
+    rates = 1 - result.losses[1:] / result.losses[:-1]
+    assert rates.max() == pytest.approx(peak, rel=0.01)
+
+
 def test_bfloat16_weights_gather_steps_that_are_too_small_for_them():
     dense = {"w": jnp.full((2, 1), 2.0, jnp.bfloat16)}
     params, x = {"w": np.ones((2, 1), jnp.bfloat16)}, np.ones((1, 2), "f")
@@ -313,8 +326,8 @@ def test_rate_scales_the_default_optimizers_steps():
 
     start = {"w": jnp.ones((2, 1))}
     options = {"batches": [jnp.ones((4, 2))], "teacher": (fn, {"w": 2 * start["w"]})}
-    # Adam's first step has the size of its rate, of which a short run takes a quarter.
+    # Adam's first step has the size of its rate, of which a short run takes a sixteenth.
     trained = js.distill(fn, start, rate=0.04, **options).params
-    np.testing.assert_allclose(trained["w"], 1.01, rtol=1e-5)
+    np.testing.assert_allclose(trained["w"], 1.0025, rtol=1e-5)
     with pytest.raises(ValueError, match="rate= is for the default optimizer"):
         js.distill(fn, start, rate=0.04, optimizer=optax.sgd(0.1), **options)
