@@ -29,32 +29,12 @@ class Options(NamedTuple):
         diagonal_only: Whether only the diagonal of a Gram matrix has to be exact.
         sums: Whether the statistics have the column sums, which a bias is fitted to.
         offload: Whether activations wait in host memory.
-        branches_per_block: How many residual branches make a `ResidualBlock`: 2 for a
-            transformer's. With None, no stage has a block.
     """
 
     correct_drift: bool = False
     diagonal_only: bool = False
     sums: bool = False
     offload: bool = False
-    branches_per_block: int | None = None
-
-
-class BlockInputs(NamedTuple):
-    """One batch at the start of a block.
-
-    Attributes:
-        batch: The batch.
-        fn: `fn(weights, *inputs)` is the residual stream after the block, for weights by path.
-            Batches of one shape share it, and it works under `jit` and `grad`.
-        inputs: What the pruned model gives the block: the stream, and whatever else it reads.
-        dense_inputs: What the dense model does, if it runs alongside.
-    """
-
-    batch: Batch
-    fn: Callable[..., jax.Array]
-    inputs: list[Any]
-    dense_inputs: list[Any] | None
 
 
 class _Run(NamedTuple):
@@ -79,12 +59,7 @@ class Collector:
         compiled: Compiled,
         options: Options,
     ) -> None:
-        self.plan = plan_calibration(
-            group.model,
-            views,
-            residuals=options.correct_drift,
-            branches_per_block=options.branches_per_block,
-        )
+        self.plan = plan_calibration(group.model, views, residuals=options.correct_drift)
         self._views = views
         self._options = options
         self._schedule = Schedule(self.plan, compiled)
@@ -195,25 +170,6 @@ class Collector:
                     "padding may be counted: its tokens cannot be matched to those of valid after "
                     f"the {op.name} at {op.source}"
                 )
-
-    def block_inputs(self, number: int) -> tuple[set[str], list[Callable[[], BlockInputs]]]:
-        """The leaves that a block reads, and for each batch a function that fetches its inputs.
-
-        Call it at the block's last stage. Offloaded inputs stay on the host until they are fetched.
-        """
-        function = self._schedule.finish_block(self.plan.blocks[number])
-
-        def fetch(batch: Batch, pruned: Activations, dense: Activations | None) -> BlockInputs:
-            inputs = [pruned[value] for value in function.inputs]
-            dense_inputs = [dense[value] for value in function.inputs] if dense else None
-            return BlockInputs(batch, function, inputs, dense_inputs)
-
-        fetchers: list[Callable[[], BlockInputs]] = []
-        for run in self._runs:
-            pruned = run.pruned.only(function.inputs)
-            dense = run.dense.only(function.inputs) if run.dense else None
-            fetchers.append(functools.partial(fetch, run.batch, pruned, dense))
-        return set(function.params), fetchers
 
 
 def _sample(layer_input: LayerInput, arrays: Mapping[Any, Any]) -> Sample:

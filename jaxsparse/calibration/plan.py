@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsparse.calibration import drift
-from jaxsparse.calibration.blocks import BlockPlan, plan_blocks
 from jaxsparse.calibration.matrix_view import Layer, MatrixView
 from jaxsparse.calibration.rows import LayerInput, RowReader
 from jaxsparse.calibration.submatrices import MatmulView, NotCalibratable, Submatrix, view_matmul
@@ -44,7 +43,6 @@ class CalibrationPlan:
         uses: Each layer's uses, with both in the order of execution.
         layers_in: The layers that an operation of the outermost program multiplies by.
         stages: The layers in the order to prune them, those with the same input together.
-        blocks: The blocks, if they were asked for.
         skipped: Why a weight cannot be calibrated, by path.
         caveats: What the statistics of a layer leave out.
     """
@@ -54,7 +52,6 @@ class CalibrationPlan:
     uses: dict[Layer, list[LayerUse]]
     layers_in: dict[Op, set[Layer]]
     stages: list[list[Layer]]
-    blocks: list[BlockPlan]
     skipped: dict[str, str]
     caveats: dict[Layer, str]
 
@@ -67,11 +64,7 @@ class CalibrationPlan:
 
 
 def plan_calibration(
-    model: AnalysedModel,
-    views: Mapping[str, MatrixView],
-    *,
-    residuals: bool,
-    branches_per_block: int | None,
+    model: AnalysedModel, views: Mapping[str, MatrixView], *, residuals: bool
 ) -> CalibrationPlan:
     """Finds the inputs of these weights, and with `residuals` what their results are added to."""
     _check_program(model)
@@ -95,14 +88,11 @@ def plan_calibration(
             caveats[layer] = caveat
 
     order = list(stages.values())
-    blocks = []
-    if branches_per_block is not None:
-        blocks = plan_blocks(model, branches_per_block, layers_in, order)
     ops: list[Op] = []
     for op in model.program.ops:
         ops += [*finder.probes[op], op]
     traced = model.traced.with_program(dataclasses.replace(model.program, ops=tuple(ops)))
-    return CalibrationPlan(traced, model.flow, uses, layers_in, order, blocks, skipped, caveats)
+    return CalibrationPlan(traced, model.flow, uses, layers_in, order, skipped, caveats)
 
 
 def _check_program(model: AnalysedModel) -> None:

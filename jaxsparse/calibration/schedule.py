@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsparse.calibration.blocks import BlockPlan
 from jaxsparse.calibration.matrix_view import Layer
 from jaxsparse.calibration.plan import CalibrationPlan
 from jaxsparse.ir.dataflow import Dataflow
@@ -37,10 +36,6 @@ class Activations:
     def __getitem__(self, value: Value) -> Any:
         held = self._arrays[value]
         return jax.device_put(*held) if isinstance(held, _OnHost) else held
-
-    def only(self, values: Iterable[Value]) -> "Activations":
-        """These values alone, which it keeps when the batch moves on. No array is copied."""
-        return Activations({value: self._arrays[value] for value in values}, offload=self._offload)
 
     def update(self, new: Mapping[Value, Any], finished: Iterable[Value]) -> None:
         for value, array in new.items():
@@ -100,33 +95,14 @@ class Segment:
         return wanted
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class BlockFunction:
-    """The operations from the activations that are held to the end of a block, as a function.
-
-    Attributes:
-        params: The leaves that it reads, by path.
-        inputs: The activations that it reads.
-        program: From the values of both to the block's output.
-    """
-
-    params: dict[str, Value]
-    inputs: list[Value]
-    program: Program
-
-    def __call__(self, weights: Mapping[str, Any], *inputs: Any) -> jax.Array:
-        (output,) = self.program.run(*(weights[path] for path in self.params), *inputs)
-        return output
-
-
 class Schedule:
     """Cuts a program into segments, as the layers are pruned one after another.
 
     An operation is *settled* once every layer that it depends on has its final weights. It runs
     once, and its results are held until all their readers have run. To reach the second use of a
-    shared weight, or the second layer of a block, a segment looks ahead through unsettled
-    operations, and keeps nothing of them. What depends on parameters but not on the batch, like a
-    cast, is computed anew where it is needed.
+    shared weight, a segment looks ahead through unsettled operations, and keeps nothing of them.
+    What depends on parameters but not on the batch, like a cast, is computed anew where it is
+    needed.
     """
 
     def __init__(self, plan: CalibrationPlan, compiled: Compiled) -> None:
@@ -139,10 +115,8 @@ class Schedule:
         flow = Dataflow(traced.program, enters=lambda op: False)
         self._recomputed = flow.descendants(self._paths) - flow.descendants(traced.args)
         self._unmeasured = set(plan.uses)
-        self._open_blocks = list(plan.blocks)
         self._held = set(traced.args)
         self._readers = collections.Counter(self._read_by(plan.uses))
-        self._readers.update(block.output for block in plan.blocks)
         for op in self._needed_for(self._readers):
             self._readers.update(op.inputs)
 
@@ -169,20 +143,9 @@ class Schedule:
         compiled = self._compiled.setdefault(fingerprint(program), jax.jit(program.run))
         return Segment(program, compiled, self._paths, wanted, kept, finished)
 
-    def finish_block(self, block: BlockPlan) -> BlockFunction:
-        """The block's function. Its weights count as final from the next segment on."""
-        self._open_blocks.remove(block)
-        self._readers[block.output] -= 1
-        ops = self._needed_for([block.output])
-        read = Program((), tuple(ops), ()).values_read
-        params = {self._paths[value]: value for value in read if value in self._paths}
-        inputs = [value for value in read if value in self._held]
-        program = Program((*params.values(), *inputs), tuple(ops), (block.output,))
-        return BlockFunction(params, inputs, program)
-
     def paths_needed(self) -> set[str]:
-        """The parameters that later segments and blocks will read."""
-        targets = self._read_by(self._unmeasured) + [block.output for block in self._open_blocks]
+        """The parameters that later segments will read."""
+        targets = self._read_by(self._unmeasured)
         read = Program((), tuple(self._needed_for(targets)), ()).values_read
         return {self._paths[value] for value in read if value in self._paths}
 
@@ -207,16 +170,10 @@ class Schedule:
         return sorted(ops, key=self._order.__getitem__)
 
     def _settled(self, ops: Sequence[Op]) -> list[Op]:
-        may_change = set(self._unmeasured)
-        open_ops: set[Op] = set()
-        for block in self._open_blocks:
-            may_change.update(block.layers)
-            open_ops.update(block.ops)
-
         settled = []
         provisional: set[Value] = set()
         for op in ops:
-            waits = op in open_ops or not may_change.isdisjoint(self._plan.layers_in.get(op, ()))
+            waits = not self._unmeasured.isdisjoint(self._plan.layers_in.get(op, ()))
             if waits or not provisional.isdisjoint(op.inputs):
                 provisional.update(op.outputs)
             elif self._recomputed.isdisjoint(op.outputs):

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxsparse.calibration import statistics
 from jaxsparse.calibration.batches import Batch, TracedBatches
-from jaxsparse.calibration.collect import BlockInputs, Collector, Options
+from jaxsparse.calibration.collect import Collector, Options
 from jaxsparse.calibration.matrix_view import Layer, MatrixView
 from jaxsparse.calibration.schedule import Compiled
 from jaxsparse.calibration.state import PruningState
@@ -24,28 +24,6 @@ TokenWeights = Callable[[list[Layer], Batch], Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class ResidualBlock:
-    """Some residual branches in a row, as a function that can be fitted as a whole.
-
-    Later stages see whatever the state's weights are by then, so a loop may still change all of
-    the block's.
-
-    Attributes:
-        layers: Those of its layers that are calibrated.
-        paths: Every leaf that its function reads.
-    """
-
-    layers: list[Layer]
-    paths: list[str]
-    _fetchers: list[Callable[[], BlockInputs]]
-
-    def batches(self) -> Iterator[BlockInputs]:
-        """Its function and its inputs for each batch, those of one shape together."""
-        for fetch in self._fetchers:
-            yield fetch()
-
-
-@dataclasses.dataclass(frozen=True)
 class Stage:
     """The layers that read the same input, and their statistics.
 
@@ -55,14 +33,12 @@ class Stage:
             It is emptied when the next stage is asked for, to free the memory.
         caveats: What a layer's statistics count that they should not, or leave out.
         seconds: How long they took to collect.
-        block: The block that ends with this stage, if `Options.branches_per_block` is set.
     """
 
     layers: list[Layer]
     statistics: dict[Layer, LayerStatistics]
     caveats: dict[Layer, str]
     seconds: float
-    block: ResidualBlock | None
 
 
 class Calibration:
@@ -100,18 +76,19 @@ class Calibration:
         for collector in self._collectors:
             self.skipped |= collector.plan.skipped
 
-        self._blocks = self._collectors[0].plan.blocks
-        for collector in self._collectors[1:]:
-            if [b.layers for b in collector.plan.blocks] != [b.layers for b in self._blocks]:
-                raise ValueError(
-                    "fn has other residual branches for batches of another shape, so they have no "
-                    "blocks in common. Give batches of one shape."
-                )
-
     @property
     def num_layers(self) -> int:
         """How many layers the stages have in all."""
         return sum(map(len, self._order()))
+
+    def costs(self) -> list[float]:
+        """About how long each layer takes, in their order and in no unit, for the time left."""
+        costs: list[float] = []
+        for layers in self._order():
+            for layer in layers:
+                inputs, outputs = self._views[layer.path].matrix_shape
+                costs.append(inputs * (inputs + outputs))
+        return costs
 
     def unaligned_sequences(self) -> list[set[str]]:
         """The unrelated sequences of tokens in a batch, if it has one mask for several."""
@@ -146,28 +123,25 @@ class Calibration:
             token_weights: Makes every statistic a weighted sum. Only the ratios matter. They must
                 broadcast to the layers' input. A convolution's patch takes the largest.
             restored: How many of the first layers the loop has from an earlier run. A stage with
-                only such layers has no statistics and no block.
+                only such layers has no statistics.
         """
         if self._has_run:
             raise RuntimeError("The batches have passed through the model. Make a new Calibration.")
         self._has_run = True
-        order = self._order()
-        block_ending_at = self._block_ends(order)
         self._is_all_restored = restored >= self.num_layers
         layers_so_far = 0
-        for index, layers in enumerate(order):
+        for layers in self._order():
             advance(0, note=layers[0].path)
             layers_so_far += len(layers)
             if layers_so_far <= restored:
-                self._skip(layers, state, block_ending_at.get(index))
-                yield Stage(layers, {}, {}, 0.0, None)
+                self._skip(layers, state)
+                yield Stage(layers, {}, {}, 0.0)
                 advance(len(layers), restored=True)
                 continue
             start = time.perf_counter()
             found = self._collect(layers, state, token_weights)
             seconds = time.perf_counter() - start
-            block = self._block(block_ending_at[index]) if index in block_ending_at else None
-            yield Stage(layers, found, self._caveats(layers), seconds, block)
+            yield Stage(layers, found, self._caveats(layers), seconds)
             found.clear()
             advance(len(layers))
 
@@ -197,13 +171,11 @@ class Calibration:
                 totals[layer] = _add(layer, totals[layer], found.pop(layer))
         return {layer: _finished(layer, total) for layer, total in totals.items()}
 
-    def _skip(self, layers: list[Layer], state: PruningState, block: int | None) -> None:
+    def _skip(self, layers: list[Layer], state: PruningState) -> None:
         if self._is_all_restored:  # No later stage needs the batches.
             return
         for collector in self._collectors:
             collector.skip(layers, state.weights, state.dense)
-        if block is not None:
-            self._block(block)  # The batches then let go of its inputs.
 
     def _caveats(self, layers: list[Layer]) -> dict[Layer, str]:
         caveats: dict[Layer, str] = {}
@@ -213,24 +185,6 @@ class Calibration:
                 if caveat:
                     caveats.setdefault(layer, caveat)
         return caveats
-
-    def _block_ends(self, order: list[list[Layer]]) -> dict[int, int]:
-        """The number of each block, by the index of its last stage."""
-        ends = {}
-        for number, block in enumerate(self._blocks):
-            own = [index for index, layers in enumerate(order) if set(layers) & set(block.layers)]
-            if own:
-                ends[own[-1]] = number
-        return ends
-
-    def _block(self, number: int) -> ResidualBlock:
-        paths: set[str] = set()
-        fetchers = []
-        for collector in self._collectors:
-            own_paths, own_fetchers = collector.block_inputs(number)
-            paths |= own_paths
-            fetchers += own_fetchers
-        return ResidualBlock(list(self._blocks[number].layers), sorted(paths), fetchers)
 
 
 def _no_weights(layers: list[Layer], batch: Batch) -> None:

@@ -111,64 +111,6 @@ def test_each_expert_weighs_the_tokens_that_it_got():
         assert_close(stage.statistics[layer][ALL].gram, expected)
 
 
-@pytest.mark.parametrize("offload", [False, True])
-def test_a_block_is_a_function_of_its_weights_and_later_stages_see_their_last_values(offload):
-    options = {"correct_drift": True, "branches_per_block": 2, "offload": offload}
-    calibration, state = start(model, PARAMS, **options)
-    ends = []
-    for stage in calibration.stages(state):
-        (layer,) = stage.layers
-        depth = int(layer.path[-1])
-        if layer.path.startswith("up"):
-            x = rows([model(state.weights, x, range(depth), np) for x in BATCHES])
-            assert_close(stage.statistics[layer][ALL].gram, x.T @ x)
-        state.put(layer, np.tril(PARAMS[layer.path]), np.tri(4, dtype=bool))
-        if stage.block is None:
-            continue
-        ends.append([each.path for each in stage.block.layers])
-        assert stage.block.paths == sorted(ends[-1])
-        seen = []
-        for batch, fn, inputs, dense_inputs in stage.block.batches():
-            seen.append(batch.number)
-            for weights, arrays in [(state.weights, inputs), (PARAMS, dense_inputs)]:
-                expected = model(weights, batch.data, range(depth + 1), np)
-                assert_close(jax.jit(fn)(weights, *arrays), expected)
-        assert sorted(seen) == [0, 1, 2]
-        for path in stage.block.paths:  # As fitting the whole block would.
-            state.weights[path] = state.weights[path] * 0.5
-    assert ends == [["up0", "down0", "up1", "down1"], ["up2", "down2", "up3", "down3"]]
-
-
-def test_the_blocks_of_a_scanned_stack_have_the_models_gradients():
-    def scanned(stack, x):
-        return jax.lax.scan(lambda x, p: (branch(p, x, 0), None), x, stack)[0]
-
-    stack = {"up0": normal(2, 4, 4), "down0": normal(2, 4, 4, seed=1)}
-    calibration, state = start(scanned, stack, BATCHES[:1], branches_per_block=1)
-    blocks = [stage.block for stage in calibration.stages(state) if stage.block]
-    assert [[layer.number for layer in block.layers] for block in blocks] == [[0, 0], [1, 1]]
-    ((batch, fn, inputs, dense_inputs),) = blocks[1].batches()
-    assert dense_inputs is None
-    found = jax.jit(jax.grad(lambda weights: fn(weights, *inputs).sum()))(stack)
-    expected = jax.jit(jax.grad(lambda weights: scanned(weights, batch.data).sum()))(stack)
-    assert_close(found["up0"][1], expected["up0"][1])
-    assert not found["up0"][0].any()
-
-
-def test_a_sum_inside_a_branch_and_a_shared_weight_start_no_block():
-    def fn(p, x):
-        for _ in range(2):
-            hidden = x @ p["up0"] + x @ p["up1"] @ p["down1"]
-            x = x + jnp.tanh(hidden) @ p["down0"]
-        return x
-
-    params = {path: PARAMS[path] for path in ("up0", "down0", "up1", "down1")}
-    calibration, state = start(fn, params, BATCHES[:1], branches_per_block=1)
-    (block,) = [stage.block for stage in calibration.stages(state) if stage.block]
-    ((batch, function, inputs, _),) = block.batches()
-    assert_close(function(params, *inputs), fn(params, batch.data))
-
-
 def test_the_batches_pass_only_once():
     calibration, state = start(model, PARAMS, BATCHES[:1])
     next(calibration.stages(state))
