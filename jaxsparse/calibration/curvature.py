@@ -7,7 +7,7 @@ layer's input tells how much each token matters there.
 """
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -55,6 +55,14 @@ class Probes(NamedTuple):
     token_energies: dict[int, dict[str, np.ndarray]]
 
 
+class PulledBack(NamedTuple):
+    """One probe's part of `Probes`."""
+
+    batch_number: int
+    gradients: dict[str, np.ndarray]
+    token_energies: dict[str, np.ndarray]
+
+
 def num_probes(batches: int, samples: int, by_token: bool) -> int:
     """At least one for each sample. Fewer batches serve for those than for a fit."""
     if by_token:
@@ -75,33 +83,57 @@ def probe(
 
     The gradients of the weights at `paths` are summed into that many `samples`.
     """
-    batches: dict[int, tuple[Batch, AnalysedModel]] = {}
-    for group in groups:
-        for batch in group.batches:
-            batches[batch.number] = batch, group.differentiable
     totals: Gradients = []
     for _ in range(samples):
         totals.append({p: np.zeros(leaves[p].shape, wide_dtype(leaves[p])) for p in paths})
 
-    pullbacks: dict[AnalysedModel, _Pullback] = {}
     energies: dict[int, dict[str, np.ndarray]] = {}
-    count = num_probes(len(batches), samples, bool(token_paths))
+    batches = sum(len(group.batches) for group in groups)
+    count = num_probes(batches, samples, bool(token_paths))
+    for index, found in enumerate(pull_back(groups, leaves, paths, token_paths, loss, count)):
+        energies[found.batch_number] = found.token_energies
+        for path, gradient in found.gradients.items():
+            totals[index % samples][path] += gradient
+        advance()
+    check_gradients(jax.tree.leaves(totals), jax.tree.leaves(energies))
+    return Probes(totals, energies)
+
+
+def pull_back(
+    groups: Sequence[TracedBatches],
+    leaves: Mapping[str, Any],
+    paths: Collection[str],
+    token_paths: Collection[str],
+    loss: NamedLoss,
+    count: int,
+) -> Iterator[PulledBack]:
+    """That many probes, one at a time, through evenly spaced batches."""
+    batches: dict[int, tuple[Batch, AnalysedModel]] = {}
+    for group in groups:
+        for batch in group.batches:
+            batches[batch.number] = batch, group.differentiable
+
+    pullbacks: dict[AnalysedModel, _Pullback] = {}
     for index in range(count):
         batch, model = batches[index * len(batches) // count]
         if model not in pullbacks:
             pooled = pools_tokens(model.inlined(ALL_CALLS), batch)
             pullbacks[model] = _Pullback(model, leaves, paths, token_paths, loss, pooled)
-        by_weight, energies[batch.number] = pullbacks[model](batch, seed=index)
-        for path, gradient in by_weight.items():
-            totals[index % samples][path] += gradient
-        advance()
+        yield PulledBack(batch.number, *pullbacks[model](batch, seed=index))
 
-    gradients = jax.tree.leaves(totals)
-    if not all(map(is_finite, gradients + jax.tree.leaves(energies))):
+
+def check_loss(loss: Any) -> None:
+    """Requires a `NamedLoss`."""
+    if loss not in ("mse", "kl"):
+        raise ValueError(f"loss={loss!r} is unknown. Give 'kl' for logits, or 'mse'.")
+
+
+def check_gradients(gradients: Sequence[np.ndarray], others: Sequence[np.ndarray] = ()) -> None:
+    """Raises `NoGradient` unless all are finite, and some of the `gradients` are not zero."""
+    if not all(map(is_finite, [*gradients, *others])):
         raise NoGradient("its gradients hold NaN or infinity")
     if not any(gradient.any() for gradient in gradients):
         raise NoGradient("its result has no gradient. Have it return logits, not classes")
-    return Probes(totals, energies)
 
 
 class _Pullback:

@@ -54,11 +54,16 @@ class Fit(NamedTuple):
 
 
 class LayerFitter(NamedTuple):
-    """A solver and its needs, at work on the weight with this path."""
+    """A solver and its needs, at work on the weight with this path.
+
+    Attributes:
+        scales: What each output's error is multiplied by, or None if all count alike.
+    """
 
     path: str
     solver: Solver
     needs: SolverNeeds
+    scales: np.ndarray | None = None
 
     def fit(self, weight: Any, statistics: LayerStatistics, pattern: Pattern, prior: Any) -> Fit:
         """Prunes the matrix of one layer."""
@@ -75,7 +80,8 @@ class LayerFitter(NamedTuple):
         target, mean_gram = _prepared(weight, statistics.gram, statistics.tokens)
         if statistics.drift is not None:
             target = self._correct_drift(target, statistics)
-        result = self.solver.solve(target, mean_gram, pattern, prior=prior)
+        scaled = target if self.scales is None else target * self.scales[None]
+        result = self.solver.solve(scaled, mean_gram, pattern, prior=prior)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if not is_pair or np.shape(result[0]) != weight.shape:
             raise TypeError(
@@ -83,7 +89,10 @@ class LayerFitter(NamedTuple):
                 f"{self.path!r}."
             )
         mask = checked_mask(result[1], weight, prior, f"{self.solver}, for {self.path!r},")
-        new, lost, total = _finished(weight, target, result[0], mask, statistics.gram)
+        new = result[0]
+        if self.scales is not None:  # What the solver left as it was must not be rounded.
+            new = jnp.where(new == scaled, target, new / self.scales[None])
+        new, lost, total = _finished(weight, target, new, mask, statistics.gram)
         if not is_finite(new):
             raise FloatingPointError(
                 f"{self.solver} gave {self.path!r} weights that are not finite as {weight.dtype}. "
@@ -109,11 +118,15 @@ class LayerFitter(NamedTuple):
         The pattern spans the groups, so it ranks them together by weight × input norm. The solver
         then refits each group to that mask.
         """
-        mask = np.asarray(choose(pattern, _scaled_by_input_norms(weight, statistics), prior))
+        scores = _scaled_by_input_norms(weight, statistics)
+        if self.scales is not None:
+            scores *= self.scales[None]
+        mask = np.asarray(choose(pattern, scores, prior))
+        unscaled = self._replace(scales=None)
         new = np.where(mask, weight, np.zeros((), weight.dtype))
         errors = []
         for columns, own in statistics.items():
-            group = self._fit_matrix(weight[:, columns], own, Unstructured(0), mask[:, columns])
+            group = unscaled._fit_matrix(weight[:, columns], own, Unstructured(0), mask[:, columns])
             new[:, columns] = group.weight
             errors.append(group.reconstruction)
         tokens = max(error.tokens for error in errors)

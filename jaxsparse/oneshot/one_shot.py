@@ -1,17 +1,19 @@
 """`one_shot`: from a function, its params and some batches to a pruned model."""
 
 import dataclasses
+import functools
 import logging
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, cast
 
 import numpy as np
 
 from jaxsparse.calibration.batches import read_batches, trace_batches
 from jaxsparse.calibration.collect import Options
+from jaxsparse.calibration.curvature import NamedLoss, check_loss
 from jaxsparse.calibration.matrix_view import Layer, MatrixView
 from jaxsparse.calibration.mistakes import (
     TokenCount,
@@ -37,11 +39,13 @@ from jaxsparse.masks.plan import Plan, make_plan
 from jaxsparse.masks.registry import Registry
 from jaxsparse.masks.rules import Spec
 from jaxsparse.oneshot.fitting import Fit, LayerFitter, ReconstructionError
+from jaxsparse.oneshot.output_scales import output_scales
 from jaxsparse.oneshot.report import LayerReport, OneShotResult, SliceReport, layer_report
 from jaxsparse.oneshot.solvers.admm import ADMM
 from jaxsparse.oneshot.solvers.contract import Solver, SolverNeeds, check_solver, needs_of
 from jaxsparse.oneshot.solvers.matrix_pattern import for_matrix
 from jaxsparse.patterns.base import Pattern
+from jaxsparse.patterns.n_m import NM
 from jaxsparse.patterns.ranked import RankedPattern
 from jaxsparse.storage.saved_steps import next_step, steps_saved
 
@@ -55,6 +59,7 @@ def one_shot(
     spec: Spec,
     *,
     solver: Solver = ADMM(),  # noqa: B008 (it is immutable)
+    loss: NamedLoss | None = None,
     valid: Callable[[Any], Any] | None = None,
     prior: Mapping[str, Any] | None = None,
     keep_zeros: bool = True,
@@ -79,6 +84,9 @@ def one_shot(
             but each shape is compiled anew.
         spec: A pattern, a `Rule`, or a list of rules.
         solver: `ADMM()`, `SparseGPT()`, `Wanda()`, or a `Solver` of your own.
+        loss: With `"kl"` for logits or `"mse"`, the outputs of a layer that matter more to that
+            loss keep more of its weights. It takes eight backward passes, with the whole model on
+            the device, and changes nothing for `NM`, where all outputs keep as many.
         valid: `valid(batch)` gives a bool array over the batch's leading axes that is True at real
             tokens. Padding is then left out of the statistics. For inputs with padding of their
             own, as in an encoder-decoder, it gives a dict of them under the batch's keys.
@@ -100,6 +108,8 @@ def one_shot(
     """
     check_solver(solver)
     needs = needs_of(solver)
+    if loss is not None:
+        check_loss(loss)
     check_outside_jit("js.one_shot", params)
     validate_masks(prior or {}, params, what="prior mask")
     groups = trace_batches(fn, for_inference(params), read_batches(batches, valid))
@@ -118,10 +128,17 @@ def one_shot(
     calibration = Calibration(groups, views, options)
     warn_of_mistakes(model.program, calibration)
 
-    pruner = _Pruner(plan, views, state, solver, needs)
+    scales: dict[str, np.ndarray] = {}
+    if loss is not None:
+        ranked = _ranked_across_outputs(plan, views, calibration.skipped)
+        compute = functools.partial(output_scales, groups, leaves, ranked, loss, progress)
+        scales = next_step("output scales").result(compute)
+
+    pruner = _Pruner(plan, views, state, solver, needs, scales)
     pruner.prune_without_data(calibration.skipped)
     cycle = layers_per_block(views)
-    with progress_bar("Pruning", calibration.num_layers, not progress, cycle=cycle) as advance:
+    costs = calibration.costs()
+    with progress_bar("Pruning", len(costs), not progress, cycle=cycle, costs=costs) as advance:
         for stage in calibration.stages(state, advance, restored=steps_saved()):
             for layer in stage.layers:
                 pruner.prune(layer, stage)
@@ -160,6 +177,17 @@ def _matrix_views(plan: Plan) -> dict[str, MatrixView]:
     return views
 
 
+def _ranked_across_outputs(
+    plan: Plan, views: Mapping[str, MatrixView], skipped: Container[str]
+) -> dict[str, MatrixView]:
+    """The calibrated weights whose pattern may let one output keep more than another."""
+    ranked = {}
+    for path, view in views.items():
+        if path not in skipped and not isinstance(plan.targets[path].pattern, NM):
+            ranked[path] = view
+    return ranked
+
+
 class _Pruner:
     """Prunes the layers of a state one at a time, and keeps a report on each.
 
@@ -174,6 +202,7 @@ class _Pruner:
         state: PruningState,
         solver: Solver,
         needs: SolverNeeds,
+        scales: Mapping[str, np.ndarray],
     ) -> None:
         self.counts: list[TokenCount] = []
         self._targets = plan.targets
@@ -181,6 +210,7 @@ class _Pruner:
         self._state = state
         self._solver = solver
         self._needs = needs
+        self._scales = scales
         self._magnitude_masks: Masks = {}
         self._reports: dict[str, dict[int, SliceReport]] = {}
 
@@ -216,7 +246,8 @@ class _Pruner:
 
         def solve() -> Fit:
             weight, prior = self._state.take(layer)
-            fitter = LayerFitter(layer.path, self._solver, self._needs)
+            scales = self._scales[layer.path][layer.number] if layer.path in self._scales else None
+            fitter = LayerFitter(layer.path, self._solver, self._needs, scales)
             fit = fitter.fit(weight, stage.statistics.pop(layer), self._pattern(layer), prior)
             return fit._replace(fallback=fit.fallback or stage.caveats.get(layer))
 
