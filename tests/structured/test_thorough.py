@@ -1,4 +1,4 @@
-"""`prune_channels(thorough=True)` and `typical=`."""
+"""`prune_channels(thorough=True)`, `head_weight=` and `typical=`."""
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,23 @@ def test_it_keeps_the_units_of_the_tokens_that_the_result_reads():
         errors[thorough] = np.mean((result.fn(result.params, x) - fn(params, x)) ** 2)
     assert np.asarray(result.masks["down"]).any(1).tolist() == [True] * 4 + [False] * 4
     assert errors[True] < errors[False] / 50
+
+
+@pytest.mark.parametrize(("head_weight", "heads", "units"), [(1e-3, 1, 8), (1e3, 4, 2)])
+def test_the_head_weight_decides_whether_heads_or_units_go(head_weight, heads, units):
+    def fn(params, x):
+        by_head = jax.nn.softmax(jnp.einsum("ti,ihd->thd", x, params["in"]))
+        mixed = jnp.einsum("thd,hdo->to", by_head, params["out"])
+        return mixed + jax.nn.relu(x @ params["up"]) @ params["down"]
+
+    shapes = {"in": (8, 4, 2), "out": (4, 2, 8), "up": (8, 8), "down": (8, 8)}
+    params = {name: normal(*shape, seed=len(name)) for name, shape in shapes.items()}
+    budget = js.Budget(flops=10 / 16)  # Three heads go, or six units.
+    result = js.prune_channels(
+        fn, params, [normal(256, 8)], budget, head_weight=head_weight, keep_branches=True
+    )
+    assert result.params["out"].shape == (heads, 2, 8)
+    assert result.params["down"].shape == (units, 8)
 
 
 def test_it_refits_the_layers_that_create_the_channels():

@@ -130,7 +130,8 @@ class ConsumerLayers:
 
         def compute() -> tuple[Any, ...]:
             probes = self._probes(loss, progress)
-            with _layer_progress("Ranking channels", self._channel_rows, progress) as advance:
+            layers = self._channel_rows
+            with _layer_progress("Ranking channels", layers, calibration, progress) as advance:
                 orders = self._rank(calibration, probes, will_refit, advance)
             return orders, list(probes.token_energies.items()), self._gradient_notes, self._caveats
 
@@ -180,7 +181,7 @@ class ConsumerLayers:
             kept = self._kept(layer, removed)
             state.put(layer, _masked(self._matrix(self._leaves, layer), kept), kept)
         layers = self._layers_of(self.refitted.keys() - calibration.skipped.keys())
-        with _layer_progress("Refitting", layers, progress) as advance:
+        with _layer_progress("Refitting", layers, calibration, progress) as advance:
             weights = self._token_weights
             saved = steps_saved()
             for stage in calibration.stages(state, advance, token_weights=weights, restored=saved):
@@ -334,9 +335,14 @@ class _Ranker:
         return orders
 
 
-def _layer_progress(title: str, layers: Collection[Layer], progress: bool) -> Any:
+def _layer_progress(
+    title: str, layers: Collection[Layer], calibration: Calibration, progress: bool
+) -> Any:
+    """Those of the layers that the calibration lacks come first, and take no time."""
     cycle = layers_per_block(layer.path for layer in layers)
-    return progress_bar(title, len(layers), not progress, cycle=cycle)
+    costs = calibration.costs()
+    costs = [0.0] * (len(layers) - len(costs)) + costs
+    return progress_bar(title, len(costs), not progress, cycle=cycle, costs=costs)
 
 
 def _masked(weight: np.ndarray, mask: np.ndarray) -> np.ndarray:

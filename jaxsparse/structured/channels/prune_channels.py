@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxsparse.calibration.batches import read_batches, trace_batches
-from jaxsparse.calibration.curvature import NamedLoss
+from jaxsparse.calibration.curvature import NamedLoss, check_loss
 from jaxsparse.calibration.mistakes import require_no_nan_leaves, warn_of_few_tokens
-from jaxsparse.core.checks import check_integer, check_outside_jit
+from jaxsparse.core.checks import check_integer, check_outside_jit, check_positive
 from jaxsparse.core.errors import InputError
 from jaxsparse.core.messages import PruningWarning, listing
 from jaxsparse.core.nnx_state import for_inference, with_updates
@@ -73,6 +73,7 @@ def prune_channels(
     refit: bool = True,
     loss: NamedLoss = "mse",
     thorough: bool = False,
+    head_weight: float = 1.0,
     keep_branches: bool = False,
     keep_zeros: bool = True,
     registry: Registry | None = None,
@@ -108,6 +109,9 @@ def prune_channels(
         thorough: Whether to weigh each token by the loss's gradient there, and to refit the layers
             that create the channels too. It takes longer, and helps most where the result depends
             on few tokens, as a classifier's does.
+        head_weight: What the saliency of a head, or any channel of several features, is multiplied
+            by. Heads of different layers stand in for one another, so each seems to matter less
+            than it does. A GPT-2 loses less with 2.
         keep_branches: Whether every group keeps at least one channel.
         keep_zeros: Whether the zeros of a weight that was plainly pruned before stay zero.
         registry: Supplies further exclusions, and tells which leaves are embeddings.
@@ -134,6 +138,7 @@ def prune_channels(
     """
     _check_options(params, budget, loss)
     multiple_of = check_integer("multiple_of", multiple_of)
+    check_positive("head_weight", head_weight)
     data = read_batches(batches, valid)
     example = data[0].data if typical is None else typical
     inference_params = for_inference(params)
@@ -158,6 +163,9 @@ def prune_channels(
         layouts = read_layouts(uses, params, registry, doubt_unused=False)
         zeros = earlier_masks(params, {}, layouts, refitted=consumers.refitted)
     rankings = dict(zip(groups, consumers.rank(loss, refit, progress), strict=True))
+    for group, ranking in rankings.items():
+        if group.width > 1:
+            rankings[group] = ranking._replace(saliency=head_weight * ranking.saliency)
     before = cost_of(model.inlined(ALL_CALLS))
     cutter = Cutter(fn, inference_params, example, call, before, rankings)
     cut = cutter.to_budget(allocation, budget)
@@ -193,8 +201,7 @@ def _check_options(params: PyTree, budget: Any, loss: Any) -> None:
         raise TypeError(
             f"budget is {budget!r}, but it must be a js.Budget, such as js.Budget(flops=0.5)."
         )
-    if loss not in ("mse", "kl"):
-        raise ValueError(f"loss={loss!r} is unknown. Give 'kl' for logits, or 'mse'.")
+    check_loss(loss)
     check_outside_jit("js.prune_channels", params)
     require_no_nan_leaves(params)
 
