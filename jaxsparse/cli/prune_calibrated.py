@@ -87,7 +87,7 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
             layers=args.layers,
             where=where,
             exclude=exclude,
-            solver=SOLVERS[args.solver]() if args.solver else None,
+            solver=None if args.solver in (None, "admm") else SOLVERS[args.solver](),
             uniform=args.uniform,
             multiple_of=args.multiple_of,
             distill=args.distill,

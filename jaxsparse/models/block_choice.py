@@ -14,7 +14,7 @@ from jaxsparse.models.blocks import EitherModel, block_modules, embed, head, run
 from jaxsparse.models.encoder import Encoder
 from jaxsparse.recovery.losses import output_loss
 
-_BATCHES = 4
+BATCHES_TO_CHOOSE = 4
 _WINDOW = 256
 """Each trial runs the rest of the model, so it gets only a few batches, and windows this long."""
 
@@ -90,7 +90,7 @@ class _Trials:
 
 def _sample(model: EitherModel, batches: Sequence[Any]) -> list[Any]:
     """A few batches from all over, since an encoder's are sorted by length."""
-    parts = np.array_split(np.arange(len(batches)), min(_BATCHES, len(batches)))
+    parts = np.array_split(np.arange(len(batches)), min(BATCHES_TO_CHOOSE, len(batches)))
     chosen = [batches[int(part[len(part) // 2])] for part in parts]
     if isinstance(model, Encoder):
         return chosen

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,13 +21,24 @@ from jaxsparse.models.windows import TextWindows
 from jaxsparse.storage.errors import PathLike
 from jaxsparse.storage.saved_steps import check_same
 
-WINDOWS = 32
+WINDOWS = 96
 HELD_OUT = 8
 GENERATED = 0.5
 """The share of the model's own text beside a file's."""
 
 _ONE_IN = 5
 """A short file gives up one window in this many, to measure on."""
+
+_MOST_TEXTS = 4
+_SHORTEST_TEXT = 128
+"""Short texts calibrate as well as long ones, and take less than half the time to write."""
+
+_CHAT_WINDOWS = 64
+"""A conversation needs a whole window, so there is time for fewer."""
+
+_PASSAGE = 16
+_REPEATED = 0.1
+"""The share of the passages, of that many tokens, that `with_repeats` replaces."""
 
 
 Source = Path | str | None
@@ -64,8 +75,8 @@ class TextOptions:
 
     Attributes:
         text: A file to calibrate on: plain text, JSON Lines, CSV or TSV.
-        windows: How many to calibrate on, by default 32. Without a number, the model's own text
-            makes up for what a short file lacks.
+        windows: How many to calibrate on, by default 96, 64 for chats, and 4 if only blocks are
+            removed. Without a number, the model's own text makes up for what a short file lacks.
         generated: The share of them that the model writes, beside a file. By default half, or none
             if it is offloaded, since each token then takes a transfer of all the weights.
         eval_text: A file to measure on. By default, more of the kinds that calibrate.
@@ -106,8 +117,26 @@ class TextOptions:
             )
 
 
+class TextNeeds(NamedTuple):
+    """What a recipe needs of its text.
+
+    Attributes:
+        windows: How many to calibrate on, unless the user says.
+        repeats: Whether the model's own plain text repeats some of its passages.
+    """
+
+    windows: int = WINDOWS
+    repeats: bool = False
+
+
 def gather_text(
-    model: LanguageModel, params: PyTree, data: Any, *, offload: bool, progress: bool
+    model: LanguageModel,
+    params: PyTree,
+    data: Any,
+    needs: TextNeeds,
+    *,
+    offload: bool,
+    progress: bool,
 ) -> CalibrationText:
     """The windows for any `data` that `prune` takes."""
     if data is None or isinstance(data, str | os.PathLike):
@@ -121,33 +150,60 @@ def gather_text(
     generated = data.generated
     if generated is None:
         generated = 0 if offload else GENERATED
+    writes = data.text is None or generated > 0
+    chat = writes and chat_headers(model, data.chat) is not None
+    total = data.windows or (min(needs.windows, _CHAT_WINDOWS) if chat else needs.windows)
     # The files come first, so that their faults show early. The model writes the rest.
-    calibration, held_out = _read_files(model, data, generated)
+    calibration, held_out = _read_files(model, data, total, generated)
     check_same("data", (list(calibration.values()), list(held_out.values())))
-    missing = (data.windows or WINDOWS) - sum(map(len, calibration.values()))
-    if not missing or (data.text is not None and not generated):
+    missing = total - sum(map(len, calibration.values()))
+    if not missing or not writes:
         return CalibrationText(calibration, held_out)
     extra = 0 if data.eval_text else data.eval_windows or HELD_OUT
-    chat = chat_headers(model, data.chat) is not None
-    check_same("options", (missing, extra, model.window_length(data.length), data.seed, chat))
+    length = model.window_length(data.length)
+    check_same("options", (missing, extra, length, data.seed, chat))
     own = sample_windows(
         model,
         params,
         missing + extra,
-        data.length,
+        length,
         key=jax.random.key(data.seed),
+        texts=1 if chat else _texts_per_window(length),
         chat=chat,
         offload=offload,
         progress=progress,
     )
     calibration[None] = own[:missing]
+    if needs.repeats and not chat:
+        calibration[None] = with_repeats(own[:missing], data.seed)
     if extra:
         held_out[None] = own[missing:]
     return CalibrationText(calibration, held_out, chat, data.seed)
 
 
+def with_repeats(windows: np.ndarray, seed: int) -> np.ndarray:
+    """The windows, with some passages replaced by copies of earlier ones.
+
+    Real text repeats names and phrases far more than sampled text does. Without that, the heads
+    that copy from the context look idle, and are the first to be removed.
+    """
+    rng = np.random.default_rng(seed)
+    windows = windows.copy()
+    starts = range(2 * _PASSAGE, windows.shape[1] - _PASSAGE + 1, _PASSAGE)
+    for window in windows:
+        for start in starts:
+            if rng.random() < _REPEATED:
+                source = rng.integers(1, start - _PASSAGE)  # The first may be a start token.
+                window[start : start + _PASSAGE] = window[source : source + _PASSAGE]
+    return windows
+
+
+def _texts_per_window(length: int) -> int:
+    return min(max(length // _SHORTEST_TEXT, 1), _MOST_TEXTS)
+
+
 def _read_files(
-    model: LanguageModel, options: TextOptions, generated: float
+    model: LanguageModel, options: TextOptions, total: int, generated: float
 ) -> tuple[dict[Source, np.ndarray], dict[Source, np.ndarray]]:
     """The files' windows to calibrate on, and those to measure on."""
 
@@ -167,7 +223,7 @@ def _read_files(
         windows.require(options.eval_windows or 1)
         held_out[eval_text] = windows.ids
     if text is not None:
-        wanted = math.ceil(round((options.windows or WINDOWS) * (1 - generated), 6))
+        wanted = math.ceil(round(total * (1 - generated), 6))
         windows = read(text, wanted + _ONE_IN * most_held_out)
         windows.require(1)
         found = len(windows.ids)

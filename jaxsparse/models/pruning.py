@@ -79,7 +79,8 @@ def prune(
         layers: How many blocks remain.
         where: Prunes only these weights, which for a pattern may be the embedding or the head.
         exclude: Leaves these as they are.
-        solver: For a pattern. By default, `js.ADMM()`.
+        solver: For a pattern. By default, `js.ADMM()`. A language model's default has a `damping`
+            of 0.2, and unless it is offloaded, `one_shot`'s `loss="kl"`.
         uniform: With `flops`, whether to remove only what `config.json` can describe, so that
             other programs load the result.
         multiple_of: With `flops`, what the remaining widths are multiples of. By default 32, which
@@ -140,7 +141,7 @@ class _Run:
         self._recipe = recipe
         self._progress = progress
         self._parts = _parts(model, recipe)
-        self._workload = _workload(model, data, recipe.offload, progress)
+        self._workload = _workload(model, data, recipe, progress)
         self._width = None
         if recipe.flops is not None:
             self._width = WidthPruning(
@@ -238,11 +239,11 @@ class _Run:
                 params,
                 self._workload.batches(),
                 self._recipe.spec(model),
-                solver=self._recipe.chosen_solver(),
                 valid=self._workload.valid,
                 offload=self._recipe.offload,
                 donate=self._recipe.donate,
                 progress=self._progress,
+                **self._recipe.one_shot_options(model),
             )
         return sparse.params, sparse.masks
 
@@ -296,10 +297,13 @@ def _out_of_reach(recipe: Recipe, least: float) -> str:
     )
 
 
-def _workload(model: LanguageModel | Encoder, data: Any, offload: bool, progress: bool) -> Workload:
+def _workload(
+    model: LanguageModel | Encoder, data: Any, recipe: Recipe, progress: bool
+) -> Workload:
     if isinstance(model, LanguageModel):
-        return LanguageWorkload(model, data, offload=offload, progress=progress)
-    if offload:
+        needs = recipe.text_needs()
+        return LanguageWorkload(model, data, needs, offload=recipe.offload, progress=progress)
+    if recipe.offload:
         raise InputError("offload is for language models. An encoder is pruned on the device.")
     return EncoderWorkload(model, data)
 

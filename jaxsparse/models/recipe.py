@@ -11,8 +11,14 @@ from jaxsparse.core.paths import PyTree
 from jaxsparse.core.selectors import selected_paths
 from jaxsparse.masks.plan import make_plan
 from jaxsparse.masks.rules import Rule, Spec
+from jaxsparse.models.block_choice import BATCHES_TO_CHOOSE
+from jaxsparse.models.calibration import TextNeeds
+from jaxsparse.models.language_model import LanguageModel
 from jaxsparse.models.width import as_list
 from jaxsparse.oneshot import ADMM, Solver
+
+_LANGUAGE_DAMPING = 0.2
+"""Twice the usual, since a language model will read text unlike any that it was calibrated on."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,9 +92,20 @@ class Recipe:
             excluded += model.head
         return Rule(pattern, self.where, excluded)
 
-    def chosen_solver(self) -> Solver:
-        """The solver for the pattern."""
-        return self.solver or ADMM()
+    def text_needs(self) -> TextNeeds:
+        """For a language model. Choosing blocks fits nothing, and reads only a few windows."""
+        if self.pattern is None and self.flops is None and self.distill is None:
+            return TextNeeds(windows=BATCHES_TO_CHOOSE)
+        return TextNeeds(repeats=self.flops is not None)
+
+    def one_shot_options(self, model: Any) -> dict[str, Any]:
+        """The solver for the pattern, and the loss. A solver that was given runs as it is."""
+        if self.solver is not None:
+            return {"solver": self.solver}
+        if not isinstance(model, LanguageModel):
+            return {"solver": ADMM()}
+        loss = None if self.offload else "kl"  # Gradients need the whole model on the device.
+        return {"solver": ADMM(damping=_LANGUAGE_DAMPING), "loss": loss}
 
     def identity(self, model: Any, params: PyTree) -> list[Any]:
         """What is equal for equal recipes, in any process. Selectors count by what they select."""
@@ -97,7 +114,7 @@ class Recipe:
             for selectors in (as_list(self.where), as_list(self.exclude)):
                 identity.append(list(selected_paths(params, selectors)) if selectors else None)
             return identity
-        identity.append(_state(self.chosen_solver()))
+        identity.append(_state(self.one_shot_options(model)["solver"]))
         for targets in make_plan(params, self.spec(model), warn=False).by_rule():
             rule = targets[0].rule
             paths = [target.path for target in targets]
@@ -111,7 +128,7 @@ class Recipe:
             targets = make_plan(params, self.spec(model), warn=False).targets.values()
             names = [_name(target.pattern) for target in targets if target.path in masked]
             described["patterns"] = dict(collections.Counter(names))
-            described["solver"] = _name(self.chosen_solver())
+            described["solver"] = _name(self.one_shot_options(model)["solver"])
         return described
 
     def _numbers(self) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def sample_windows(
     length: int | None = None,
     *,
     key: jax.Array,
+    texts: int = 1,
     chat: bool | None = None,
     offload: bool = False,
     progress: bool = True,
@@ -38,9 +39,10 @@ def sample_windows(
 
     It calibrates a model with no data set, and covers all that the model knows. Plain text follows
     the start token, and each window begins with `model.prompt_start`, as a prompt does. With
-    `chat`, each window is a conversation in the model's chat template, of which it writes both
+    `chat`, each text is a conversation in the model's chat template, of which it writes both
     sides. That is the default if the template ends an answer with one of `model.stop_tokens`.
-    `offload` is as for `generate`.
+    A window holds that many `texts`, one after another: short ones are quicker to write, since
+    attention reads less. `offload` is as for `generate`.
 
     Example:
         >>> model, params = js.models.load("distilbert/distilgpt2")
@@ -48,6 +50,8 @@ def sample_windows(
         (2, 8)
     """
     refuse_encoder(model, "Sampling text")
+    count = check_integer("count", count)
+    texts = check_integer("texts", texts)
     length = model.window_length(length)
     headers = chat_headers(model, chat)
     prefix = model.prompt_start if headers is None else headers.opening
@@ -56,12 +60,38 @@ def sample_windows(
             "config.json has no bos_token_id or eos_token_id in the vocabulary, so the model "
             "cannot start a text. Use a file alone: --calibrate TEXT --generated 0."
         )
+    each_length = math.ceil(length / texts)
+    if texts > 1 and each_length <= max(len(prefix), 1):
+        raise InputError(
+            f"{texts} texts leave no room in a window of {length} tokens. Give fewer texts."
+        )
+    options: dict[str, Any] = {"key": key, "offload": offload, "progress": progress}
+    written = _write(model, params, count * texts, each_length, prefix, headers, **options)
+    if not prefix:  # Only the start token tells the model that another text begins.
+        later = np.arange(len(written)) % texts > 0
+        written[later] = np.insert(written[later, :-1], 0, model.start_token, axis=1)
+    return written.reshape(count, -1)[:, :length]
+
+
+def _write(
+    model: LanguageModel,
+    params: PyTree,
+    count: int,
+    length: int,
+    prefix: tuple[int, ...],
+    headers: Headers | None,
+    *,
+    key: jax.Array,
+    offload: bool,
+    progress: bool,
+) -> np.ndarray:
+    """That many texts of that length, the prefix included, in as few batches as memory allows."""
     longest_question = 0 if headers is None else headers.longest_question(length)
     check_same("special tokens", (prefix, headers, model.start_token, model.stop_tokens))
     c = model.config
-    window_bytes = 2 * 4 * c.depth * c.key_heads * c.head_size * length
-    most_at_once = max(_CACHE_BYTES // window_bytes, 1)
-    rounds = math.ceil(check_integer("count", count) / most_at_once)
+    text_bytes = 2 * 4 * c.depth * c.key_heads * c.head_size * length
+    most_at_once = max(_CACHE_BYTES // text_bytes, 1)
+    rounds = math.ceil(count / most_at_once)
     batch = math.ceil(count / rounds)
     prompt = np.tile(np.array(prefix or [model.start_token]), (batch, 1))
     tokens = length - len(prefix)

@@ -70,6 +70,7 @@ class WidthPruning:
             valid=workload.valid,
             typical=workload.typical,
             thorough=isinstance(model, Encoder),
+            head_weight=1 if isinstance(model, Encoder) else 2,
             keep_branches=self._keeps_branches,
             progress=progress,
         ).params

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxsparse.core.paths import PyTree
 from jaxsparse.graph.cost import cost
-from jaxsparse.models.calibration import CalibrationText, TextOptions, gather_text
+from jaxsparse.models.calibration import CalibrationText, TextNeeds, TextOptions, gather_text
 from jaxsparse.models.checkpoints import as_stored
 from jaxsparse.models.evaluation import perplexity
 from jaxsparse.models.language_model import LanguageModel
@@ -53,13 +53,16 @@ class Workload(Protocol):
 
 
 class LanguageWorkload:
-    """A `Workload` of windows of text. Its arguments are those of `prune`."""
+    """A `Workload` of windows of text. Its arguments are those of `gather_text`."""
 
     valid: Callable[[Any], Any] | None = None
     distill_options: Mapping[str, Any] = {"loss": "kl"}
     _text: CalibrationText
 
-    def __init__(self, model: LanguageModel, data: Any, *, offload: bool, progress: bool) -> None:
+    def __init__(
+        self, model: LanguageModel, data: Any, needs: TextNeeds, *, offload: bool, progress: bool
+    ) -> None:
+        self._needs = needs
         self._model = model
         self._data = data
         self._offload = offload
@@ -74,7 +77,12 @@ class LanguageWorkload:
 
     def gather(self, params: PyTree) -> CalibrationText:
         self._text = gather_text(
-            self._model, params, self._data, offload=self._offload, progress=self._progress
+            self._model,
+            params,
+            self._data,
+            self._needs,
+            offload=self._offload,
+            progress=self._progress,
         )
         return self._text
 

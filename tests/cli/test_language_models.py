@@ -11,7 +11,7 @@ import scipy.special
 from flax.traverse_util import flatten_dict
 
 import jaxsparse as js
-from jaxsparse.models.calibration import TextOptions, gather_text
+from jaxsparse.models.calibration import TextNeeds, TextOptions, gather_text
 from jaxsparse.models.configs import read_module
 from jaxsparse.sparse.cpu import library
 from tests.models.helpers import IDS, LOGITS, WORDS, copy_model, edit_config, stored
@@ -122,11 +122,23 @@ def test_the_model_writes_what_the_files_lack(model, monkeypatch, options, calib
     monkeypatch.setattr("jaxsparse.models.calibration.sample_windows", numbered)
     options = {k: model.parent / v if isinstance(v, str) else v for k, v in options.items()}
     data = TextOptions(length=8, **options)
-    text = gather_text(*js.models.load(model, host=True), data, offload=False, progress=False)
+    text = gather_text(
+        *js.models.load(model, host=True), data, TextNeeds(32), offload=False, progress=False
+    )
     for found, expected in [(text.calibration, calibration), (text.held_out, held_out)]:
         assert {path and path.name: len(ids) for path, ids in found.items()} == expected
     windows = np.concatenate([text.batches()[:, 0], *text.held_out.values()])
     assert len(np.unique(windows, axis=0)) == len(windows)
+
+
+def test_only_the_calibration_text_of_the_models_own_gets_repeats(model, monkeypatch):
+    written = np.arange(12 * 128).reshape(12, 128)
+    monkeypatch.setattr("jaxsparse.models.calibration.sample_windows", lambda *_, **__: written)
+    loaded = js.models.load(model, host=True)
+    for repeats in (False, True):
+        text = gather_text(*loaded, None, TextNeeds(8, repeats), offload=False, progress=False)
+        assert np.array_equal(text.calibration[None], written[:8]) != repeats
+        np.testing.assert_array_equal(text.held_out[None], written[8:])
 
 
 @pytest.mark.parametrize(

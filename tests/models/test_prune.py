@@ -23,6 +23,19 @@ def llama(tmp_path):
     return js.models.load(copy_model("llama", tmp_path))
 
 
+@pytest.mark.slow
+def test_a_language_models_default_weighs_the_outputs_by_its_loss(llama):
+    model, dense = llama
+    rule = js.Rule(js.Unstructured(0.5), "layers.0/mlp")
+    result = js.models.prune(model, dense, WINDOWS, pattern=rule)
+    solver = js.ADMM(damping=0.2)
+    batches = result.text.batches()
+    expected = js.one_shot(model.logits, dense, batches, rule, solver=solver, loss="kl")
+    np.testing.assert_equal(jax.device_get(result.masks), jax.device_get(expected.masks))
+    kept_by_output = np.sum(result.masks["layers.0/mlp/up_proj/kernel"], axis=0)
+    assert np.ptp(kept_by_output) > len(dense["layers.0"]["mlp"]["up_proj"]["kernel"]) / 2
+
+
 def test_token_ids_give_what_one_shot_gives_and_the_head_stays_dense(llama):
     model, dense = llama
     result = js.models.prune(model, dense, WINDOWS, pattern=HALF, solver=js.Wanda())

@@ -1,4 +1,5 @@
 import codecs
+import dataclasses
 import json
 
 import jax
@@ -7,6 +8,7 @@ import pytest
 import tokenizers
 
 import jaxsparse as js
+from jaxsparse.models.calibration import with_repeats
 from jaxsparse.models.text import TextFile, read_text
 from tests.models.helpers import WORDS, add_special_tokens, copy_model, edit_tokenizer
 
@@ -125,6 +127,34 @@ def test_the_models_own_windows_go_on_from_the_start_of_a_prompt(tmp_path):
     args = model.decode, params, [[7]] * 3, model.empty_cache(3, 8), 7
     written = js.models.generate(*args, temperature=1.0, key=jax.random.split(key, 1)[0])
     np.testing.assert_array_equal(windows, np.insert(written, 0, 7, axis=1))
+
+
+@pytest.mark.parametrize("start", [(), (7,)])
+def test_each_text_in_a_window_follows_a_start_token(tmp_path, start):
+    folder = copy_model("gpt2", tmp_path)
+    if start:
+        add_special_tokens(folder, "w7 $")
+    model, params = js.models.load(folder)
+    model = dataclasses.replace(model, start_token=7)
+    key = jax.random.key(0)
+    alone = js.models.sample_windows(model, params, 6, 4, key=key).tolist()
+    windows = js.models.sample_windows(model, params, 2, 11, key=key, texts=3)
+    for window, (first, *later) in zip(windows.tolist(), [alone[:3], alone[3:]], strict=True):
+        second, third = later if start else ([7, *text[:3]] for text in later)
+        assert window == [*first, *second, *third[:3]]
+    with pytest.raises(ValueError, match="8 texts leave no room in a window of 8 tokens"):
+        js.models.sample_windows(model, params, 2, 8, key=key, texts=8)
+
+
+def test_a_tenth_of_the_passages_repeat_an_earlier_one_of_their_window():
+    windows = np.arange(64 * 512).reshape(64, 512)
+    repeated = with_repeats(windows, seed=0)
+    changed = (repeated != windows).reshape(64, 32, 16)
+    assert changed.mean() == pytest.approx(0.1, abs=0.02)
+    for row, passage in np.argwhere(changed.any(axis=2)):
+        start = 16 * passage
+        earlier = np.lib.stride_tricks.sliding_window_view(repeated[row, 1:start], 16)
+        assert (earlier == repeated[row, start : start + 16]).all(axis=1).any()
 
 
 def test_a_few_windows_are_those_of_the_whole_text_but_need_only_its_start(tmp_path):
