@@ -133,6 +133,8 @@ def write_gguf(file: Path, config: Any, params: Any, kind: str) -> int:
     writer.add_feed_forward_length(config.mlp_width)
     writer.add_head_count(config.heads)
     writer.add_head_count_kv(config.key_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
     writer.add_layer_norm_rms_eps(config.epsilon)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.depth)

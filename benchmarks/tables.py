@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
-from benchmarks import decoding, fashion_mnist, harness, time_to_accuracy
+from benchmarks import decoding, fashion_mnist, harness, language_models, time_to_accuracy
 from benchmarks.harness import Row
 
 Table = list[list[str]]
@@ -12,6 +12,19 @@ Table = list[list[str]]
 EXPORTS = {"dense": "Our export, dense", "half": "Half the FLOPs", "quarter": "A quarter"}
 DENSE_CLASSIFIER = "distilbert-base-uncased-finetuned-sst-2-english"
 SAMPLES = range(3)
+SMOL_VARIANTS = {
+    "smol": "dense",
+    "smol-layers": "`--layers 27`",
+    "smol-flops": "`--flops 0.8 --uniform`",
+    "smol-pattern": "`--pattern 50%`",
+}
+PRUNED_LANGUAGE_MODELS = {
+    "smol-pattern": ("SmolLM2-135M, `--pattern 50%`", "smol"),
+    "gpt2-flops": ("GPT-2, `--flops 0.5`", "gpt2"),
+    "gpt2-layers": ("GPT-2, `--layers 10`", "gpt2"),
+    "distilgpt2": ("distilgpt2, against GPT-2", "gpt2"),
+}
+"""The label of each, and the dense model that it is compared with."""
 
 
 def amount(value: float, unit: str) -> str:
@@ -309,6 +322,39 @@ def batch_norm() -> Table:
             row = rows[f"{case}, {measure}"]
             cells += [amount(row.ours, row.unit), amount(row.baseline, row.unit)]
         table.append(cells)
+    return table
+
+
+def _perplexity_ratios(name: str, kind: str, dense: str) -> dict[str, float]:
+    """By text, over the perplexity of that dense model as it is stored."""
+    rows = harness.saved_rows("language_models")
+    ratios = {}
+    for case, row in rows.items():
+        if case.startswith(f"{name}, {kind}, ") and row.unit == "perplexity":
+            text = case.rpartition(", ")[2]
+            ratios[text] = row.ours / rows[f"{dense}, as stored, {text}"].ours
+    return ratios
+
+
+def language_quality() -> Table:
+    table = []
+    for name, (label, dense) in PRUNED_LANGUAGE_MODELS.items():
+        ratios = _perplexity_ratios(name, "as stored", dense)
+        mean = statistics.geometric_mean(ratios.values())
+        table.append([label, *(f"{ratio:.2f}" for ratio in ratios.values()), f"**{mean:.2f}**"])
+    return [["Model", *map(str.capitalize, ratios), "Mean"], *table]
+
+
+def language_models_in_llama_cpp() -> Table:
+    rows = harness.saved_rows("language_models")
+    table = [["SmolLM2-135M", "MB", "Tokens a second", "Range", "Perplexity ratio"]]
+    for kind in language_models.QUANTIZED:
+        for name, label in SMOL_VARIANTS.items():
+            labels = ("size", "median speed", "least speed", "most speed")
+            size, speed, *ends = (rows[f"{name}, {kind}, {each}"].ours for each in labels)
+            ratio = statistics.geometric_mean(_perplexity_ratios(name, kind, "smol").values())
+            cells = [f"{size:.0f}", f"{speed:.0f}", span(ends, ".0f"), f"{ratio:.2f}"]
+            table.append([f"{kind}, {label}", *cells])
     return table
 
 
