@@ -268,7 +268,7 @@ void CsrProduct(const Input& in, const Weight& w, Index begin, Index end, Scratc
 // The choice of kernel.
 
 // Whether a run of tiles prunes nothing, as in an output layer that is only quantized.
-INLINE bool KeepsAll(const Weight& w, Index first, Index tiles) {
+[[maybe_unused]] INLINE bool KeepsAll(const Weight& w, Index first, Index tiles) {
   const Index last = first + tiles - 1;
   return Offset(w, last) - Offset(w, first) == (tiles - 1) * kTileInputs * kTileOutputs &&
          !std::memcmp(w.bits + last * kTileOutputs, kFullTile, sizeof kFullTile);

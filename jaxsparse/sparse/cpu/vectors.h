@@ -187,8 +187,10 @@ INLINE Vec ExpandLanes(const T* values, unsigned mask) {
   if constexpr (sizeof(T) == 4) packed = Read<uint8x16_t>(values);
   if constexpr (sizeof(T) == 2) packed = uint8x16_t(vdupq_n_u64(Read<std::uint64_t>(values)));
   if constexpr (sizeof(T) == 1) packed = uint8x16_t(vdupq_n_u32(Read<std::uint32_t>(values)));
+  // Clang's loads are macros, which would split the templates' arguments without the parentheses.
   if constexpr (std::is_same_v<T, Float16>) {
-    return Vec(vcvt_f32_f16(float16x4_t(vqtbl1_u8(packed, vld1_u8(kShuffles<4, 2, 2>.of[mask])))));
+    const uint8x8_t halves = vqtbl1_u8(packed, vld1_u8((kShuffles<4, 2, 2>.of[mask])));
+    return Vec(vcvt_f32_f16(float16x4_t(halves)));
   } else {
     const uint8x16_t top = vqtbl1q_u8(packed, vld1q_u8((kShuffles<4, sizeof(T), 4>.of[mask])));
     return sizeof(T) == 1 ? Vec(vcvtq_f32_s32(int32x4_t(top))) : Vec(top);
