@@ -105,7 +105,7 @@ def install(session: nox.Session) -> None:
         session.run("pip", "install", *options, sdist, env=env, silent=True)
         printed = str(session.run("python", "-I", "-c", product, silent=True))
         if "[1. 1.]" not in printed or ("plain JAX" in printed) != falls_back:
-            session.error(f"With CXX={compiler}, a product printed:\n{printed}")
+            session.error(f"With CXX={compiler}, a matmul printed:\n{printed}")
 
 
 @nox.session

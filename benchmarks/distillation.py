@@ -34,7 +34,7 @@ CASES = {
 METHOD = (
     f"The first {WINDOWS} windows of 512 tokens of WikiText-2's validation text calibrate, and "
     "then train, one window in each step. `one_shot`, `prune_channels` and `distill` have their "
-    "defaults. The baseline is the model before `distill`."
+    'defaults, but for `loss="kl"` in `distill`. The baseline is the model before `distill`.'
 )
 
 

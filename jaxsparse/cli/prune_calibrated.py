@@ -78,6 +78,8 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
             needs_device = args.flops or args.layers or args.distill
             is_large = isinstance(model, models.LanguageModel) and checkpoints.is_large(files)
             offload = is_large and not needs_device
+        # The default is an ADMM with settings that suit the kind of model.
+        solver = None if args.solver in (None, "admm") else SOLVERS[args.solver]()
         result = models.prune(
             model,
             checkpoints.read_params(model, files, host=offload),
@@ -87,7 +89,7 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
             layers=args.layers,
             where=where,
             exclude=exclude,
-            solver=None if args.solver in (None, "admm") else SOLVERS[args.solver](),
+            solver=solver,
             uniform=args.uniform,
             multiple_of=args.multiple_of,
             distill=args.distill,
@@ -116,6 +118,9 @@ def _prune_with_calibration(args: argparse.Namespace, partial: Path) -> None:
     if args.pattern:
         say(f"Pruned {tensors} to {pattern_name(args.pattern)}.")
         notes.print()
+    lacks_gradients = offload and solver is None and isinstance(args.pattern, Unstructured)
+    if lacks_gradients and args.offload is None:
+        say("The model was offloaded for its size. --no-offload takes more memory, and loses less.")
     if unused_masks:
         say(f"Pruned by magnitude, as the model does not use them: {some(unused_masks)}")
     if dropped:

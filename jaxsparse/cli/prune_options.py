@@ -87,7 +87,7 @@ def _add_calibration(command: argparse.ArgumentParser) -> None:
         "--windows",
         type=options.parse_count,
         metavar="N",
-        help=f"to fit on (default: {calibration.WINDOWS})",
+        help=f"to fit on (default: up to {calibration.WINDOWS})",
     )
     add(
         "--generated",

@@ -15,7 +15,7 @@ from jaxsparse.models.encoder import Encoder
 from jaxsparse.recovery.losses import output_loss
 
 BATCHES_TO_CHOOSE = 4
-_WINDOW = 256
+TOKENS_TO_CHOOSE = 256
 """Each trial runs the rest of the model, so it gets only a few batches, and windows this long."""
 
 
@@ -94,7 +94,7 @@ def _sample(model: EitherModel, batches: Sequence[Any]) -> list[Any]:
     chosen = [batches[int(part[len(part) // 2])] for part in parts]
     if isinstance(model, Encoder):
         return chosen
-    return [ids[:, :_WINDOW] for ids in chosen]
+    return [ids[:, :TOKENS_TO_CHOOSE] for ids in chosen]
 
 
 @jax.jit(static_argnums=0)

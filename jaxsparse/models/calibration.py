@@ -33,8 +33,8 @@ _MOST_TEXTS = 4
 _SHORTEST_TEXT = 128
 """Short texts calibrate as well as long ones, and take less than half the time to write."""
 
-_CHAT_WINDOWS = 64
-"""A conversation needs a whole window, so there is time for fewer."""
+_FEWER_WINDOWS = 64
+"""For chats, which need whole windows, and for a file alone. Short texts save no time there."""
 
 _PASSAGE = 16
 _REPEATED = 0.1
@@ -75,8 +75,9 @@ class TextOptions:
 
     Attributes:
         text: A file to calibrate on: plain text, JSON Lines, CSV or TSV.
-        windows: How many to calibrate on, by default 96, 64 for chats, and 4 if only blocks are
-            removed. Without a number, the model's own text makes up for what a short file lacks.
+        windows: How many to calibrate on, by default 96, 64 for chats or a file alone, and 4 if
+            only blocks are removed. Without a number, the model's own text makes up for what a
+            short file lacks.
         generated: The share of them that the model writes, beside a file. By default half, or none
             if it is offloaded, since each token then takes a transfer of all the weights.
         eval_text: A file to measure on. By default, more of the kinds that calibrate.
@@ -152,7 +153,9 @@ def gather_text(
         generated = 0 if offload else GENERATED
     writes = data.text is None or generated > 0
     chat = writes and chat_headers(model, data.chat) is not None
-    total = data.windows or (min(needs.windows, _CHAT_WINDOWS) if chat else needs.windows)
+    total = data.windows or needs.windows
+    if not data.windows and (chat or not writes):
+        total = min(total, _FEWER_WINDOWS)
     # The files come first, so that their faults show early. The model writes the rest.
     calibration, held_out = _read_files(model, data, total, generated)
     check_same("data", (list(calibration.values()), list(held_out.values())))
@@ -173,9 +176,8 @@ def gather_text(
         offload=offload,
         progress=progress,
     )
-    calibration[None] = own[:missing]
-    if needs.repeats and not chat:
-        calibration[None] = with_repeats(own[:missing], data.seed)
+    repeats = needs.repeats and not chat
+    calibration[None] = with_repeats(own[:missing], data.seed) if repeats else own[:missing]
     if extra:
         held_out[None] = own[missing:]
     return CalibrationText(calibration, held_out, chat, data.seed)

@@ -128,7 +128,10 @@ class Recipe:
             targets = make_plan(params, self.spec(model), warn=False).targets.values()
             names = [_name(target.pattern) for target in targets if target.path in masked]
             described["patterns"] = dict(collections.Counter(names))
-            described["solver"] = _name(self.one_shot_options(model)["solver"])
+            options = self.one_shot_options(model)
+            described["solver"] = _name(options["solver"])
+            if options.get("loss"):
+                described["loss"] = options["loss"]
         return described
 
     def _numbers(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from jaxsparse.core.messages import counted, printable
 from jaxsparse.core.paths import PyTree
 from jaxsparse.core.tables import table_lines
 from jaxsparse.core.version import __version__
+from jaxsparse.models.block_choice import BATCHES_TO_CHOOSE, TOKENS_TO_CHOOSE
 from jaxsparse.models.calibration import CalibrationText, Source
 from jaxsparse.models.calibration_examples import CalibrationExamples
 from jaxsparse.models.comparison_table import Comparison
@@ -101,6 +102,10 @@ class PrunedModel:
             parts.append(f"{counted(len(ids), 'window')} of {_source_name(source, text)}")
         length = text.batches().shape[-1]
         heading = printable(f"Calibrated on {' and '.join(parts)}, each of {length} tokens.")
+        if self.removed_blocks:
+            count = counted(min(len(text.batches()), BATCHES_TO_CHOOSE), "window")
+            tokens = min(length, TOKENS_TO_CHOOSE)
+            heading += f" Blocks were chosen on the first {tokens} tokens of {count}."
 
         stages = self.stages.values()
         rows = [

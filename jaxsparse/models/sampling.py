@@ -67,7 +67,7 @@ def sample_windows(
         )
     options: dict[str, Any] = {"key": key, "offload": offload, "progress": progress}
     written = _write(model, params, count * texts, each_length, prefix, headers, **options)
-    if not prefix:  # Only the start token tells the model that another text begins.
+    if not prefix and model.start_token is not None:  # Or nothing would mark where a text begins.
         later = np.arange(len(written)) % texts > 0
         written[later] = np.insert(written[later, :-1], 0, model.start_token, axis=1)
     return written.reshape(count, -1)[:, :length]

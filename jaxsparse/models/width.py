@@ -1,5 +1,6 @@
 """Removing heads and MLP units from a model, as far as its family can store the result."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -21,6 +22,9 @@ from jaxsparse.structured.channels.prune_channels import prune_channels
 MULTIPLE_OF = 32
 """llama.cpp and other quantizers need the inputs of each layer in blocks of this many."""
 
+_LANGUAGE_HEAD_WEIGHT = 2
+"""With their plain saliency, GPT-2 keeps only a quarter of its heads at half its FLOPs."""
+
 
 class WidthPruning:
     """The `flops` step of `prune`, with its arguments. What cannot work is refused at once."""
@@ -38,7 +42,9 @@ class WidthPruning:
     ) -> None:
         for name, selector in (("where", where), ("exclude", exclude)):
             if as_list(selector):
-                selected_paths(_abstract_params(model), as_list(selector), name)
+                paths = selected_paths(_abstract_params(model), as_list(selector), name)
+                if uniform:
+                    _check_alike_in_all_blocks(model, paths, name)
         self._workload = workload
         self._share = flops
         self._where = where
@@ -70,7 +76,7 @@ class WidthPruning:
             valid=workload.valid,
             typical=workload.typical,
             thorough=isinstance(model, Encoder),
-            head_weight=1 if isinstance(model, Encoder) else 2,
+            head_weight=1 if isinstance(model, Encoder) else _LANGUAGE_HEAD_WEIGHT,
             keep_branches=self._keeps_branches,
             progress=progress,
         ).params
@@ -171,6 +177,21 @@ def _check_uniform(model: Model) -> None:
         raise InputError(
             "This model was pruned without --uniform, and its blocks already have sizes that "
             "other programs do not load. For --uniform, start from the dense model."
+        )
+
+
+def _check_alike_in_all_blocks(model: Model, paths: Collection[str], name: str) -> None:
+    """Blocks that a selection treats differently would end with different sizes."""
+    selections = set()
+    for index in range(model.config.depth):
+        prefix = f"{model.architecture.block.format(index)}/"
+        own = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+        selections.add(frozenset(own))
+    if len(selections) > 1:
+        raise InputError(
+            f"--{name} (in Python, {name}=) takes other weights in some blocks than in the rest, "
+            "but --uniform keeps all blocks alike. Select the same in every block, or leave out "
+            "--uniform."
         )
 
 

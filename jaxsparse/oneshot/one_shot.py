@@ -46,7 +46,7 @@ from jaxsparse.oneshot.solvers.contract import Solver, SolverNeeds, check_solver
 from jaxsparse.oneshot.solvers.matrix_pattern import for_matrix
 from jaxsparse.patterns.base import Pattern
 from jaxsparse.patterns.n_m import NM
-from jaxsparse.patterns.ranked import RankedPattern
+from jaxsparse.patterns.ranked import RankedPattern, Unstructured
 from jaxsparse.storage.saved_steps import next_step, steps_saved
 
 _log = logging.getLogger("jaxsparse")
@@ -86,7 +86,8 @@ def one_shot(
         solver: `ADMM()`, `SparseGPT()`, `Wanda()`, or a `Solver` of your own.
         loss: With `"kl"` for logits or `"mse"`, the outputs of a layer that matter more to that
             loss keep more of its weights. It takes eight backward passes, with the whole model on
-            the device, and changes nothing for `NM`, where all outputs keep as many.
+            the device. It changes nothing where all outputs keep as many: for `NM`, and for a
+            pattern or a `Wanda` with `per_output`.
         valid: `valid(batch)` gives a bool array over the batch's leading axes that is True at real
             tokens. Padding is then left out of the statistics. For inputs with padding of their
             own, as in an encoder-decoder, it gives a dict of them under the batch's keys.
@@ -183,7 +184,9 @@ def _ranked_across_outputs(
     """The calibrated weights whose pattern may let one output keep more than another."""
     ranked = {}
     for path, view in views.items():
-        if path not in skipped and not isinstance(plan.targets[path].pattern, NM):
+        pattern = plan.targets[path].pattern
+        per_output = isinstance(pattern, Unstructured) and pattern.per_output
+        if path not in skipped and not per_output and not isinstance(pattern, NM):
             ranked[path] = view
     return ranked
 

@@ -47,7 +47,8 @@ def output_scales(
         check_gradients(list(totals.values()))
     except NoGradient as reason:
         raise InputError(
-            f"loss={loss!r} needs the gradients of fn, but {reason}. Or else leave loss= out."
+            f"loss={loss!r} needs the gradients of fn, but {reason}. Check the weights and the "
+            "batches, whose padding must be finite too, or leave loss= out."
         ) from None
     return {path: _scales(total) for path, total in totals.items()}
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxsparse as js
-from jaxsparse.models.calibration import gather_text
+from jaxsparse.models.calibration import TextNeeds, gather_text
 from jaxsparse.models.chat_template import read_template
 from jaxsparse.models.chat_turns import Conversation, chat_headers
 from tests.models.helpers import copy_model, edit_config, edit_tokenizer
@@ -153,7 +153,7 @@ def test_a_header_comes_once_whoever_ends_the_turn(load):
 def test_a_chat_model_writes_turns_in_every_window(load):
     model, params = load("turns")
     options = js.models.TextOptions(windows=6, eval_windows=2, length=48)
-    text = gather_text(model, params, options, offload=False, progress=False)
+    text = gather_text(model, params, options, TextNeeds(), offload=False, progress=False)
     assert text.own_is_chat
     for window in np.concatenate([text.calibration[None], text.held_out[None]]):
         assert words(window).startswith("<turn> system w13 <end> <turn> user")

@@ -32,8 +32,15 @@ def test_a_language_models_default_weighs_the_outputs_by_its_loss(llama):
     batches = result.text.batches()
     expected = js.one_shot(model.logits, dense, batches, rule, solver=solver, loss="kl")
     np.testing.assert_equal(jax.device_get(result.masks), jax.device_get(expected.masks))
+    assert result.record["recipe"]["loss"] == "kl"
     kept_by_output = np.sum(result.masks["layers.0/mlp/up_proj/kernel"], axis=0)
     assert np.ptp(kept_by_output) > len(dense["layers.0"]["mlp"]["up_proj"]["kernel"]) / 2
+
+
+@pytest.mark.parametrize("name", ["where", "exclude"])
+def test_uniform_refuses_a_selection_of_only_some_blocks(llama, name):
+    with pytest.raises(ValueError, match=f"--{name} .* keeps all blocks alike"):
+        js.models.prune(*llama, WINDOWS, flops=0.95, uniform=True, **{name: "layers.0/mlp"})
 
 
 def test_token_ids_give_what_one_shot_gives_and_the_head_stays_dense(llama):

@@ -141,7 +141,7 @@ STAYS_DENSE = {
         "the reduce_precision at .* changes it",
     ),
     "returned": ((8, 6), lambda w, x: (x @ w, w), "fn returns it"),
-    "unused": ((8, 6), lambda w, x: x, "no matrix product"),
+    "unused": ((8, 6), lambda w, x: x, "no matmul"),
     "routed experts": (
         (4, 8, 6),
         lambda w, x: jnp.einsum("bti,btio->bto", x, jnp.asarray(w)[x[..., :4].argmax(-1)]),

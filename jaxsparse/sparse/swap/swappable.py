@@ -47,7 +47,7 @@ class Swappable:
         for path in self.paths:
             axes = model.axes_of(path)
             if axes is None:
-                why = model.uses.why_no_axes(path) or "is in no matrix product"
+                why = model.uses.why_no_axes(path) or "is in no matmul"
                 without_axes[path] = f"it {why}"
             else:
                 self.axes[path] = axes
