@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -129,6 +130,18 @@ def test_the_model_writes_what_the_files_lack(model, monkeypatch, options, calib
         assert {path and path.name: len(ids) for path, ids in found.items()} == expected
     windows = np.concatenate([text.batches()[:, 0], *text.held_out.values()])
     assert len(np.unique(windows, axis=0)) == len(windows)
+
+
+@pytest.mark.slow
+def test_the_report_says_what_chose_the_blocks_and_what_offloading_cost(run, model, monkeypatch):
+    text = "--calibrate text.txt --generated 0 --length 8 --windows 6"
+    report = run(f"prune model -o shallow --layers 1 {text}").out
+    assert "Blocks were chosen on the first 8 tokens of 4 windows." in report
+
+    monkeypatch.setattr("jaxsparse.models.checkpoints.is_large", lambda _: True)
+    assert "--no-offload" in run(f"prune model -o sparse --pattern 50% {text}").out
+    (record,) = json.loads(Path("sparse/jaxsparse_pruning.json").read_text())["runs"]
+    assert "loss" not in record["recipe"]
 
 
 def test_only_the_calibration_text_of_the_models_own_gets_repeats(model, monkeypatch):

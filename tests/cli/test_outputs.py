@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import jaxsparse as js
-from jaxsparse.cli import main, prune
+from jaxsparse.cli import main
 from jaxsparse.storage import outputs
 from tests.cli.helpers import (
     LLAMA_WEIGHTS,
@@ -110,14 +110,14 @@ class TestCauses:
         "bug", [lambda *_: np.ones(3).reshape(2), lambda *_: int("x"), lambda *_: {}["k"]]
     )
     def test_a_bug_is_reported_as_ours(self, run, llama, monkeypatch, bug):
-        monkeypatch.setattr(prune, "_magnitude_mask", bug)
+        monkeypatch.setattr("jaxsparse.cli.magnitude._mask", bug)
         (line,) = run(f"{PRUNE} -o out", status=70).err.splitlines()
         assert all(part in line for part in ("internal error", "bug in jaxsparse", "--traceback"))
         assert "in <lambda>" in run(f"{PRUNE} -o out --traceback", status=70).err
         assert list(Path().iterdir()) == [Path("llama")]
 
     def test_so_is_an_error_of_numpy_in_our_code(self, run, llama, monkeypatch):
-        monkeypatch.setattr(prune, "_magnitude_mask", lambda *_: np.ones(5, bool))
+        monkeypatch.setattr("jaxsparse.cli.magnitude._mask", lambda *_: np.ones(5, bool))
         assert "ValueError: operands" in run(f"{PRUNE} -o out", status=70).err
 
     @posix_only

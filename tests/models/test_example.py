@@ -52,5 +52,5 @@ def test_the_example_of_the_manual_runs_on_a_tiny_model(tmp_path, monkeypatch):
     (code,) = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     copy_model("gpt2", tmp_path)
     monkeypatch.chdir(tmp_path)
-    exec(code.replace("distilbert/distilgpt2", "model").replace("test.txt", "text.txt"), {})
+    exec(code.replace("distilbert/distilgpt2", "model").replace("calibration.txt", "text.txt"), {})
     assert js.check(js.models.load("sparse")[1], js.NM(2, 4))
