@@ -33,7 +33,6 @@ from jaxsparse.recovery.distill import DistillResult, DistillWarning
 from jaxsparse.recovery.distill import distill as distill_model
 from jaxsparse.storage.errors import PathLike
 from jaxsparse.storage.saved_steps import check_same, saving_steps
-from jaxsparse.structured.channels.prune_channels import BudgetError
 
 _NOT_DISTILLED = (
     "Distillation did not lower the loss, so the weights stay as pruning left them. Give more "
@@ -226,10 +225,7 @@ class _Run:
                 )
         if self._width is not None:
             with self._part("flops"), _expecting_few_tokens(model):
-                try:
-                    model, params = self._width.run(model, params, self._progress)
-                except BudgetError as error:
-                    raise InputError(_out_of_reach(self._recipe, error.least_flops)) from None
+                model, params = self._width.run(model, params, self._progress)
         return model, params, removed
 
     def _sparsify(self, model: Any, params: PyTree) -> tuple[PyTree, dict[str, Any]]:
@@ -278,23 +274,6 @@ def _parts(model: LanguageModel | Encoder, recipe: Recipe) -> list[str]:
         return [*pruning, *distilling, "compare"]
     distilling = ["distill", "distilled"] if recipe.distill else []
     return ["dense", *pruning, "pruned", *distilling]
-
-
-def _out_of_reach(recipe: Recipe, least: float) -> str:
-    """`prune_channels` lists its groups of channels, which a caller of `prune` never sees."""
-    start = f"{recipe.flops:.1%} of the blocks' FLOPs is out of reach"
-    if not recipe.selects:  # `least` may be a share of fewer blocks than the dense model's.
-        return f"{start} with the heads and MLP units that can go. Give a larger share."
-    flags = "--where and --exclude (in Python, where= and exclude=)"
-    if least == 1:
-        return (
-            f"{start}: {flags} leave no head or MLP unit to remove. Select all the weights of an "
-            "attention or an MLP."
-        )
-    return (
-        f"{start}: {least:.1%} remain once all is removed that {flags} allow. Give a larger "
-        "share, or select more."
-    )
 
 
 def _workload(

@@ -65,18 +65,14 @@ class Recipe:
                 check_integer(name, getattr(self, name))
         self._check_selection()
 
-    @property
-    def selects(self) -> bool:
-        """Whether `where` or `exclude` narrows the choice of weights."""
-        return self.where is not None or bool(as_list(self.exclude))
-
     def _check_selection(self) -> None:
-        if self.layers is not None and (self.selects or self._holds_rules()):
+        selects = self.where is not None or bool(as_list(self.exclude))
+        if self.layers is not None and (selects or self._holds_rules()):
             raise InputError(
                 "Removing blocks renumbers the others, so weights cannot be selected by name in "
                 "the same run. Prune twice, with the blocks first."
             )
-        if self.selects and self._holds_rules():
+        if selects and self._holds_rules():
             raise InputError("pattern= holds rules, so give where= and exclude= to those.")
 
     def _holds_rules(self) -> bool:

@@ -60,14 +60,15 @@ def sample_windows(
             "config.json has no bos_token_id or eos_token_id in the vocabulary, so the model "
             "cannot start a text. Use a file alone: --calibrate TEXT --generated 0."
         )
-    each_length = math.ceil(length / texts)
-    if texts > 1 and each_length <= max(len(prefix), 1):
+    text_length = math.ceil(length / texts)
+    if texts > 1 and text_length <= max(len(prefix), 1):
         raise InputError(
             f"{texts} texts leave no room in a window of {length} tokens. Give fewer texts."
         )
     options: dict[str, Any] = {"key": key, "offload": offload, "progress": progress}
-    written = _write(model, params, count * texts, each_length, prefix, headers, **options)
-    if not prefix and model.start_token is not None:  # Or nothing would mark where a text begins.
+    written = _write(model, params, count * texts, text_length, prefix, headers, **options)
+    if not prefix and model.start_token is not None:
+        # A prefix marks where each later text begins. Without one, the start token does.
         later = np.arange(len(written)) % texts > 0
         written[later] = np.insert(written[later, :-1], 0, model.start_token, axis=1)
     return written.reshape(count, -1)[:, :length]

@@ -17,7 +17,7 @@ from jaxsparse.models.encoder import Encoder
 from jaxsparse.models.model import AnyModel, Model, resized_with_params, with_config
 from jaxsparse.models.workload import Workload
 from jaxsparse.structured.channels.budget import Budget
-from jaxsparse.structured.channels.prune_channels import prune_channels
+from jaxsparse.structured.channels.prune_channels import BudgetError, prune_channels
 
 MULTIPLE_OF = 32
 """llama.cpp and other quantizers need the inputs of each layer in blocks of this many."""
@@ -64,22 +64,25 @@ class WidthPruning:
         share = self._share * self._dense_flops / self._flops(model)
         if share >= 1:  # Blocks that were narrowed before differ, so no check could tell.
             return model, params
-        params = prune_channels(
-            workload.budgeted(model),
-            params,
-            workload.batches(),
-            Budget(flops=share),
-            where=self._where,
-            exclude=self._excluded(model),
-            multiple_of=self._multiple_of,
-            uniform=self._uniform,
-            valid=workload.valid,
-            typical=workload.typical,
-            thorough=isinstance(model, Encoder),
-            head_weight=1 if isinstance(model, Encoder) else _LANGUAGE_HEAD_WEIGHT,
-            keep_branches=self._keeps_branches,
-            progress=progress,
-        ).params
+        try:
+            params = prune_channels(
+                workload.budgeted(model),
+                params,
+                workload.batches(),
+                Budget(flops=share),
+                where=self._where,
+                exclude=self._excluded(model),
+                multiple_of=self._multiple_of,
+                uniform=self._uniform,
+                valid=workload.valid,
+                typical=workload.typical,
+                thorough=isinstance(model, Encoder),
+                head_weight=1 if isinstance(model, Encoder) else _LANGUAGE_HEAD_WEIGHT,
+                keep_branches=self._keeps_branches,
+                progress=progress,
+            ).params
+        except BudgetError as error:
+            raise InputError(self._too_few_groups(error.least_flops)) from None
         # A module of its own, so that a shrunk model needs no rewriting when it is loaded.
         return resized_with_params(model, params)
 
@@ -146,6 +149,23 @@ class WidthPruning:
         return (
             f"{start}: with {heads} and at most {counted(self._multiple_of, 'MLP unit')} in each "
             f"block, {least:.1%} remain. Give {remedy}."
+        )
+
+    def _too_few_groups(self, least: float) -> str:
+        """`prune_channels` lists its groups of channels, which a caller of `prune` never sees."""
+        start = f"{self._share:.1%} of the blocks' FLOPs is out of reach"
+        if self._where is None and not as_list(self._exclude):
+            # `least` may be a share of fewer blocks than the dense model's.
+            return f"{start} with the heads and MLP units that can go. Give a larger share."
+        flags = "--where and --exclude (in Python, where= and exclude=)"
+        if least == 1:
+            return (
+                f"{start}: {flags} leave no head or MLP unit to remove. Select all the weights of "
+                "an attention or an MLP."
+            )
+        return (
+            f"{start}: {least:.1%} remain once all is removed that {flags} allow. Give a larger "
+            "share, or select more."
         )
 
 

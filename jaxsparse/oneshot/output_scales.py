@@ -61,9 +61,9 @@ def _hidden_layers(model: AnalysedModel, views: Mapping[str, MatrixView]) -> lis
     return [path for path in views if path not in last]
 
 
-def _output_energies(gradient: np.ndarray, view: MatrixView) -> np.ndarray:
+def _output_energies(gradient: Any, view: MatrixView) -> np.ndarray:
     """An entry's mean square is Hᵢᵢ Gⱼⱼ, so each row is a sample of G's diagonal."""
-    matrices = gradient.transpose(view.axes.order).reshape(-1, *view.matrix_shape)
+    matrices = view.axes.to_matrices(gradient).reshape(-1, *view.matrix_shape)
     sizes = np.abs(matrices).astype(wide_dtype(matrices))
     # A few inputs are thousands of times larger than the rest, and would be the only samples.
     row_means = sizes.mean(axis=2, keepdims=True)
