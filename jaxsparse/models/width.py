@@ -22,7 +22,7 @@ from jaxsparse.structured.channels.prune_channels import BudgetError, prune_chan
 MULTIPLE_OF = 32
 """llama.cpp and other quantizers need the inputs of each layer in blocks of this many."""
 
-_LANGUAGE_HEAD_WEIGHT = 2
+_LANGUAGE_HEAD_SCALE = 2
 """With their plain saliency, GPT-2 keeps only a quarter of its heads at half its FLOPs."""
 
 
@@ -77,7 +77,7 @@ class WidthPruning:
                 valid=workload.valid,
                 typical=workload.typical,
                 thorough=isinstance(model, Encoder),
-                head_weight=1 if isinstance(model, Encoder) else _LANGUAGE_HEAD_WEIGHT,
+                head_saliency_scale=1 if isinstance(model, Encoder) else _LANGUAGE_HEAD_SCALE,
                 keep_branches=self._keeps_branches,
                 progress=progress,
             ).params

@@ -1,4 +1,4 @@
-"""`prune_channels(thorough=True)`, `head_weight=` and `typical=`."""
+"""`prune_channels(thorough=True)`, `head_saliency_scale=` and `typical=`."""
 
 import jax
 import jax.numpy as jnp
@@ -52,8 +52,10 @@ def test_it_keeps_the_units_of_the_tokens_that_the_result_reads():
     assert errors[True] < errors[False] / 50
 
 
-@pytest.mark.parametrize(("head_weight", "heads", "units"), [(1e-3, 1, 8), (1e3, 4, 2)])
-def test_the_head_weight_decides_whether_heads_or_units_go(head_weight, heads, units):
+@pytest.mark.parametrize(("head_saliency_scale", "heads", "units"), [(1e-3, 1, 8), (1e3, 4, 2)])
+def test_the_head_saliency_scale_decides_whether_heads_or_units_go(
+    head_saliency_scale, heads, units
+):
     def fn(params, x):
         by_head = jax.nn.softmax(jnp.einsum("ti,ihd->thd", x, params["in"]))
         mixed = jnp.einsum("thd,hdo->to", by_head, params["out"])
@@ -63,7 +65,12 @@ def test_the_head_weight_decides_whether_heads_or_units_go(head_weight, heads, u
     params = {name: normal(*shape, seed=len(name)) for name, shape in shapes.items()}
     budget = js.Budget(flops=10 / 16)  # Three heads go, or six units.
     result = js.prune_channels(
-        fn, params, [normal(256, 8)], budget, head_weight=head_weight, keep_branches=True
+        fn,
+        params,
+        [normal(256, 8)],
+        budget,
+        head_saliency_scale=head_saliency_scale,
+        keep_branches=True,
     )
     assert result.params["out"].shape == (heads, 2, 8)
     assert result.params["down"].shape == (units, 8)

@@ -73,7 +73,7 @@ def prune_channels(
     refit: bool = True,
     loss: NamedLoss = "mse",
     thorough: bool = False,
-    head_weight: float = 1.0,
+    head_saliency_scale: float = 1.0,
     keep_branches: bool = False,
     keep_zeros: bool = True,
     registry: Registry | None = None,
@@ -109,9 +109,9 @@ def prune_channels(
         thorough: Whether to weigh each token by the loss's gradient there, and to refit the layers
             that create the channels too. It takes longer, and helps most where the result depends
             on few tokens, as a classifier's does.
-        head_weight: What the saliency of a head, or any channel of several features, is multiplied
-            by. Heads of different layers stand in for one another, so each seems to matter less
-            than it does. A GPT-2 loses less with 2.
+        head_saliency_scale: What the saliency of an attention head, or any channel of several
+            features, is multiplied by. Heads of different layers stand in for one another, so each
+            seems to matter less than it does. A GPT-2 loses less with 2.
         keep_branches: Whether every group keeps at least one channel.
         keep_zeros: Whether the zeros of a weight that was plainly pruned before stay zero.
         registry: Supplies further exclusions, and tells which leaves are embeddings.
@@ -138,7 +138,7 @@ def prune_channels(
     """
     _check_options(params, budget, loss)
     multiple_of = check_integer("multiple_of", multiple_of)
-    check_positive("head_weight", head_weight)
+    check_positive("head_saliency_scale", head_saliency_scale)
     data = read_batches(batches, valid)
     example = data[0].data if typical is None else typical
     inference_params = for_inference(params)
@@ -165,7 +165,7 @@ def prune_channels(
     rankings = dict(zip(groups, consumers.rank(loss, refit, progress), strict=True))
     for group, ranking in rankings.items():
         if group.width > 1:
-            rankings[group] = ranking._replace(saliency=head_weight * ranking.saliency)
+            rankings[group] = ranking._replace(saliency=head_saliency_scale * ranking.saliency)
     before = cost_of(model.inlined(ALL_CALLS))
     cutter = Cutter(fn, inference_params, example, call, before, rankings)
     cut = cutter.to_budget(allocation, budget)
